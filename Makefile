@@ -1,0 +1,46 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+NATIVE = $(shell find src tests bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
+
+.PHONY: build demo test bench lint format clean
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	@echo "Installing TensorFlow and building the kernels, which takes a few minutes the first time."
+	$(PIP) install "setuptools>=77" "pybind11>=2.12"
+	$(PIP) install --no-build-isolation --editable ".[tensorflow,test]"
+	touch $@
+
+.venv/installed-%: .venv/installed
+	$(PIP) install --no-build-isolation --editable ".[$*]"
+	touch $@
+
+build: .venv/installed
+	@$(BIN)/python -m buildtools
+
+demo: build
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: build
+	$(BIN)/python -m bench $(ARGS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/installed-lint
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	@$(BIN)/clang-format -i $(NATIVE)
+
+clean:
+	rm -rf build dist blocksparse/_native blocksparse/*.so

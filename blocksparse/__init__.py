@@ -1,0 +1,24 @@
+"""Block-sparse attention kernels."""
+
+from blocksparse import _frameworks
+from blocksparse._compat import (
+    clear_bst_constants,
+    float_cast,
+    masked_softmax,
+    softmax,
+    transpose_0213,
+)
+from blocksparse._layout import Layout
+from blocksparse.transformer import BlocksparseTransformer
+
+__all__ = [
+    "BlocksparseTransformer",
+    "Layout",
+    "clear_bst_constants",
+    "float_cast",
+    "masked_softmax",
+    "softmax",
+    "transpose_0213",
+]
+
+_frameworks.register_ops_with_tensorflow()

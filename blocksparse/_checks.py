@@ -1,0 +1,73 @@
+"""The limits, and checks of plain arguments."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+BLOCK_SIZES = (8, 16, 32, 64)
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+MAX_LENGTH = 2**24
+MAX_BLOCKS = 2**24
+MAX_HEADS = 2**31 - 1
+# The tables have an entry for each row and column of blocks of each head, live or not.
+MAX_LINES = 2**26
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+    return number
+
+
+def finite_number(name: str, value: Any) -> float:
+    """A number that stays finite in float32."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.fabs(value) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    return float(value)
+
+
+def block_size_of(value: Any) -> int:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"block_size must be 8, 16, 32 or 64, got {value!r}")
+    if value not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be 8, 16, 32 or 64, got {value!r}")
+    return round(float(value))
+
+
+def float_type(name: str, dtype: str) -> str:
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+    return dtype
+
+
+def check_live_blocks(count: int) -> None:
+    if count > MAX_BLOCKS:
+        raise ValueError(
+            f"a layout may have at most {MAX_BLOCKS:,} live blocks, got {count:,} or more; "
+            "use a larger block_size or a sparser layout"
+        )
+
+
+def nonzero(name: str, values: Any) -> np.ndarray:
+    """Where an array of bools or whole numbers, of any type, is not 0."""
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    if array.dtype == bool:
+        return array
+    if array.dtype.kind not in "iu":
+        if not np.can_cast(array.dtype, np.longdouble):
+            raise TypeError(f"{name} must hold bools or whole numbers, got type {array.dtype}")
+        whole = np.isfinite(array) & (array == np.rint(array))
+        if not whole.all():
+            raise ValueError(f"{name} must hold bools or whole numbers, got {array[~whole][0]}")
+    return np.asarray(array != 0)

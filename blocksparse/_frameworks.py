@@ -1,0 +1,48 @@
+"""Reaches TensorFlow only when it is needed, and registers the ops as soon as it is imported."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import wrapt
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+Tensor = Any  # a framework's tensor, or anything that it converts to one
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def tensorflow_part(name: str) -> ModuleType:
+    """A module of `blocksparse._tf`."""
+    try:
+        importlib.import_module("tensorflow")  # first, so that the hook meets no half-made module
+    except ModuleNotFoundError as error:
+        if error.name != "tensorflow":
+            raise
+        raise ModuleNotFoundError(
+            "this part of blocksparse needs TensorFlow 2.19 or later: pip install tensorflow",
+            name="tensorflow",
+        ) from None
+    return importlib.import_module(f"blocksparse._tf.{name}")
+
+
+def untraced(function: _Function) -> _Function:
+    """Keeps AutoGraph from rewriting `function` and what it calls, without importing TensorFlow."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def _register_ops(_: ModuleType) -> None:
+    try:
+        importlib.import_module("blocksparse._tf.gradients")
+        importlib.import_module("blocksparse._tf.library").ops()
+    except Exception as error:  # `import tensorflow` must not fail; the first op tries again
+        logging.getLogger("blocksparse").warning("The blocksparse ops are not loaded: %s", error)
+
+
+def register_ops_with_tensorflow() -> None:
+    wrapt.register_post_import_hook(_register_ops, "tensorflow")

@@ -1,0 +1,23 @@
+from collections.abc import Mapping, Sequence
+
+# A contiguous tensor: NumPy's name for its type, its shape (-1 where unknown) and its address.
+_View = tuple[str, Sequence[int], int]
+_Attributes = Mapping[str, int | str]
+
+FORMAT_VERSION: int
+
+# The name and rank of each input, and whether it is optional.
+def inputs_of(op: str) -> list[tuple[str, int, bool]]: ...
+def infer(
+    op: str, inputs: Mapping[str, _View], attributes: _Attributes, labels: Mapping[str, str]
+) -> list[tuple[str, list[int]]]: ...
+def run_cpu(
+    op: str,
+    inputs: Mapping[str, _View],
+    attributes: _Attributes,
+    outputs: Sequence[_View],
+    threads: int,
+    isa: str | None,
+) -> None: ...
+def instruction_sets() -> list[str]: ...
+def default_instruction_set() -> str: ...

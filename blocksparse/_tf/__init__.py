@@ -1,0 +1,1 @@
+"""All that imports TensorFlow. Reach it through `_frameworks.tensorflow_part`."""

@@ -1,0 +1,60 @@
+// Parameters of the three matmuls and the softmaxes, the same on every device.
+#pragma once
+
+#include "kernels/common/layout.h"
+#include "kernels/common/mask.h"
+
+namespace blocksparse {
+
+// A tensor [batch, axis.length, heads * size].
+struct Dense {
+  Elements elements;
+  Axis axis;
+  int64_t heads, size;
+
+  BS_INLINE int64_t row_stride() const { return heads * size; }
+  BS_INLINE int64_t offset(int64_t sample, int64_t head, int64_t position) const {
+    return (sample * axis.length + position) * row_stride() + head * size;
+  }
+};
+
+// nt: packed = queries keysᵀ on the live blocks.
+struct SampledProduct {
+  Layout layout;
+  int64_t batch;
+  Dense queries, keys;
+  Elements packed;
+};
+
+// nn: output = packed input. tn, which is `transposed`: output = packedᵀ input.
+struct SparseProduct {
+  Layout layout;
+  int64_t batch;
+  bool transposed;
+  Elements packed;
+  Dense input, output;
+
+  // One line for each block of the output.
+  BS_INLINE LineTable lines(int64_t head) const {
+    return transposed ? layout.columns(head) : layout.rows(head);
+  }
+};
+
+// y = softmax(scale x) over the visible keys of each query. y may be x's memory.
+struct Softmax {
+  Layout layout;
+  int64_t batch;
+  const float* scale;
+  Masks masks;
+  Elements x, y;
+};
+
+// dx = scale y (dy - sum(y dy)), where dy is not read under a weight of 0. dx may be dy's memory.
+struct SoftmaxGrad {
+  Layout layout;
+  int64_t batch;
+  const float* scale;
+  Elements dy, y, dx;
+};
+
+}  // namespace blocksparse

@@ -1,0 +1,32 @@
+// The ops of the three-op chain, and the way from a call to its kernel's parameters.
+#pragma once
+
+#include "kernels/common/chain.h"
+#include "kernels/common/op.h"
+
+namespace blocksparse {
+
+std::vector<Op> chain_ops();
+
+// Each takes a call that has passed `infer_outputs` and has memory for its outputs.
+SampledProduct sampled_product_of(const Call& call);
+SparseProduct sparse_product_of(const Call& call);
+Softmax softmax_of(const Call& call);
+SoftmaxGrad softmax_grad_of(const Call& call);
+
+template <class Kernel>
+void with_parameters(const Call& call, Kernel kernel) {
+  switch (call.op->kind) {
+    case OpKind::kNT:
+      return kernel(sampled_product_of(call));
+    case OpKind::kNN:
+    case OpKind::kTN:
+      return kernel(sparse_product_of(call));
+    case OpKind::kSoftmax:
+      return kernel(softmax_of(call));
+    case OpKind::kSoftmaxGrad:
+      return kernel(softmax_grad_of(call));
+  }
+}
+
+}  // namespace blocksparse

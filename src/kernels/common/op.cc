@@ -1,0 +1,125 @@
+#include "kernels/common/op.h"
+
+#include <algorithm>
+
+#include "kernels/common/error.h"
+
+namespace blocksparse {
+namespace {
+
+template <class Value>
+Value attribute_of(const Call& call, std::string_view name) {
+  const auto found = call.attributes.find(name);
+  require(found != call.attributes.end() && std::holds_alternative<Value>(found->second),
+          call.op->name, " needs the attribute ", name);
+  return std::get<Value>(found->second);
+}
+
+void require_float(const std::string& label, DType dtype) {
+  if (is_float(dtype)) return;
+  fail(ErrorCode::kBadType, label, " must be float32, bfloat16 or float16, got ",
+       dtype_name(dtype));
+}
+
+// The first input that binds a type variable, if any does.
+const Operand* binder_of(const Op& op, const Operand& operand) {
+  const auto found = std::find_if(op.inputs.begin(), op.inputs.end(),
+                                  [&](const Operand& input) { return input.type == operand.type; });
+  return found == op.inputs.end() ? nullptr : &*found;
+}
+
+DType type_of(const Call& call, const Operand& operand) {
+  if (const DType* fixed = std::get_if<DType>(&operand.type)) return *fixed;
+  const Operand* binder = binder_of(*call.op, operand);
+  const std::string& variable = std::get<std::string>(operand.type);
+  const DType dtype = binder ? call.input(binder->name).dtype : attribute_of<DType>(call, variable);
+  require_float(binder ? call.label(binder->name) : variable, dtype);
+  return dtype;
+}
+
+void check_operand(const Call& call, const Operand& operand) {
+  const Tensor& tensor = call.input(operand.name);
+  const std::string& label = call.label(operand.name);
+  const DType expected = type_of(call, operand);
+  if (tensor.dtype != expected) {
+    const bool fixed = std::holds_alternative<DType>(operand.type);
+    const std::string like = fixed ? "" : " like " + call.label(binder_of(*call.op, operand)->name);
+    fail(ErrorCode::kBadType, label, " must be ", dtype_name(expected), like, ", got ",
+         dtype_name(tensor.dtype));
+  }
+  if (static_cast<int>(tensor.shape.size()) != operand.rank) {
+    fail(ErrorCode::kBadValue, label, " must have ", operand.rank, " dimensions, got shape ",
+         to_string(tensor.shape));
+  }
+}
+
+}  // namespace
+
+const Tensor& Call::input(std::string_view name) const {
+  const auto found = inputs.find(name);
+  require(found != inputs.end(), op->name, " needs the input ", name);
+  return found->second;
+}
+
+const std::string& Call::label(const std::string& input) const {
+  const auto found = labels.find(input);
+  return found == labels.end() ? input : found->second;
+}
+
+bool Call::has_nothing_to_write() const {
+  return std::all_of(outputs.begin(), outputs.end(),
+                     [](const Tensor& output) { return output.size() == 0; });
+}
+
+int64_t Call::integer(std::string_view attribute) const {
+  return attribute_of<int64_t>(*this, attribute);
+}
+
+std::vector<Tensor> infer_outputs(const Call& call) {
+  const int64_t version = call.integer("version");
+  require(version == kFormatVersion, "version must be ", kFormatVersion, ", got ", version,
+          "; if a newer blocksparse saved this model, upgrade blocksparse");
+  size_t known_inputs = 0;
+  for (const Operand& operand : call.op->inputs) {
+    if (operand.optional && !call.has(operand.name)) continue;
+    check_operand(call, operand);
+    ++known_inputs;
+  }
+  require(known_inputs == call.inputs.size(), call.op->name, " got an input that it does not take");
+
+  std::vector<Tensor> outputs;
+  for (Shape& shape : call.op->output_shapes(call)) {
+    outputs.push_back({type_of(call, call.op->outputs[outputs.size()]), std::move(shape)});
+  }
+  return outputs;
+}
+
+void check_complete(const Call& call) {
+  for (const auto& [name, input] : call.inputs) {
+    for (int64_t size : input.shape) require(size >= 0, name, " has an unknown dimension");
+  }
+  const std::vector<Tensor> expected = infer_outputs(call);
+  const auto alike = [](const Tensor& a, const Tensor& b) {
+    return a.dtype == b.dtype && a.shape == b.shape;
+  };
+  require(
+      std::equal(expected.begin(), expected.end(), call.outputs.begin(), call.outputs.end(), alike),
+      call.op->name, " got outputs of the wrong number, type or shape");
+}
+
+Shape require_shape(const Call& call, const std::string& input, const Shape& expected,
+                    const char* meaning) {
+  const Shape& actual = call.input(input).shape;
+  Shape merged = expected;
+  for (size_t axis = 0; axis < expected.size(); ++axis) {
+    if (actual[axis] == kUnknown) continue;
+    if (expected[axis] != kUnknown && expected[axis] != actual[axis]) {
+      fail(ErrorCode::kBadValue, call.label(input), " must have shape ", meaning, " = ",
+           to_string(expected), ", got ", to_string(actual));
+    }
+    merged[axis] = actual[axis];
+  }
+  return merged;
+}
+
+}  // namespace blocksparse

@@ -1,0 +1,93 @@
+// The one description of each op, from which every binding is derived.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kernels/common/tensor.h"
+
+namespace blocksparse {
+
+// Saved graphs hold op names, operands, attributes and tables. Every op carries this number as its
+// `version` attribute; raise it when the meaning of any of those changes, and keep reading the old.
+constexpr int64_t kFormatVersion = 1;
+
+struct Operand {
+  std::string name;
+  // A fixed type, or the name of a variable that stands for one of the three float types. An
+  // output's variable that no input binds is an attribute of the op.
+  std::variant<DType, std::string> type;
+  int rank;
+  bool optional = false;
+};
+
+enum class AttributeKind { kInt, kType };
+
+struct Attribute {
+  std::string name;
+  AttributeKind kind;
+};
+
+using AttributeValue = std::variant<int64_t, DType>;
+
+enum class OpKind { kNT, kNN, kTN, kSoftmax, kSoftmaxGrad };
+
+struct Call;
+
+struct Op {
+  OpKind kind;
+  std::string name;
+  std::vector<Operand> inputs;  // the optional ones come last
+  std::vector<Operand> outputs;
+  std::vector<Attribute> attributes;
+  // Checks attributes and dimensions, any of which may be kUnknown, and gives the outputs' shapes.
+  std::vector<Shape> (*output_shapes)(const Call&);
+  // The input whose memory the first output may take over, if it has the same type.
+  std::optional<std::string> in_place_input = std::nullopt;
+};
+
+template <class Value>
+using ByName = std::map<std::string, Value, std::less<>>;
+
+// An op with its arguments. A binding fills in inputs and attributes, asks `infer_outputs`,
+// allocates those, and hands the call to a device.
+struct Call {
+  const Op* op;
+  ByName<Tensor> inputs;
+  ByName<AttributeValue> attributes;
+  ByName<std::string> labels;  // what the user calls an input, where that differs from its name
+  std::vector<Tensor> outputs;
+
+  bool has(std::string_view input) const { return inputs.find(input) != inputs.end(); }
+  const Tensor& input(std::string_view name) const;
+  const std::string& label(const std::string& input) const;
+  bool has_nothing_to_write() const;
+  int64_t integer(std::string_view attribute) const;
+
+  // An input's memory, or null if it is an optional one that was left out.
+  template <class T>
+  const T* data(std::string_view name) const {
+    return has(name) ? static_cast<const T*>(input(name).data) : nullptr;
+  }
+};
+
+const std::vector<Op>& all_ops();
+const Op& op_named(std::string_view name);
+
+// Checks all that can be checked without reading a tensor, and gives the outputs, without memory.
+std::vector<Tensor> infer_outputs(const Call& call);
+
+// For a call whose outputs someone else has made: checks as above, and that they are the right
+// ones.
+void check_complete(const Call& call);
+
+// Fails unless an input has the shape `expected`, whose axes `meaning` names. Unknown dimensions
+// match any. Returns what the two shapes know together.
+Shape require_shape(const Call& call, const std::string& input, const Shape& expected,
+                    const char* meaning);
+
+}  // namespace blocksparse

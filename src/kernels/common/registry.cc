@@ -1,0 +1,20 @@
+// The list of all ops.
+#include "kernels/common/chain_ops.h"
+#include "kernels/common/error.h"
+
+namespace blocksparse {
+
+const std::vector<Op>& all_ops() {
+  // Never destroyed: a framework's threads may still run ops while the process exits.
+  static const auto* ops = new std::vector<Op>(chain_ops());
+  return *ops;
+}
+
+const Op& op_named(std::string_view name) {
+  for (const Op& op : all_ops()) {
+    if (op.name == name) return op;
+  }
+  fail(ErrorCode::kBadValue, "there is no op named ", name);
+}
+
+}  // namespace blocksparse

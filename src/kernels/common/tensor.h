@@ -1,0 +1,33 @@
+// A view of a contiguous, row-major tensor that a framework owns.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/common/types.h"
+
+namespace blocksparse {
+
+// A dimension that is not known yet, while a framework traces a graph.
+constexpr int64_t kUnknown = -1;
+
+using Shape = std::vector<int64_t>;
+
+struct Tensor {
+  DType dtype;
+  Shape shape;
+  void* data = nullptr;  // null while only shapes are inferred
+
+  Elements elements() const { return {data, dtype}; }
+  int64_t size() const;
+};
+
+// Names are NumPy's: "float32", "bfloat16", "bool" and so on.
+const char* dtype_name(DType dtype);
+DType dtype_named(std::string_view name);
+
+// For messages: "[2, ?, 64]".
+std::string to_string(const Shape& shape);
+
+}  // namespace blocksparse

@@ -1,0 +1,55 @@
+// Element types and integer helpers, for host and device code alike.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Always inlined, so that a file compiled for one instruction set never exports its own copy.
+#ifdef __CUDACC__
+#define BS_INLINE __host__ __device__ __forceinline__
+#else
+#define BS_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace blocksparse {
+
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kUInt32, kInt64 };
+
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLog2E = 1.44269504f;
+
+// Storage only: all arithmetic is done in float32.
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+BS_INLINE constexpr bool is_float(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16;
+}
+
+BS_INLINE constexpr int size_of(DType dtype) {
+  if (dtype == DType::kBool || dtype == DType::kUInt8) return 1;
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  return dtype == DType::kInt64 ? 8 : 4;
+}
+
+// A pointer to elements whose type is known only at run time.
+struct Elements {
+  void* data;
+  DType dtype;
+
+  BS_INLINE Elements operator+(int64_t count) const {
+    return {static_cast<char*>(data) + count * size_of(dtype), dtype};
+  }
+};
+
+BS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+BS_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+BS_INLINE constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) {
+  return x < low ? low : x > high ? high : x;
+}
+
+}  // namespace blocksparse

@@ -1,0 +1,43 @@
+// A sum of small matrix products: the inner loop of the three matmuls.
+#pragma once
+
+#include "kernels/cpu/micro/register_tile.h"
+#include "kernels/cpu/microkernels.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+template <class Sums, bool kTransposed>
+__attribute__((noinline)) void multiply_panel(const Product& product, int64_t column) {
+  const int64_t a_row = kTransposed ? 1 : product.a_stride;
+  const int64_t a_step = kTransposed ? product.a_stride : 1;
+  // The first panel spreads the prefetches over its tiles.
+  const int share = column == 0 ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
+  for (int row = 0; row < product.rows; row += Sums::kRows) {
+    Sums sums;
+    for (int t = 0; t < product.term_count; ++t) {
+      const Product::Term& term = product.terms[t];
+      for (int at = 0; at < share; at += kCacheLine) {
+        prefetch(term.upcoming, row / Sums::kRows * share + at);
+      }
+      sums.add_product(term.a + row * a_row, a_row, a_step, term.b + column, product.b_stride,
+                       term.depth);
+    }
+    const Tile c{product.c.data + row * product.c.stride + column, product.c.stride};
+    const bool accumulate = product.accumulate;
+    sums.for_each([=](int r, int at, Floats sum) {
+      float* target = c.data + r * c.stride + at;
+      store(target, accumulate ? load(target) + sum : sum);
+    });
+  }
+}
+
+void multiply(const Product& product) {
+  for_each_panel(product.columns, [&](auto tile, int64_t column) {
+    if (product.a_transposed) return multiply_panel<decltype(tile), true>(product, column);
+    multiply_panel<decltype(tile), false>(product, column);
+  });
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

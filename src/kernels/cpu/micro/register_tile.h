@@ -1,0 +1,69 @@
+// A part of a matrix product that stays in registers while it is summed.
+#pragma once
+
+#include "kernels/cpu/micro/vector.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+template <int kRowCount, int kVectorCount>
+struct RegisterTile {
+  static constexpr int kRows = kRowCount, kVectors = kVectorCount;
+
+  Floats sums[kRows][kVectors] = {};
+
+  // sums += a b. Element (r, k) of `a` is a[r * a_row + k * a_step], and is broadcast from there.
+  BS_INLINE void add_product(const float* a, int64_t a_row, int64_t a_step, const float* b,
+                             int64_t b_stride, int64_t depth) {
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_stride) {
+      Floats row[kVectors];
+      BS_UNROLL
+      for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
+      BS_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Floats factor = splat(a[r * a_row]);
+        BS_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * row[v];
+      }
+    }
+  }
+
+  // Calls visit(row, column, sum) for each vector.
+  template <class Visit>
+  BS_INLINE void for_each(Visit visit) const {
+    BS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      BS_UNROLL
+      for (int v = 0; v < kVectors; ++v) visit(r, v * kLanes, sums[r][v]);
+    }
+  }
+};
+
+// The most rows, 4 or 8, that leave registers for one row of b and one broadcast.
+template <int kVectors>
+using TileOfWidth = RegisterTile<9 * kVectors + 1 <= kRegisters ? 8 : 4, kVectors>;
+
+constexpr int kMaxVectors = kRegisters >= 32 ? 4 : 3;
+
+// Covers `columns`, a whole number of vectors, with calls of panel(empty tile, first column).
+template <class Panel>
+BS_INLINE void for_each_panel(int64_t columns, Panel panel) {
+  for (int64_t column = 0; column < columns;) {
+    const int64_t left = (columns - column) / kLanes;
+    // A tile one vector wide needs a load for every multiply, so none is left over by choice.
+    const int width = left == kMaxVectors + 1 ? kMaxVectors - 1 : clamp(left, 1, kMaxVectors);
+    if (width == kMaxVectors) {
+      panel(TileOfWidth<kMaxVectors>{}, column);
+    } else if (width == 3) {
+      panel(TileOfWidth<3>{}, column);
+    } else if (width == 2) {
+      panel(TileOfWidth<2>{}, column);
+    } else {
+      panel(TileOfWidth<1>{}, column);
+    }
+    column += width * kLanes;
+  }
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

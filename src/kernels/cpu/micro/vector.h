@@ -1,0 +1,152 @@
+// The vector type over which every microkernel is written.
+//
+// A file under isa/ defines BS_VECTOR_BYTES and BS_VECTOR_REGISTERS, includes micro/all.h, and
+// defines the three conversions declared here. All of micro/ has internal linkage.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "kernels/common/types.h"
+
+#define BS_UNROLL _Pragma("GCC unroll 16")
+
+namespace blocksparse::cpu {
+namespace {
+
+constexpr int kLanes = BS_VECTOR_BYTES / 4;
+constexpr int kRegisters = BS_VECTOR_REGISTERS;
+constexpr int kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(BS_VECTOR_BYTES)));
+using Words = uint32_t __attribute__((vector_size(BS_VECTOR_BYTES)));
+using HalfWords = uint16_t __attribute__((vector_size(BS_VECTOR_BYTES / 2)));
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+// Rounding is to nearest, ties to even; NaN stays NaN.
+BS_INLINE Floats from_float16(HalfWords x);
+BS_INLINE HalfWords to_float16(Floats x);
+BS_INLINE HalfWords to_bfloat16(Floats x);
+
+template <class To, class From>
+BS_INLINE To bit_cast(From x) {
+  static_assert(sizeof(To) == sizeof(From));
+  return reinterpret_cast<To>(x);
+}
+
+// x - 0 is x for every x, -0 too, so this compiles to a plain broadcast.
+BS_INLINE Floats splat(float x) { return x - Floats{}; }
+
+// With a NaN on either side the result is `b`, on every instruction set.
+BS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// `to_bfloat16` for processors with no instruction for it.
+BS_INLINE HalfWords round_to_bfloat16(Floats x) {
+  const Words bits = bit_cast<Words>(x);
+  const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, HalfWords);
+}
+
+template <class Vector>
+BS_INLINE Vector read(const void* from) {
+  Vector x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class Vector>
+BS_INLINE void write(void* to, Vector x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+// No load or store needs alignment.
+BS_INLINE Floats load(const float* from) { return read<Floats>(from); }
+BS_INLINE Floats load(const Float16* from) { return from_float16(read<HalfWords>(from)); }
+BS_INLINE Floats load(const BFloat16* from) {
+  return bit_cast<Floats>(__builtin_convertvector(read<HalfWords>(from), Words) << 16);
+}
+BS_INLINE void store(float* to, Floats x) { write(to, x); }
+BS_INLINE void store(Float16* to, Floats x) { write(to, to_float16(x)); }
+BS_INLINE void store(BFloat16* to, Floats x) { write(to, to_bfloat16(x)); }
+
+// Touches at most `count` elements. The other lanes are 0.
+template <class T>
+BS_INLINE Floats load_up_to(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+BS_INLINE void store_up_to(T* to, Floats x, int64_t count) {
+  if (count >= kLanes) return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls `body` with a pointer of the elements' own type.
+template <class Body>
+BS_INLINE void with_type(Elements elements, Body body) {
+  if (elements.dtype == DType::kFloat32) return body(static_cast<float*>(elements.data));
+  if (elements.dtype == DType::kBFloat16) return body(static_cast<BFloat16*>(elements.data));
+  return body(static_cast<Float16*>(elements.data));
+}
+
+// Towards the L2 cache. The address need not exist.
+BS_INLINE void prefetch(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
+                     2);
+}
+
+// Lane i is lane kIndex[i] of `a` followed by `b`.
+template <int... kIndex>
+BS_INLINE Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndex...);
+#else
+  return __builtin_shuffle(a, b, Words{kIndex...});
+#endif
+}
+
+// Interleaves the first (kHalf = 0) or second halves of `a` and `b`.
+template <int kHalf, int... kLane>
+BS_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
+}
+
+BS_INLINE void transpose(Floats (&rows)[kLanes]) {
+  BS_UNROLL
+  for (int done = 1; done < kLanes; done *= 2) {
+    Floats zipped[kLanes];
+    BS_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], Lanes{});
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2], Lanes{});
+    }
+    BS_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Combines all the lanes, and leaves the result in each.
+template <class Combine>
+BS_INLINE Floats across_lanes(Floats x, Combine combine) {
+  BS_UNROLL
+  for (int done = 1; done < kLanes; done *= 2) {
+    x = combine(zip<0>(x, x, Lanes{}), zip<1>(x, x, Lanes{}));
+  }
+  return x;
+}
+
+// Lane i is that of `x` if bit i is set, else `otherwise`.
+template <int... kLane>
+BS_INLINE Floats where_bits(uint32_t bits, Floats x, float otherwise,
+                            std::integer_sequence<int, kLane...>) {
+  return (Words{(1u << kLane)...} & bits) != 0 ? x : splat(otherwise);
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

@@ -1,0 +1,75 @@
+// nt: one small product for each live block.
+#include <cstring>
+
+#include "kernels/cpu/chain.h"
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/table_checks.h"
+#include "kernels/cpu/tile_cache.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+constexpr int64_t kScoresPerTask = 1 << 15;
+
+int64_t blocks_per_task(const Layout& layout) { return kScoresPerTask / layout.block_area(); }
+int64_t tasks_per_head(const Layout& layout) {
+  return ceil_div(layout.blocks, blocks_per_task(layout));
+}
+
+class Worker {
+ public:
+  Worker(const SampledProduct& op, const Microkernels& kernels, Executor& executor)
+      : op_(op),
+        kernels_(kernels),
+        queries_(op.queries, false, TileCache::kOneTile, kernels, executor),
+        keys_(op.keys, true, TileCache::kManyTiles, kernels, executor),
+        scores_(executor.scratch<float>(op.layout.block_area())) {}
+
+  void operator()(int64_t index) {
+    const Layout& layout = op_.layout;
+    const HeadTask task(index, layout.heads, tasks_per_head(layout));
+    const int64_t first = task.part * blocks_per_task(layout);
+    const int64_t end = std::min(layout.blocks, first + blocks_per_task(layout));
+    for (int64_t id = first; id < end; ++id) compute_block(task.sample, task.head, id);
+  }
+
+ private:
+  void compute_block(int64_t sample, int64_t head, int64_t id) {
+    const Layout& layout = op_.layout;
+    const int size = layout.block_size;
+    const Coordinate at = layout.coordinate(head, id);
+    // A spare slot lies past both lengths, and so has no rows.
+    const Patch target{op_.packed + layout.packed_offset(sample, head, id), size,
+                       layout.queries.extent(at.query_block), layout.keys.extent(at.key_block)};
+    const bool whole = target.rows == size && target.columns == size;
+    const DType dtype = op_.packed.dtype;
+    if (!whole) std::memset(target.elements.data, 0, layout.block_area() * size_of(dtype));
+    if (target.rows == 0) return;
+
+    const bool direct = whole && dtype == DType::kFloat32;
+    const Tile scores{direct ? static_cast<float*>(target.elements.data) : scores_, size};
+    const Product::Term term{queries_.tile(sample, head, at.query_block),
+                             keys_.tile(sample, head, at.key_block), op_.keys.size,
+                             (target.elements + layout.block_area()).data};
+    kernels_.multiply({&term, 1, size, size, false, queries_.stride(), keys_.stride(),
+                       layout.block_area() * size_of(dtype), scores, false});
+    if (!direct) kernels_.store(scores, target);
+  }
+
+  const SampledProduct& op_;
+  const Microkernels& kernels_;
+  TileCache queries_, keys_;
+  float* scores_;
+};
+
+}  // namespace
+
+void run(const SampledProduct& op, const InstructionSet& set, Executor& executor) {
+  const Layout& layout = op.layout;
+  check_coordinates(layout);
+  parallel_for(executor, op.batch * layout.heads * tasks_per_head(layout),
+               layout.scores(op.batch) * op.keys.size,
+               [&] { return Worker(op, set.for_width(layout.block_size), executor); });
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,103 @@
+// blocksparse._kernels: the ops on raw addresses, for callers other than TensorFlow.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "kernels/common/error.h"
+#include "kernels/cpu/run.h"
+#include "kernels/cpu/thread_executor.h"
+
+namespace blocksparse {
+namespace {
+
+namespace py = pybind11;
+
+using View = std::tuple<std::string, Shape, uintptr_t>;  // type, shape, address
+using Attributes = ByName<std::variant<int64_t, std::string>>;
+
+Tensor tensor_of(const View& view) {
+  const auto& [dtype, shape, address] = view;
+  return {dtype_named(dtype), shape, reinterpret_cast<void*>(address)};
+}
+
+Call call_of(const std::string& op, const ByName<View>& inputs, const Attributes& attributes) {
+  Call call{&op_named(op), {}, {}, {}, {}};
+  for (const auto& [name, view] : inputs) call.inputs.emplace(name, tensor_of(view));
+  for (const auto& [name, value] : attributes) {
+    if (const auto* type = std::get_if<std::string>(&value)) {
+      call.attributes[name] = dtype_named(*type);
+    } else {
+      call.attributes[name] = std::get<int64_t>(value);
+    }
+  }
+  return call;
+}
+
+std::vector<std::pair<std::string, Shape>> infer(const std::string& op, const ByName<View>& inputs,
+                                                 const Attributes& attributes,
+                                                 const ByName<std::string>& labels) {
+  Call call = call_of(op, inputs, attributes);
+  call.labels = labels;
+  std::vector<std::pair<std::string, Shape>> outputs;
+  for (const Tensor& output : infer_outputs(call)) {
+    outputs.emplace_back(dtype_name(output.dtype), output.shape);
+  }
+  return outputs;
+}
+
+Call complete_call(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
+                   const std::vector<View>& outputs) {
+  Call call = call_of(op, inputs, attributes);
+  for (const View& view : outputs) call.outputs.push_back(tensor_of(view));
+  check_complete(call);
+  return call;
+}
+
+void run_cpu(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
+             const std::vector<View>& outputs, int threads, const std::optional<std::string>& isa) {
+  cpu::ThreadExecutor executor(threads);
+  cpu::run(complete_call(op, inputs, attributes, outputs),
+           isa ? cpu::instruction_set_named(*isa) : cpu::default_instruction_set(), executor);
+}
+
+std::vector<std::tuple<std::string, int, bool>> inputs_of(const std::string& op) {
+  std::vector<std::tuple<std::string, int, bool>> inputs;
+  for (const Operand& input : op_named(op).inputs) {
+    inputs.emplace_back(input.name, input.rank, input.optional);
+  }
+  return inputs;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& set : cpu::available_instruction_sets()) names.push_back(set.name);
+  return names;
+}
+
+void raise_as_python(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const ErrorCode code = error.code();
+    PyErr_SetString(code == ErrorCode::kBadValue      ? PyExc_ValueError
+                    : code == ErrorCode::kBadType     ? PyExc_TypeError
+                    : code == ErrorCode::kOutOfMemory ? PyExc_MemoryError
+                                                      : PyExc_RuntimeError,
+                    error.what());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_kernels, module) {
+  using namespace py::literals;
+  py::register_local_exception_translator(raise_as_python);
+  module.attr("FORMAT_VERSION") = kFormatVersion;
+  module.def("inputs_of", inputs_of, "op"_a);
+  module.def("infer", infer, "op"_a, "inputs"_a, "attributes"_a, "labels"_a);
+  module.def("run_cpu", run_cpu, "op"_a, "inputs"_a, "attributes"_a, "outputs"_a, "threads"_a,
+             "isa"_a, py::call_guard<py::gil_scoped_release>());
+  module.def("instruction_sets", instruction_sets);
+  module.def("default_instruction_set", [] { return cpu::default_instruction_set().name; });
+}
+
+}  // namespace blocksparse

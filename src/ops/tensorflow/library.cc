@@ -1,0 +1,28 @@
+// Registers every op with TensorFlow when the library loads.
+//
+// This is compiled on the user's machine, against the TensorFlow that is installed there. It is one
+// translation unit because TensorFlow's headers take seconds to parse.
+#include "ops/tensorflow/definitions.h"
+#include "ops/tensorflow/kernels.h"
+
+namespace blocksparse::glue {
+namespace {
+
+template <class Kernel>
+void register_kernel(const Op& op, const char* device) {
+  tf::kernel_factory::OpKernelRegistrar(
+      tf::KernelDefBuilder(op.name.c_str()).Device(device).Build(), op.name,
+      [](tf::OpKernelConstruction* context) -> tf::OpKernel* { return new Kernel(context); });
+}
+
+[[maybe_unused]] const bool registered = [] {
+  for (const Op& op : all_ops()) {
+    tf::OpRegistry::Global()->Register(
+        [&op](tf::OpRegistrationData* definition) { return define(op, definition); });
+    register_kernel<CpuKernel>(op, tf::DEVICE_CPU);
+  }
+  return true;
+}();
+
+}  // namespace
+}  // namespace blocksparse::glue

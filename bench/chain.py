@@ -1,0 +1,42 @@
+"""The three-op chain against dense Keras attention, and each of its kernels alone."""
+
+from functools import partial
+
+from bench import tensorflow_steps as steps
+from bench.agreement import check_agreement, normal_inputs
+from bench.report import Row, Tables
+from bench.workloads import HEAD_SIZE, HEADS, standard
+from blocksparse import Layout, _arrays
+from blocksparse._kernel_costs import chain_calls
+from blocksparse._timing import median_seconds
+
+
+def _against_keras(layout: Layout) -> Row:
+    arrays = normal_inputs((1, layout.shape[1], HEADS, HEAD_SIZE))
+    runs = {
+        "chain": steps.step(steps.chain(layout, HEADS), arrays, train=True),
+        "Keras": steps.step(steps.dense(layout), arrays, train=True),
+        "Keras with XLA": steps.step(steps.dense(layout), arrays, train=True, xla=True),
+    }
+    check_agreement(runs, 2e-5)
+    seconds = median_seconds(runs, rounds=5)
+    ratio = min(seconds["Keras"], seconds["Keras with XLA"]) / seconds["chain"]
+    return {**{name: 1e3 * value for name, value in seconds.items()}, "speed-up": ratio}
+
+
+def _kernel_rates(layout: Layout) -> Row:
+    calls = chain_calls(layout, 1, HEADS, HEAD_SIZE, "float32")
+    seconds = median_seconds({name: partial(_arrays.run, *calls[name][:3]) for name in calls})
+    return {f"{name}, {call.unit}": call.rate(seconds[name]) for name, call in calls.items()}
+
+
+def measure() -> Tables:
+    layouts = standard()
+    return {
+        "The chain, forward and backward in float32, in ms": [
+            {"workload": name, **_against_keras(layouts[name])} for name in ("fixed", "bigbird")
+        ],
+        "The chain's kernels in float32": [
+            {"workload": name, **_kernel_rates(layout)} for name, layout in layouts.items()
+        ],
+    }

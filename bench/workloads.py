@@ -1,0 +1,42 @@
+"""The six layouts on which speed is stated. Each runs with batch 1 and 8 heads of size 64."""
+
+from typing import Any
+
+import numpy as np
+
+import blocksparse as bs
+
+HEADS, HEAD_SIZE = 8, 64
+
+
+def _causal(blocks: np.ndarray, size: int) -> bs.Layout:
+    def mask(shape: tuple[int, int], head: int, query: int, key: int, block: int) -> Any:
+        return np.tri(size, dtype=bool) if query == key else np.ones(shape, bool)
+
+    return bs.Layout(np.tril(blocks), size, mask)
+
+
+def _bigbird(count: int, rng: np.random.Generator) -> np.ndarray:
+    query, key = np.indices((count, count))
+    blocks = (np.minimum(query, key) < 2) | (np.abs(query - key) < 2)
+    for row in range(2, count):
+        blocks[row, rng.choice(key[row, ~blocks[row]], 3, replace=False)] = True
+    return blocks
+
+
+def _random(count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.eye(count, dtype=bool) | (rng.random((count, count)) < 0.1)
+
+
+def standard(scale: int = 1) -> dict[str, bs.Layout]:
+    """`scale` multiplies the lengths."""
+    rng = np.random.default_rng(0)
+    query, key = np.indices((128 * scale, 128 * scale))
+    return {
+        "fixed": _causal((query // 4 == key // 4) | (key % 4 == 3), 32),
+        "window": _causal(query - key <= 8, 64),
+        "bigbird": bs.Layout(_bigbird(64 * scale, rng), 64),
+        "causal": _causal(np.ones((32 * scale, 32 * scale), bool), 64),
+        "random16": bs.Layout(_random(256 * scale, rng), 16),
+        "random8": bs.Layout(_random(512 * scale, rng), 8),
+    }

@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 NATIVE = $(shell find src tests bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: build demo test bench lint format clean
+.PHONY: build demo test test-all bench lint format clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -26,7 +26,10 @@ demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: build
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-all: test
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 bench: build
 	$(BIN)/python -m bench $(ARGS)

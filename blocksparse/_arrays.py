@@ -23,7 +23,7 @@ def run(
     threads: int | None = None,
     isa: str | None = None,
 ) -> list[np.ndarray]:
-    arrays = {name: np.require(array, requirements="CA") for name, array in inputs.items()}
+    arrays = {name: np.require(array, requirements=["C", "A"]) for name, array in inputs.items()}
     views = {name: view(array) for name, array in arrays.items()}
     outputs = [np.empty(shape, dtype) for dtype, shape in _kernels.infer(op, views, attributes, {})]
     threads = threads or default_threads()

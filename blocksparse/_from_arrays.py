@@ -79,8 +79,8 @@ def from_element_mask(mask: Any, block_size: int) -> Structure:
         (grid.heads, grid.q_blocks * block_size, grid.k_blocks * block_size // 8), np.uint8
     )
     padded[:, : grid.q_len, : row_bytes.shape[-1]] = row_bytes
-    words = padded.view(_bits.word_type(block_size))
-    words = words.reshape(grid.heads, grid.q_blocks, block_size, grid.k_blocks).swapaxes(2, 3)
+    rows = padded.view(_bits.word_type(block_size))
+    words = rows.reshape(grid.heads, grid.q_blocks, block_size, grid.k_blocks).swapaxes(2, 3)
     at = _coordinates(_live_indices(np.asarray(words.any(axis=3))), grid)
     return assemble(grid, at, (words[piece] for _, piece in at.pieces(grid.blocks_per_piece)))
 

@@ -86,7 +86,7 @@ class Reference:
         """[batch, live, ...] to [batch, heads, lines, ...]."""
         shape = (len(live), self._packed_shape[0], self._lines[axis], *live.shape[2:])
         lines = np.full(shape, start)
-        op.at(lines, (slice(None), self._head, self._block[axis]), live)
+        op.at(np.moveaxis(lines, 0, 2), (self._head, self._block[axis]), np.moveaxis(live, 0, 1))
         return lines
 
     def _over_rows(self, op: np.ufunc, live: np.ndarray, start: float) -> np.ndarray:

@@ -1,0 +1,32 @@
+import platform
+import re
+from pathlib import Path
+
+from blocksparse import _kernels
+from buildtools.sources import INSTRUCTION_SETS
+from tests.support.processes import python, run
+
+SHOW = "from blocksparse import _kernels; print(_kernels.default_instruction_set())"
+
+
+def test_the_best_is_the_default():
+    assert python(SHOW, BLOCKSPARSE_ISA="").stdout.strip() == _kernels.instruction_sets()[-1]
+
+
+def test_the_environment_chooses():
+    assert python(SHOW, BLOCKSPARSE_ISA="generic").stdout.strip() == "generic"
+
+
+def test_one_that_the_processor_lacks_is_an_error():
+    absent = "neon" if platform.machine() == "x86_64" else "avx2"
+    message = python(SHOW, status=1, BLOCKSPARSE_ISA=absent).stderr.splitlines()[-1]
+    assert re.search(f"BLOCKSPARSE_ISA .*generic.*{absent}", message)
+
+
+def test_each_exports_only_its_table():
+    """The linker could pick any other symbol, with its instructions, for every caller."""
+    archive = Path(_kernels.__file__).parent / "_native" / "libkernels.a"
+    symbols = run("nm", "--print-file-name", "--extern-only", "--defined-only", archive).stdout
+    for name in ["generic", *INSTRUCTION_SETS.get(platform.machine(), {})]:
+        exported = re.findall(rf":{name}-\w+\.o:\w+ (\w) (\S+)", symbols)
+        assert len(exported) == 1 and exported[0][0] in "DR", exported

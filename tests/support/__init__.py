@@ -1,0 +1,1 @@
+"""What the tests share. It needs only NumPy, SciPy and ml_dtypes."""

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import blocksparse as bs
+from tests.support.oracle import assert_close, float64
+from tests.tensorflow_ops.helpers import tensors, with_gradients
+
+
+def test_float_cast():
+    x = tf.constant([1.0])
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        plain, rounded = bs.float_cast(x, tf.float16), bs.float_cast(x, tf.float16, tf.bfloat16)
+    upstream = tf.constant([1 + 2**-10], tf.float16)
+    assert plain.dtype == rounded.dtype == tf.float16
+    assert tape.gradient(plain, x, upstream).numpy().tolist() == [1 + 2**-10]
+    assert tape.gradient(rounded, x, upstream).numpy().tolist() == [1]
+
+
+def test_transpose_0213():
+    (x,) = tensors(0, (2, 3, 4, 5))
+    assert_close(bs.transpose_0213(x), x.numpy().swapaxes(1, 2), 0)
+    with pytest.raises(ValueError, match="x must have shape"):
+        bs.transpose_0213(x[0])
+
+
+def test_dense_softmaxes():
+    (x,) = tensors(0, (2, 4, 4))
+    mask = np.tri(4, k=-1)
+    weights = np.exp(0.5 * float64(x))
+    assert_close(bs.softmax(x, 0.5), weights / weights.sum(2, keepdims=True))
+    total = np.maximum((weights * mask).sum(2, keepdims=True), 1e-9)
+    dirty = tf.where(mask != 0, x, np.nan)
+    got, gradient = with_gradients(lambda x: bs.masked_softmax(x, mask, 0.5), dirty)
+    assert_close(got, weights * mask / total)
+    assert np.isfinite(gradient).all()
+    assert bs.softmax(tf.cast(x, tf.float16)).dtype == tf.float16
+    assert bs.clear_bst_constants() is None

@@ -1,0 +1,45 @@
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from examples import train_lm
+from tests.support.oracle import assert_close
+from tests.support.processes import run
+from tests.tensorflow_ops.helpers import dense_attention
+
+
+def test_loss_and_gradients_equal_those_with_dense_attention():
+    keras.utils.set_random_seed(0)
+    model = train_lm.LanguageModel()
+    windows = np.random.default_rng(0).integers(0, 256, (2, 385), np.int32)
+    i, j = np.indices((384, 384))
+    visible = (j <= i) & ((j >= i - i % 128) | (j % 128 >= 96))
+
+    def dense(q, k, v):
+        return tf.cast(dense_attention(q, k, v, visible, 32**-0.5), tf.float32)
+
+    def loss_and_gradients(attend):
+        with tf.GradientTape() as tape:
+            loss = train_lm.bits_per_byte(model, windows, attend)
+        return [loss, *map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_weights))]
+
+    assert_close(loss_and_gradients(train_lm.sparse_attention(384)), loss_and_gradients(dense))
+
+
+def test_bigram_baseline():
+    training = np.tile([0, 1, 0, 2], 10_000)  # one bit after each 0, and none otherwise
+    assert train_lm.bigram_bits_per_byte(training, training[None, :401]) == pytest.approx(0.5, 1e-3)
+
+
+def test_the_script_runs(tmp_path):
+    (tmp_path / "text").write_text("to be, or not to be. " * 1000)
+    done = run(sys.executable, train_lm.__file__, tmp_path / "text", "--seconds", 0.1)
+    assert "tokens/s" in done.stdout and "for a bigram model" in done.stdout
+
+
+def test_a_short_text_is_refused():
+    with pytest.raises(ValueError, match="20,490 bytes, got 5"):
+        train_lm.split_text(b"short")

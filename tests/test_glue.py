@@ -1,0 +1,88 @@
+"""The cache of compiled glue, tried with a glue that compiles at once."""
+
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from blocksparse import _glue
+from tests.support.processes import python
+
+GLUE = _glue.Glue("framework-1.0", "glue.cc", includes=())
+
+
+@pytest.fixture(autouse=True)
+def native(tmp_path, monkeypatch):
+    native = tmp_path / "native"
+    native.mkdir()
+    (native / "libkernels.a").write_text("!<arch>\n")
+    (native / "glue.cc").write_text(
+        'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
+    )
+    monkeypatch.setattr(_glue, "_NATIVE", native)
+    monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(tmp_path / "a cache"))
+    return native
+
+
+def answer(path):
+    return ctypes.CDLL(str(path)).answer()
+
+
+def test_a_built_library_needs_no_compiler(monkeypatch):
+    path = _glue.library_path(GLUE)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert _glue.library_path(GLUE) == path and answer(path) == 42
+    with pytest.raises(RuntimeError, match=r"no-such-compiler.*Install g\+\+"):
+        _glue.library_path(replace(GLUE, framework="framework-1.1"))
+
+
+def test_new_sources_and_flags_are_built_anew(native):
+    paths = {_glue.library_path(GLUE), _glue.library_path(replace(GLUE, flags=("-DNEW",)))}
+    (native / "glue.cc").write_text((native / "glue.cc").read_text().replace("42", "43"))
+    assert [answer(path) for path in [*paths, _glue.library_path(GLUE)]] == [42, 42, 43]
+
+
+def test_a_failed_build_leaves_nothing_and_shows_why(native):
+    (native / "glue.cc").write_text("#error the reason")
+    with pytest.raises(RuntimeError, match="the reason"):
+        _glue.library_path(GLUE)
+    assert [path.name for path in _glue.cache_directory().iterdir()] == [".lock"]
+
+
+def test_an_unwritable_cache_warns_and_works(native, monkeypatch, caplog):
+    monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(native / "glue.cc" / "below a file"))
+    assert answer(_glue.library_path(GLUE)) == 42
+    assert "BLOCKSPARSE_CACHE_DIR" in caplog.text
+
+
+def test_processes_that_start_together_compile_once(native, tmp_path):
+    counting = tmp_path / "counting.py"
+    counting.write_text(
+        "import os, sys, time\n"
+        "open(__file__ + '.log', 'a').write('x'); time.sleep(1)\n"
+        "os.execvp('c++', ['c++', *sys.argv[1:]])"
+    )
+    code = (
+        "import ctypes, pathlib, sys; from blocksparse import _glue\n"
+        "_glue._NATIVE = pathlib.Path(sys.argv[1])\n"
+        "print(ctypes.CDLL(_glue.library_path(_glue.Glue('f', 'glue.cc', ())).as_posix()).answer())"
+    )
+    compiler = f"{sys.executable} {counting}"
+    with ThreadPoolExecutor(3) as pool:
+        answers = pool.map(lambda _: python(code, native, CXX=compiler).stdout, range(3))
+    assert list(answers) == ["42\n"] * 3
+    assert (tmp_path / "counting.py.log").read_text() == "x"
+
+
+def test_without_a_compiler_only_the_first_op_fails():
+    done = python(
+        "import blocksparse as bs, tensorflow as tf\n"
+        "x = tf.ones([1, 8, 1]); print('imported')\n"
+        "bs.BlocksparseTransformer([[1]], 8, 1).nt_op(x, x)",
+        status=1,
+        CXX="no-such-compiler",
+    )
+    assert done.stdout == "imported\n"
+    assert "RuntimeError: blocksparse compiles a small library" in done.stderr

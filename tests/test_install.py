@@ -1,0 +1,72 @@
+"""Installs the package as users do, and runs it outside the checkout."""
+
+import shutil
+import sys
+import tarfile
+
+import pytest
+
+from tests.support.processes import ROOT, run
+
+pytestmark = pytest.mark.slow
+
+USE = """
+import blocksparse as bs, numpy as np, pathlib, sys, tensorflow as tf
+package = pathlib.Path(bs.__file__).parent
+assert package.is_relative_to(sys.argv[1]), package
+assert (package / "py.typed").exists() and (package / "_kernels.pyi").exists()
+bst = bs.BlocksparseTransformer(np.tri(2), 8, 1)
+x = tf.ones([1, 16, 4])
+with tf.GradientTape() as tape:
+    tape.watch(x)
+    out = bst.nn_op(bst.softmax(bst.nt_op(x, x)), x)
+np.testing.assert_allclose(out, x, 1e-3)
+np.testing.assert_allclose(tape.gradient(out, x)[0, :, 0], [1.5] * 8 + [0.5] * 8, 1e-3)
+"""
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The files of the checkout, as the one commit of a new repository."""
+    path = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-co", "--exclude-standard").stdout.splitlines():
+        if (ROOT / name).exists():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, path / name)
+    git = ["git", "-C", path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Add all"]):
+        run(*git, *command)
+    return path
+
+
+@pytest.fixture(scope="module")
+def distributions(repository, tmp_path_factory):
+    """An sdist, and the wheel that is built from it."""
+    path = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", path, repository, cwd=path)
+    return next(path.glob("*.tar.gz")), next(path.glob("*.whl"))
+
+
+def test_the_sdist_holds_no_binary(distributions):
+    with tarfile.open(distributions[0]) as sdist:
+        assert not [name for name in sdist.getnames() if name.endswith((".so", ".a", ".o"))]
+
+
+def test_from_a_git_url(repository, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site"]
+    run(*pip, f"git+file://{repository}", cwd=tmp_path)
+    environment = {"PYTHONPATH": tmp_path / "site", "BLOCKSPARSE_CACHE_DIR": tmp_path / "cache"}
+    run(sys.executable, "-c", USE, tmp_path, cwd=tmp_path, **environment)
+
+
+def test_one_wheel_survives_an_upgrade_of_tensorflow(distributions, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    install = [python, "-m", "pip", "install", "--no-compile", "--upgrade"]
+    run(*install, distributions[1], cwd=tmp_path)
+    oldest = "2.19" if sys.version_info < (3, 13) else "2.20"
+    for tensorflow in (f"tensorflow=={oldest}.*", "tensorflow"):
+        run(*install, tensorflow, cwd=tmp_path)
+        run(python, "-c", USE, tmp_path, cwd=tmp_path, BLOCKSPARSE_CACHE_DIR=tmp_path / "cache")
+    assert len(list(tmp_path.glob("cache/*.so"))) == 2
+    shutil.rmtree(tmp_path / "venv")

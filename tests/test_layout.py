@@ -1,0 +1,115 @@
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+import blocksparse as bs
+from tests.support.inputs import BLOCK_SIZES, random_mask
+from tests.support.processes import python
+
+
+@given(
+    st.integers(0, 99),
+    st.integers(1, 3),
+    st.integers(1, 150),
+    st.integers(1, 150),
+    st.sampled_from(BLOCK_SIZES),
+)
+def test_a_mask_comes_back_whole(seed, heads, q_len, k_len, size):
+    mask = random_mask(seed, heads, q_len, k_len, size)
+    layout = bs.Layout.from_mask(mask, size)
+    np.testing.assert_array_equal(layout.to_mask(), mask)
+    blocks = np.zeros((heads, -(-q_len // size), -(-k_len // size)), bool)
+    head, i, j = mask.nonzero()
+    blocks[head, i // size, j // size] = True
+    np.testing.assert_array_equal(layout.to_blocks(), blocks)
+    np.testing.assert_array_equal(layout.to_scipy(heads - 1).toarray(), blocks[-1])
+    assert (layout.shape, layout.num_visible) == (mask.shape, mask.sum())
+    assert layout.density == pytest.approx(blocks.mean())
+    assert pickle.loads(pickle.dumps(layout)) == layout
+
+
+def test_equality_does_not_depend_on_the_making():
+    def causal(shape, head, query, key, block):
+        return np.tri(*shape) if query == key else np.ones(shape)
+
+    same = [bs.Layout(np.tri(3), 8, causal), bs.Layout.from_mask(np.tri(24), 8)]
+    others = [bs.Layout(np.tri(3), 8), bs.Layout.from_mask(np.tri(24), 16)]
+    others += [bs.Layout.from_mask(np.tri(23), 8), bs.Layout(np.ones((3, 3)), 8, causal)]
+    assert len(set(same)) == 1
+    assert len({*same, *others}) == 5
+
+
+def test_a_block_that_the_callback_hides_stays_live():
+    layout = bs.Layout([[1]], 8, lambda shape, *_: np.zeros(shape))
+    assert (layout.density, layout.num_visible) == (1, 0)
+
+
+def test_a_callback_may_reuse_its_array():
+    shared = np.empty((8, 8), bool)
+
+    def callback(shape, head, query, key, block):
+        shared[:] = key == 0
+        return shared
+
+    assert bs.Layout([[1, 1]], 8, callback).to_mask()[0, 0].tolist() == [True] * 8 + [False] * 8
+
+
+def test_sparse_entries_add_up_and_zeros_are_not_live():
+    entries = scipy.sparse.coo_array(([1, 0, 2, -2, 3], ([1, 0, 0, 0, 0], [0, 0, 1, 1, 2])))
+    assert bs.Layout(entries) == bs.Layout([[0, 0, 1], [1, 0, 0]])
+
+
+def test_nothing_outside_can_change_it():
+    blocks = np.eye(2, dtype=bool)
+    layout = bs.Layout(blocks)
+    blocks[:] = True
+    layout.to_scipy().indices[:] = 0
+    layout.to_blocks()[:] = True
+    assert layout == bs.Layout(np.eye(2))
+    with pytest.raises(AttributeError):
+        layout.block_size = 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (([1, 0],), ValueError, "blocks must have shape"),
+        (([[1, 0], [1]],), ValueError, "rectangular"),
+        (([[0.5]],), ValueError, "whole numbers, got 0.5"),
+        (([[np.inf]],), ValueError, "whole numbers, got inf"),
+        (([["1"]],), TypeError, "whole numbers"),
+        ((None,), TypeError, "whole numbers"),
+        ((np.ones((0, 3)),), ValueError, "lengths from 1"),
+        (([[1]], 12), ValueError, "block_size"),
+        (([[1]], "8"), TypeError, "block_size"),
+        (([[1]], 8, 3), TypeError, "mask_callback"),
+        (([[1]], 8, lambda *_: None), TypeError, "mask_callback"),
+        (
+            ([[1]], 8, lambda *_: np.ones(8)),
+            ValueError,
+            r"mask_callback must return shape \[8, 8\]",
+        ),
+        ((scipy.sparse.coo_array((1, 2**21 + 1)), 8), ValueError, "16,777,216"),
+        ((np.ones((4097, 4096), bool), 8), ValueError, "live blocks"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        bs.Layout(*arguments)
+
+
+def test_no_framework_is_needed():
+    done = python(
+        "import sys\n"
+        "import blocksparse as bs\n"
+        "bst = bs.BlocksparseTransformer([[1]], 8, 1)\n"
+        "assert not {'tensorflow', 'torch', 'jax', 'matplotlib'} & set(sys.modules)\n"
+        "sys.modules['tensorflow'] = None\n"
+        "bst.softmax(0)",
+        status=1,
+    )
+    assert "pip install tensorflow" in done.stderr.splitlines()[-1]

@@ -1,6 +1,5 @@
 """The limits, and checks of plain arguments."""
 
-import math
 import numbers
 import operator
 from typing import Any
@@ -14,12 +13,16 @@ MAX_BLOCKS = 2**24
 MAX_HEADS = 2**31 - 1
 # The tables have an entry for each row and column of blocks of each head, live or not.
 MAX_LINES = 2**26
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
-    number = operator.index(value)
     if not low <= number <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {number}")
     return number
@@ -27,11 +30,12 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
 
 def finite_number(name: str, value: Any) -> float:
     """A number that stays finite in float32."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.fabs(value) <= float(np.finfo(np.float32).max):
+    number = float(value) if isinstance(value, np.floating) else value
+    if not -_FLOAT32_MAX <= number <= _FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {value}")
-    return float(value)
+    return float(number)
 
 
 def block_size_of(value: Any) -> int:

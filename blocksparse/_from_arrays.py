@@ -13,7 +13,12 @@ from blocksparse._structure import Coordinates, Grid, Structure, assemble
 MaskCallback = Callable[[tuple[int, int], int, int, int, int], Any]
 
 
-def _with_heads(name: str, shape: tuple[int, ...], axes: str) -> tuple[int, int, int]:
+def shape_of(name: str, values: Any) -> tuple[int, ...]:
+    return tuple(values.shape if hasattr(values, "shape") else nonzero(name, values).shape)
+
+
+def _shape_with_heads(name: str, values: Any, axes: str) -> tuple[int, int, int]:
+    shape = shape_of(name, values)
     if len(shape) not in (2, 3):
         raise ValueError(f"{name} must have shape [{axes}] or [heads, {axes}], got {list(shape)}")
     return shape[0] if len(shape) == 3 else 1, shape[-2], shape[-1]
@@ -30,15 +35,13 @@ def _live_indices(live: np.ndarray) -> np.ndarray:
     return np.flatnonzero(live)
 
 
-def _sparse_live_indices(name: str, blocks: Any) -> np.ndarray:
-    entries = blocks.tocoo()
+def _sparse_indices(name: str, matrix: Any) -> np.ndarray:
+    """The sorted flat indices of what is not 0. Entries at one place add up, as in SciPy."""
+    entries = matrix.tocoo()
     indices = getattr(entries, "coords", None) or (entries.row, entries.col)
     flat, which = np.unique(np.ravel_multi_index(indices, entries.shape), return_inverse=True)
     nonzero(name, entries.data)
-    # Entries at one place add up, as in SciPy, and an explicit 0 is not live.
-    live = flat[np.bincount(which, entries.data.astype(float), len(flat)) != 0]
-    check_live_blocks(len(live))
-    return live
+    return flat[np.bincount(which, entries.data.astype(float), len(flat)) != 0]
 
 
 def _ask(callback: MaskCallback, grid: Grid, at: Coordinates) -> Iterator[np.ndarray]:
@@ -62,18 +65,33 @@ def from_blocks(
 ) -> Structure:
     if callback is not None and not callable(callback):
         raise TypeError(f"mask_callback must be a function or None, got {callback!r}")
-    sparse = scipy.sparse.issparse(blocks)
-    if not sparse:
-        blocks = nonzero(name, blocks)
-    heads, q_blocks, k_blocks = _with_heads(name, blocks.shape, "q_blocks, k_blocks")
+    heads, q_blocks, k_blocks = _shape_with_heads(name, blocks, "q_blocks, k_blocks")
     grid = Grid(block_size, heads, q_blocks * block_size, k_blocks * block_size)
-    at = _coordinates(_sparse_live_indices(name, blocks) if sparse else _live_indices(blocks), grid)
+    sparse = scipy.sparse.issparse(blocks)
+    live = _sparse_indices(name, blocks) if sparse else _live_indices(nonzero(name, blocks))
+    check_live_blocks(len(live))
+    at = _coordinates(live, grid)
     return assemble(grid, at, None if callback is None else _ask(callback, grid, at))
 
 
+def _from_sparse_mask(mask: Any, grid: Grid) -> Structure:
+    size, words_type = grid.block_size, _bits.word_type(grid.block_size)
+    head, i, j = np.unravel_index(
+        _sparse_indices("mask", mask), (grid.heads, grid.q_len, grid.k_len)
+    )
+    flat = (head * grid.q_blocks + i // size) * grid.k_blocks + j // size
+    live, which = np.unique(flat, return_inverse=True)
+    check_live_blocks(len(live))
+    words = np.zeros((len(live), size), words_type)
+    np.bitwise_or.at(words, (which, i % size), words_type.type(1) << (j % size).astype(words_type))
+    return assemble(grid, _coordinates(live, grid), [words])
+
+
 def from_element_mask(mask: Any, block_size: int) -> Structure:
-    visible = nonzero("mask", mask.toarray() if scipy.sparse.issparse(mask) else mask)
-    grid = Grid(block_size, *_with_heads("mask", visible.shape, "q_len, k_len"))
+    grid = Grid(block_size, *_shape_with_heads("mask", mask, "q_len, k_len"))
+    if scipy.sparse.issparse(mask):
+        return _from_sparse_mask(mask, grid)
+    visible = nonzero("mask", mask)
     row_bytes = np.packbits(visible, axis=-1, bitorder="little")
     padded = np.zeros(
         (grid.heads, grid.q_blocks * block_size, grid.k_blocks * block_size // 8), np.uint8
@@ -83,7 +101,3 @@ def from_element_mask(mask: Any, block_size: int) -> Structure:
     words = rows.reshape(grid.heads, grid.q_blocks, block_size, grid.k_blocks).swapaxes(2, 3)
     at = _coordinates(_live_indices(np.asarray(words.any(axis=3))), grid)
     return assemble(grid, at, (words[piece] for _, piece in at.pieces(grid.blocks_per_piece)))
-
-
-def rank(name: str, blocks: Any) -> int:
-    return len(blocks.shape if hasattr(blocks, "shape") else nonzero(name, blocks).shape)

@@ -92,6 +92,8 @@ def build_in(glue: Glue, directory: Path) -> Path:
         with (directory / ".lock").open("a") as lock:
             with contextlib.suppress(OSError):  # where locks do not work, each process builds
                 fcntl.flock(lock, fcntl.LOCK_EX)
+                for abandoned in directory.glob("partial-*"):
+                    shutil.rmtree(abandoned)
             if not target.exists():
                 _compile(glue, target)
     return target

@@ -142,6 +142,11 @@ class MaskPool:
         final_ids = np.append(FULL, which + 1).astype(np.uint32)
         rows = at.head * grid.q_blocks + at.query
         starts = np.append(0, np.bincount(rows, minlength=grid.heads * grid.q_blocks).cumsum())
+        if (slots := grid.heads * np.diff(starts[:: grid.q_blocks]).max()) > MAX_LINES:
+            raise ValueError(
+                f"a layout's heads times the live blocks of its fullest head may be at most "
+                f"{MAX_LINES:,}, got {slots:,}"
+            )
         return Structure(
             grid, starts.astype(np.int32), at.key.astype(np.int32), final_ids[ids], masks
         )

@@ -25,7 +25,7 @@ def _as_layout(
     layout: Any, block_size: int | None, heads: int | None, callback: Any
 ) -> _layout.Layout:
     if isinstance(layout, _layout.Layout):
-        if block_size is not None and block_size != layout.block_size:
+        if block_size is not None and _checks.block_size_of(block_size) != layout.block_size:
             raise ValueError(
                 f"block_size must be None or the Layout's {layout.block_size}, got {block_size}"
             )
@@ -33,7 +33,7 @@ def _as_layout(
             raise ValueError("mask_callback must be None with a Layout, which has its own mask")
         return layout
     size = _checks.block_size_of(64 if block_size is None else block_size)
-    if heads is None and _from_arrays.rank("layout", layout) == 2:
+    if heads is None and len(_from_arrays.shape_of("layout", layout)) == 2:
         raise ValueError("heads is required when layout is [q_blocks, k_blocks], got None")
     return _layout.Layout._of(_from_arrays.from_blocks("layout", layout, size, callback))
 

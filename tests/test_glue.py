@@ -46,6 +46,7 @@ def test_new_sources_and_flags_are_built_anew(native):
 
 def test_a_failed_build_leaves_nothing_and_shows_why(native):
     (native / "glue.cc").write_text("#error the reason")
+    (_glue.cache_directory() / "partial-of-a-killed-process").mkdir(parents=True)
     with pytest.raises(RuntimeError, match="the reason"):
         _glue.library_path(GLUE)
     assert [path.name for path in _glue.cache_directory().iterdir()] == [".lock"]

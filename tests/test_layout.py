@@ -22,6 +22,9 @@ def test_a_mask_comes_back_whole(seed, heads, q_len, k_len, size):
     mask = random_mask(seed, heads, q_len, k_len, size)
     layout = bs.Layout.from_mask(mask, size)
     np.testing.assert_array_equal(layout.to_mask(), mask)
+    assert bs.Layout.from_mask(scipy.sparse.csr_array(mask[0]), size) == bs.Layout.from_mask(
+        mask[0], size
+    )
     blocks = np.zeros((heads, -(-q_len // size), -(-k_len // size)), bool)
     head, i, j = mask.nonzero()
     blocks[head, i // size, j // size] = True
@@ -63,6 +66,10 @@ def test_sparse_entries_add_up_and_zeros_are_not_live():
     assert bs.Layout(entries) == bs.Layout([[0, 0, 1], [1, 0, 0]])
 
 
+def test_a_sparse_mask_is_never_made_dense():
+    assert bs.Layout.from_mask(scipy.sparse.eye(2**20)).num_visible == 2**20
+
+
 def test_nothing_outside_can_change_it():
     blocks = np.eye(2, dtype=bool)
     layout = bs.Layout(blocks)
@@ -94,6 +101,7 @@ def test_nothing_outside_can_change_it():
             r"mask_callback must return shape \[8, 8\]",
         ),
         ((scipy.sparse.coo_array((1, 2**21 + 1)), 8), ValueError, "16,777,216"),
+        ((np.broadcast_to(1, (2**22, 2**22)), 8), ValueError, "lengths from 1"),
         ((np.ones((4097, 4096), bool), 8), ValueError, "live blocks"),
     ],
 )

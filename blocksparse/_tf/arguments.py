@@ -32,6 +32,8 @@ def float_type(name: str, dtype: Any) -> str:
 
 def real(name: str, value: Any) -> tf.Tensor:
     """float32, from a number or from a tensor of numbers, whose gradient it keeps."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
     if isinstance(value, numbers.Real):
         return tf.constant(_checks.finite_number(name, value), tf.float32)
     x = tensor(name, value)
@@ -42,11 +44,13 @@ def real(name: str, value: Any) -> tf.Tensor:
 
 def integers(name: str, value: Any) -> tf.Tensor:
     """int64."""
-    if isinstance(value, int):
+    if isinstance(value, numbers.Integral):
         value = np.int64(_checks.whole_number(name, value, -(2**63), 2**63 - 1))
     x = tensor(name, value)
     if not x.dtype.is_integer:
         raise TypeError(f"{name} must have an integer type, got {x.dtype.name}")
+    if x.dtype == tf.uint64:
+        x = tf.minimum(x, 2**63 - 1)  # or it would turn negative
     return tf.cast(x, tf.int64)
 
 

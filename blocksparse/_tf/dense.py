@@ -28,10 +28,18 @@ def transpose_0213(x: Any) -> tf.Tensor:
 
 def masked_softmax(x: Any, mask: Any, scale: Any) -> tf.Tensor:
     x = arguments.floats("x", x)
-    scores, scale = tf.cast(x, tf.float32), arguments.real("scale", scale)
+    if x.shape.rank == 0:
+        raise ValueError("x must have at least one dimension, got a scalar")
+    scale = arguments.with_shape("scale", arguments.real("scale", scale), [], "of a scalar")
+    scores = tf.cast(x, tf.float32)
     if mask is None:
         return tf.cast(tf.nn.softmax(scores * scale), x.dtype)
-    factors = tf.cast(arguments.tensor("mask", mask), tf.float32)
+    mask = arguments.tensor("mask", mask)
+    factors = arguments.real("mask", tf.cast(mask, tf.float32) if mask.dtype.is_bool else mask)
+    try:
+        factors = tf.broadcast_to(factors, tf.shape(x))
+    except (ValueError, tf.errors.OpError):
+        raise ValueError(f"mask must broadcast to {x.shape}, got shape {mask.shape}") from None
     visible = tf.not_equal(factors, 0)
     # Hidden scores go before any product, so that a NaN among them reaches no gradient.
     scores = tf.where(visible, scores, 0.0) * factors * scale

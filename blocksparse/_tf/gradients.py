@@ -68,9 +68,16 @@ def _tn(op: Any, inputs: Inputs, dc: tf.Tensor) -> Gradients:
 @_gradient_of("BlocksparseSoftmax")
 def _softmax(op: Any, inputs: Inputs, dy: tf.Tensor) -> Gradients:
     chain, x, y = _chain(op, inputs), inputs["x"], op.outputs[0]
+
+    def of_scale() -> tf.Tensor:
+        # A row's mean does not matter, but would leak in, since rounded weights do not sum to 1.
+        scores = _where_weighted(y, x)
+        mean = tf.stop_gradient(chain.row_sums(tf.cast(y, tf.float32) * scores))
+        return _scale_gradient(chain, scores - mean, dy, y)
+
     return {
         "x": lambda: chain.softmax_grad(dy, y, inputs["scale"], x.dtype.name),
-        "scale": lambda: _scale_gradient(chain, x, dy, y),
+        "scale": of_scale,
     }
 
 

@@ -28,6 +28,8 @@ def _slots(layout: Layout) -> dict[str, np.ndarray]:
 
 def _gather_blocks(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """[batch, heads, n, b, b] by indices [1 or heads, m], of which n gives a block of 0."""
+    if indices.shape[1] == 0:  # the gradient of an empty gather fails on an empty batch
+        return x[:, :, :0]
     x = tf.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0), (0, 0)])
     _, heads, count, size, _ = x.shape
     first = count * tf.range(heads, dtype=tf.int64)[:, None]

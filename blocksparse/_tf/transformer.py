@@ -41,7 +41,7 @@ class Ops:
 
     def softmax(self, x: Any, scale: Any, dtype: Any, **masks: tf.Tensor) -> tf.Tensor:
         x = arguments.floats("x", x)
-        dtype = arguments.float_type("dtype", x.dtype if dtype is None else dtype)
+        dtype = arguments.float_type("dtype or softmax_dtype", x.dtype if dtype is None else dtype)
         return self._chain.softmax(x, arguments.real("scale", scale), dtype, **masks)
 
     def masked_softmax(

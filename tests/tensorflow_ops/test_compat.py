@@ -37,3 +37,18 @@ def test_dense_softmaxes():
     assert np.isfinite(gradient).all()
     assert bs.softmax(tf.cast(x, tf.float16)).dtype == tf.float16
     assert bs.clear_bst_constants() is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"scale": [1.0, 2.0, 3.0]}, ValueError, "scale must have shape"),
+        ({"mask": np.ones((5, 2, 3))}, ValueError, "mask must broadcast"),
+        ({"mask": np.ones(4)}, ValueError, "mask must broadcast"),
+        ({"mask": "a"}, TypeError, "mask must be"),
+        ({"x": 1.0}, ValueError, "x must have"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        bs.masked_softmax(**{"x": tf.ones([2, 3]), **arguments})

@@ -121,6 +121,17 @@ def test_hidden_nan_reaches_no_gradient(problem):
     assert_close(*results, 0)
 
 
+def test_the_scale_gradient_ignores_a_constant_in_the_scores(problem):
+    scores = problem.bst.nt_op(*problem.inputs[:2])
+
+    def gradient(x):
+        return with_gradients(lambda s: problem.bst.softmax(x, s, tf.bfloat16), tf.constant(0.25))[
+            1
+        ]
+
+    assert_close(gradient(scores + 200), gradient(scores), 5e-3)
+
+
 def test_inputs_are_left_alone(problem):
     scores = problem.bst.nt_op(*problem.inputs[:2])
     before = scores.numpy().copy()
@@ -225,6 +236,9 @@ def test_name_and_bench(problem, capsys):
         (lambda b, q, k, x: b.softmax(tf.cast(x, "double")), TypeError, "x must .* got float64"),
         (lambda b, q, k, x: b.softmax(x, [1.0, 2.0]), ValueError, "scale must have 0 dim"),
         (lambda b, q, k, x: b.softmax(x, np.nan), ValueError, "scale must be finite"),
+        (lambda b, q, k, x: b.softmax(x, np.array(1e300)), ValueError, "scale must be finite"),
+        (lambda b, q, k, x: b.softmax(x, 10**400), ValueError, "scale must be finite"),
+        (lambda b, q, k, x: b.masked_softmax(x, 1, np.uint64(2**63)), ValueError, "at_key"),
         (lambda b, q, k, x: b.masked_softmax(x, 1, 2.5), TypeError, "autoregress_at_key"),
         (lambda b, q, k, x: b.masked_softmax(x, key_mask=k[..., 0]), TypeError, "key_mask"),
         (lambda b, q, k, x: b.masked_softmax(x, key_mask=q[..., 0] > 0), ValueError, "key_mask"),

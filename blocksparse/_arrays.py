@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from types import ModuleType
 
 import numpy as np
 
@@ -22,10 +23,11 @@ def run(
     attributes: Mapping[str, int | str],
     threads: int | None = None,
     isa: str | None = None,
+    kernels: ModuleType = _kernels,
 ) -> list[np.ndarray]:
     arrays = {name: np.require(array, requirements=["C", "A"]) for name, array in inputs.items()}
     views = {name: view(array) for name, array in arrays.items()}
-    outputs = [np.empty(shape, dtype) for dtype, shape in _kernels.infer(op, views, attributes, {})]
+    outputs = [np.empty(shape, dtype) for dtype, shape in kernels.infer(op, views, attributes, {})]
     threads = threads or default_threads()
-    _kernels.run_cpu(op, views, attributes, [view(output) for output in outputs], threads, isa)
+    kernels.run_cpu(op, views, attributes, [view(output) for output in outputs], threads, isa)
     return outputs

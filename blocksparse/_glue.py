@@ -13,7 +13,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-_NATIVE = Path(__file__).parent / "_native"
+from blocksparse import _kernels
+
+_NATIVE = Path(_kernels.__file__).parent / "_native"
 _log = logging.getLogger("blocksparse")
 
 
@@ -76,6 +78,7 @@ def _compile(glue: Glue, target: Path) -> None:
             *(*shared, "-std=c++17", "-O1", "-DNDEBUG", "-pthread", *glue.flags, f"-I{_NATIVE}"),
             *(f"-isystem{path}" for path in glue.includes),
             *(str(_NATIVE / glue.source), str(_NATIVE / "libkernels.a"), "-o", str(built)),
+            *(*map(str, _NATIVE.glob("libcudart_static.a")), "-ldl", "-lrt"),
             *("-fvisibility=hidden", "-Wl,--exclude-libs,ALL", "-Wl,--no-as-needed", *stubs),
         ]
         _run(glue, command)

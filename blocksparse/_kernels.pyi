@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 # A contiguous tensor: NumPy's name for its type, its shape (-1 where unknown) and its address.
 _View = tuple[str, Sequence[int], int]
@@ -19,5 +19,18 @@ def run_cpu(
     threads: int,
     isa: str | None,
 ) -> None: ...
+def run_cuda(
+    op: str,
+    inputs: Mapping[str, _View],
+    attributes: _Attributes,
+    outputs: Sequence[_View],
+    device: int,
+    stream: int,
+    allow_tf32: bool,
+    allocate: Callable[[int], int],
+) -> None: ...
+
+# Why the CUDA kernels cannot run; empty if they can.
+def cuda_obstacle() -> str: ...
 def instruction_sets() -> list[str]: ...
 def default_instruction_set() -> str: ...

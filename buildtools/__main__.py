@@ -1,8 +1,6 @@
 """`python -m buildtools` rebuilds what has changed, in the checkout."""
 
-import sysconfig
-
-from buildtools.package import build_package
+from buildtools.package import MODULE_FILE, build_package
 from buildtools.sources import ROOT
 
-build_package(ROOT / "blocksparse" / f"_kernels{sysconfig.get_config_var('EXT_SUFFIX')}")
+build_package(ROOT / "blocksparse" / MODULE_FILE)

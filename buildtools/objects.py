@@ -17,13 +17,20 @@ class Unit(NamedTuple):
     command: Sequence[str]
 
 
-def _run(command: Sequence[str | Path]) -> None:
+def _run(command: Sequence[str | Path]) -> str:
+    """Shows what the command says if that holds a warning or an error, and returns it."""
     try:
-        status = subprocess.run(command, check=False).returncode
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
     except FileNotFoundError:
         sys.exit(f"blocksparse needs '{command[0]}' to build. Install g++ or clang, or set CXX.")
-    if status != 0:
-        sys.exit(f"This command failed: {shlex.join(map(str, command))}")
+    if done.returncode != 0 or "warning" in done.stdout:
+        print(done.stdout, file=sys.stderr)
+    if done.returncode != 0:
+        advice = "\nBLOCKSPARSE_CUDA=0 builds without CUDA." if "nvcc" in str(command[0]) else ""
+        sys.exit(f"This command failed: {shlex.join(map(str, command))}{advice}")
+    return done.stdout
 
 
 def _is_newer(target: Path, inputs: Iterable[Path]) -> bool:
@@ -49,12 +56,14 @@ def _compile(unit: Unit, directory: Path) -> Path:
     if not (target.exists() and depfile.exists() and _is_newer(target, _dependencies(depfile))):
         print(f"compiling {unit.source.parent.name}/{unit.source.name}", flush=True)
         target.unlink(missing_ok=True)
-        _run([*unit.command, "-MMD", "-MF", depfile, "-c", unit.source, "-o", partial])
+        log = _run([*unit.command, "-MMD", "-MF", depfile, "-c", unit.source, "-o", partial])
+        target.with_suffix(".log").write_text(log)
         partial.replace(target)
     return target
 
 
 def compile_all(units: Sequence[Unit], directory: Path) -> list[Path]:
+    """The object files. Beside each, a `.log` keeps what its compiler said."""
     directory.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         return list(pool.map(lambda unit: _compile(unit, directory), units))

@@ -5,14 +5,17 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 import pybind11
 
+from buildtools.cuda import find_toolkit
 from buildtools.objects import Unit, combine, compile_all
 from buildtools.sources import ROOT, SOURCE, compile_command, cpu_units, host_compiler
 
 OBJECTS = ROOT / "build" / "objects"
+MODULE_FILE = f"_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
 def _install(source: Path, target: Path) -> None:
@@ -23,25 +26,37 @@ def _install(source: Path, target: Path) -> None:
     shutil.copy(source, target)
 
 
-def _install_glue_inputs(archive: Path, directory: Path) -> None:
+def _install_glue_inputs(libraries: Sequence[Path], directory: Path) -> None:
     sources = [*SOURCE.glob("kernels/*/*.h"), *SOURCE.glob("ops/*/*")]
     files = {directory / path.relative_to(SOURCE): path for path in sources}
-    files[directory / archive.name] = archive
+    files |= {directory / library.name: library for library in libraries}
     for stale in {path for path in directory.rglob("*") if path.is_file()} - set(files):
         stale.unlink()
     for target, source in files.items():
         _install(source, target)
 
 
+def binding_unit(source: Path = SOURCE / "ops/python_module.cc", *flags: str) -> Unit:
+    includes = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+    return Unit(source, [*compile_command(host_compiler()), *includes, *flags])
+
+
+def link_package(
+    module: Path, bindings: Sequence[Unit], kernels: Sequence[Unit], runtimes: Sequence[Path] = ()
+) -> None:
+    """Writes the module at `module`, and the folder `_native` beside it."""
+    objects = compile_all([*kernels, *bindings], OBJECTS)
+    archive = combine("libkernels.a", [os.environ.get("AR", "ar"), "qcsD"], objects[: len(kernels)])
+    link = [*compile_command(host_compiler()), "-shared", "-Wl,--exclude-libs,ALL", "-o"]
+    inputs = [*objects[len(kernels) :], archive, *runtimes]
+    _install(combine(module.name, link, inputs, ["-ldl", "-lrt"]), module)
+    _install_glue_inputs([archive, *runtimes], module.parent / "_native")
+
+
 def build_package(module: Path) -> None:
-    """Writes the module `_kernels` at `module`, and the folder `_native` beside it."""
     if sys.platform != "linux":
         sys.exit("blocksparse builds on Linux only. On Windows, use WSL.")
-    command = compile_command(host_compiler())
-    includes = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
-    binding = Unit(SOURCE / "ops/python_module.cc", [*command, *includes])
-    binding_object, *objects = compile_all([binding, *cpu_units(command)], OBJECTS)
-    archive = combine("libkernels.a", [os.environ.get("AR", "ar"), "qcsD"], objects)
-    link = [*command, "-shared", "-Wl,--exclude-libs,ALL", "-o"]
-    _install(combine(module.name, link, [binding_object, archive]), module)
-    _install_glue_inputs(archive, module.parent / "_native")
+    command, toolkit = compile_command(host_compiler()), find_toolkit()
+    cuda = toolkit.units() if toolkit else [Unit(SOURCE / "kernels/cuda/absent.cc", command)]
+    runtimes = [toolkit.runtime] if toolkit else []
+    link_package(module, [binding_unit()], [*cuda, *cpu_units(command)], runtimes)

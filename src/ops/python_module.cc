@@ -1,10 +1,12 @@
 // blocksparse._kernels: the ops on raw addresses, for callers other than TensorFlow.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "kernels/common/error.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/thread_executor.h"
+#include "kernels/cuda/run.h"
 
 namespace blocksparse {
 namespace {
@@ -59,6 +61,15 @@ void run_cpu(const std::string& op, const ByName<View>& inputs, const Attributes
            isa ? cpu::instruction_set_named(*isa) : cpu::default_instruction_set(), executor);
 }
 
+void run_cuda(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
+              const std::vector<View>& outputs, int device, uintptr_t stream, bool allow_tf32,
+              const std::function<uintptr_t(int64_t)>& allocate) {
+  const Call call = complete_call(op, inputs, attributes, outputs);
+  cuda::set_device(device);
+  cuda::run(call, {reinterpret_cast<void*>(stream), allow_tf32,
+                   [&](int64_t bytes) { return reinterpret_cast<void*>(allocate(bytes)); }});
+}
+
 std::vector<std::tuple<std::string, int, bool>> inputs_of(const std::string& op) {
   std::vector<std::tuple<std::string, int, bool>> inputs;
   for (const Operand& input : op_named(op).inputs) {
@@ -96,6 +107,9 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("infer", infer, "op"_a, "inputs"_a, "attributes"_a, "labels"_a);
   module.def("run_cpu", run_cpu, "op"_a, "inputs"_a, "attributes"_a, "outputs"_a, "threads"_a,
              "isa"_a, py::call_guard<py::gil_scoped_release>());
+  module.def("run_cuda", run_cuda, "op"_a, "inputs"_a, "attributes"_a, "outputs"_a, "device"_a,
+             "stream"_a, "allow_tf32"_a, "allocate"_a);
+  module.def("cuda_obstacle", cuda::obstacle);
   module.def("instruction_sets", instruction_sets);
   module.def("default_instruction_set", [] { return cpu::default_instruction_set().name; });
 }

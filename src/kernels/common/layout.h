@@ -30,6 +30,14 @@ struct LineTable {
   const uint32_t* words;
 
   BS_INLINE Span span(int64_t line) const { return {words[2 * line], words[2 * line + 1]}; }
+  // For a table that nobody has checked, of `lines` spans and `entries` entries: empty if the span
+  // leaves the table or is longer than `longest`.
+  BS_INLINE Span checked_span(int64_t line, int64_t lines, int64_t entries, int64_t longest) const {
+    const Span found = span(line);
+    const bool sound =
+        found.count <= longest && int64_t{found.offset} + found.count <= lines + entries;
+    return sound ? found : Span{};
+  }
   BS_INLINE Entry entry(int64_t at) const { return {words[2 * at], words[2 * at + 1]}; }
 };
 
@@ -78,6 +86,14 @@ struct Layout {
   BS_INLINE int64_t packed_offset(int64_t sample, int64_t head, int64_t id) const {
     return ((sample * heads + head) * blocks + id) * block_area();
   }
+};
+
+// Tasks are numbered by sample, then head, then a part of the head.
+struct HeadTask {
+  int64_t sample, head, part;
+
+  BS_INLINE HeadTask(int64_t task, int64_t heads, int64_t parts)
+      : sample(task / parts / heads), head(task / parts % heads), part(task % parts) {}
 };
 
 }  // namespace blocksparse

@@ -26,6 +26,13 @@ struct Float16 {
   uint16_t bits;
 };
 
+template <class T>
+constexpr DType kDTypeOf = DType::kFloat32;
+template <>
+inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDTypeOf<Float16> = DType::kFloat16;
+
 BS_INLINE constexpr bool is_float(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16;
 }
@@ -48,8 +55,14 @@ struct Elements {
 
 BS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 BS_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-BS_INLINE constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) {
+// In the widest of the three types: a GPU does 64-bit arithmetic in two steps.
+template <class X, class Low, class High>
+BS_INLINE constexpr auto clamp(X x, Low low, High high) {
   return x < low ? low : x > high ? high : x;
+}
+
+BS_INLINE bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
 }  // namespace blocksparse

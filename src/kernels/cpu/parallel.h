@@ -60,12 +60,4 @@ void parallel_for(Executor& executor, int64_t tasks, double work, MakeWorker mak
   executor.run(count, [&](int index) { queue.drain(index, slots[index].worker); });
 }
 
-// Tasks are numbered by sample, then head, then a part of the head.
-struct HeadTask {
-  int64_t sample, head, part;
-
-  HeadTask(int64_t task, int64_t heads, int64_t parts)
-      : sample(task / parts / heads), head(task / parts % heads), part(task % parts) {}
-};
-
 }  // namespace blocksparse::cpu

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "kernels/cpu/run.h"
+#include "kernels/cuda/run.h"
 #include "ops/tensorflow/calls.h"
+#include "tensorflow/core/platform/tensor_float_32_utils.h"
 #include "tensorflow/core/platform/threadpool.h"
+#include "xla/stream_executor/stream.h"
 
 namespace blocksparse::glue {
 
@@ -46,10 +49,25 @@ class NodeKernel : public tf::OpKernel {
   Node node_;
 };
 
+// Memory on the op's device. On a GPU, TensorFlow reuses it only for later work on the same stream.
+class Temporaries {
+ public:
+  explicit Temporaries(tf::OpKernelContext& context) : context_(context) {}
+
+  void* allocate(int64_t bytes) {
+    check(context_.allocate_temp(tf::DT_UINT8, tensor_shape({bytes}), &tensors_.emplace_back()));
+    return tensors_.back().data();
+  }
+
+ private:
+  tf::OpKernelContext& context_;
+  std::vector<tf::Tensor> tensors_;
+};
+
 class IntraOpExecutor final : public cpu::Executor {
  public:
   explicit IntraOpExecutor(tf::OpKernelContext& context)
-      : context_(context), pool_(*context.device()->tensorflow_cpu_worker_threads()) {}
+      : scratch_(context), pool_(*context.device()->tensorflow_cpu_worker_threads()) {}
 
   int threads() const override { return pool_.num_threads; }
 
@@ -61,15 +79,11 @@ class IntraOpExecutor final : public cpu::Executor {
     });
   }
 
-  void* allocate(int64_t bytes) override {
-    check(context_.allocate_temp(tf::DT_UINT8, tensor_shape({bytes}), &scratch_.emplace_back()));
-    return scratch_.back().data();
-  }
+  void* allocate(int64_t bytes) override { return scratch_.allocate(bytes); }
 
  private:
-  tf::OpKernelContext& context_;
+  Temporaries scratch_;
   const tf::DeviceBase::CpuWorkerThreads& pool_;
-  std::vector<tf::Tensor> scratch_;
 };
 
 class CpuKernel final : public NodeKernel {
@@ -78,6 +92,17 @@ class CpuKernel final : public NodeKernel {
   void compute(tf::OpKernelContext& context) const override {
     IntraOpExecutor executor(context);
     cpu::run(prepare(context), cpu::default_instruction_set(), executor);
+  }
+};
+
+class GpuKernel final : public NodeKernel {
+  using NodeKernel::NodeKernel;
+
+  void compute(tf::OpKernelContext& context) const override {
+    Temporaries workspace(context);
+    void* stream = context.op_device_context()->stream()->platform_specific_handle().stream;
+    cuda::run(prepare(context), {stream, tf::tensor_float_32_execution_enabled(),
+                                 [&](int64_t bytes) { return workspace.allocate(bytes); }});
   }
 };
 

@@ -20,6 +20,7 @@ void register_kernel(const Op& op, const char* device) {
     tf::OpRegistry::Global()->Register(
         [&op](tf::OpRegistrationData* definition) { return define(op, definition); });
     register_kernel<CpuKernel>(op, tf::DEVICE_CPU);
+    if (cuda::is_built()) register_kernel<GpuKernel>(op, tf::DEVICE_GPU);
   }
   return true;
 }();

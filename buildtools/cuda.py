@@ -1,0 +1,86 @@
+"""Finds nvcc, and says how to build the CUDA kernels with it."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from buildtools.objects import Unit
+from buildtools.sources import SOURCE, host_compiler
+
+# Machine code for Ampere, Ada and Hopper; later chips compile the PTX when they first run it.
+_TARGETS = [
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_80,code=sm_90",
+    "-gencode=arch=compute_80,code=compute_80",
+]
+
+
+class Toolkit(NamedTuple):
+    nvcc: Path
+    version: str
+    runtime: Path  # libcudart_static.a
+
+    def command(self) -> list[str]:
+        host = ["-ccbin", host_compiler()[-1]] if os.environ.get("CXX") else []
+        return [
+            *(str(self.nvcc), *host, "-std=c++17", "-O2", f"-I{SOURCE}"),
+            "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
+            *shlex.split(os.environ.get("NVCCFLAGS", "")),
+        ]
+
+    def units(self) -> list[Unit]:
+        command = [*self.command(), *_TARGETS, "-Xptxas=-v", "-Xfatbin=-compress-all"]
+        return [Unit(path, command) for path in sorted(SOURCE.glob("kernels/cuda/*.cu"))]
+
+
+def _find_nvcc() -> Path:
+    if home := os.environ.get("CUDA_HOME"):
+        places = [f"{home}/bin/nvcc"]
+    else:
+        from_pypi = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin/nvcc"
+        places = ["nvcc", "/usr/local/cuda/bin/nvcc", from_pypi]
+    for place in places:
+        if found := shutil.which(place):
+            return Path(found)
+    raise LookupError(f"there is no {' or '.join(places)}")
+
+
+def _output(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.stdout + done.stderr
+
+
+def _inspect(nvcc: Path) -> Toolkit:
+    version = re.search(r"release (1[23]\.\d+)", _output(nvcc, "--version"))
+    if not version:
+        raise LookupError(f"{nvcc} is not version 12 or 13")
+    # Only nvcc knows where its toolkit is, since what is on the PATH may be a script.
+    plan = _output(nvcc, "--dryrun", "kernel.cu")
+    tops = re.findall(r"^#\$ TOP=(.*)", plan, re.MULTILINE)
+    folders = [*re.findall(r'"-L([^"]+)"', plan), *(f"{top}/lib" for top in tops)]
+    for folder in [*folders, f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"]:
+        if (runtime := Path(folder) / "libcudart_static.a").exists():
+            return Toolkit(nvcc, version[1], runtime.resolve())
+    raise LookupError(f"the toolkit of {nvcc} has no libcudart_static.a")
+
+
+def find_toolkit() -> Toolkit | None:
+    """Follows BLOCKSPARSE_CUDA: 1 for always, 0 for never, unset for wherever it is possible."""
+    wish = os.environ.get("BLOCKSPARSE_CUDA", "")
+    if wish not in ("", "0", "1"):
+        sys.exit(f"BLOCKSPARSE_CUDA must be 0, 1 or unset, got '{wish}'")
+    try:
+        if wish == "0":
+            raise LookupError("BLOCKSPARSE_CUDA is 0")
+        return _inspect(_find_nvcc())
+    except LookupError as reason:
+        if wish == "1":
+            sys.exit(f"BLOCKSPARSE_CUDA is 1, but {reason}. Set CUDA_HOME to a CUDA toolkit.")
+        print(f"Building blocksparse without its CUDA kernels: {reason}.", file=sys.stderr)
+        return None

@@ -1,0 +1,132 @@
+// Every instruction that the kernels use beyond plain C++, and all of the inline PTX.
+//
+// tests/emulator has a header of the same name, with which the kernels run on a CPU.
+// Shared memory is addressed by the byte offset into the launch's one dynamic allocation.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/common/types.h"
+
+#define BS_DEVICE __device__ __forceinline__
+#define BS_UNROLL _Pragma("unroll")
+#define BS_NO_UNROLL _Pragma("unroll 1")
+
+namespace blocksparse::cuda {
+
+BS_DEVICE int thread_index() { return threadIdx.x; }
+BS_DEVICE int64_t block_index() { return blockIdx.x; }
+BS_DEVICE void sync_threads() { __syncthreads(); }
+
+// All 32 lanes take part in these.
+BS_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+BS_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+// Each address is a multiple of the size of T.
+template <class T>
+BS_DEVICE T load_global(const void* from) {
+  return *static_cast<const T*>(from);
+}
+template <class T>
+BS_DEVICE void store_global(void* to, T x) {
+  *static_cast<T*>(to) = x;
+}
+
+BS_DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+BS_DEVICE uint32_t shared_address(int offset) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory())) + offset;
+}
+template <class T>
+BS_DEVICE T load_shared(int offset) {
+  return *reinterpret_cast<const T*>(shared_memory() + offset);
+}
+template <class T>
+BS_DEVICE void store_shared(int offset, T x) {
+  *reinterpret_cast<T*>(shared_memory() + offset) = x;
+}
+
+// Starts to fill 16 bytes of shared memory: `bytes` of them from `from`, and the rest with zeros.
+BS_DEVICE void copy_async(int offset, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(offset)), "l"(__cvta_generic_to_global(from)), "r"(bytes)
+               : "memory");
+}
+
+// Waits for this thread's copies. Other threads see them after a barrier.
+BS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+
+// Four 8 x 8 matrices of 16-bit elements. Lane 8 m + r gives the offset of row r of matrix m, and
+// lane 4 r + t gets elements 2 t and 2 t + 1 of row r of each matrix, or of its transpose.
+template <bool kTransposed>
+BS_DEVICE void load_matrices(uint32_t (&m)[4], int offset) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(offset))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(offset))
+                 : "memory");
+  }
+}
+
+#define BS_MMA(instruction)                                                                   \
+  asm volatile(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                               \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// c [16, 8] += a b, over a depth of 16; or of 8 for float, whose operands are TF32.
+template <class T>
+BS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  if constexpr (kDTypeOf<T> == DType::kFloat16) {
+    BS_MMA("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32");
+  } else if constexpr (kDTypeOf<T> == DType::kBFloat16) {
+    BS_MMA("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else {
+    BS_MMA("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32");
+  }
+}
+
+// Two 16-bit values in a word, rounded to nearest even. PTX takes the high half first.
+template <class T>
+BS_DEVICE uint32_t pack(float low, float high) {
+  uint32_t word;
+  if constexpr (kDTypeOf<T> == DType::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+BS_DEVICE float from_float16(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// The bits of `x` rounded to 10 bits of mantissa. Without this, the tensor cores would truncate.
+BS_DEVICE uint32_t to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+BS_DEVICE float float_of_bits(uint32_t bits) { return __uint_as_float(bits); }
+BS_DEVICE uint32_t bits_of_float(float x) { return __float_as_uint(x); }
+BS_DEVICE int count_bits(uint32_t x) { return __popc(x); }
+
+// 2^x within 2 units in the last place; 0 for -inf and in place of a denormal.
+BS_DEVICE float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+}  // namespace blocksparse::cuda

@@ -1,0 +1,27 @@
+// The entry to the CUDA kernels. It includes no CUDA header, and exists in builds without them.
+#pragma once
+
+#include <functional>
+
+#include "kernels/common/op.h"
+
+namespace blocksparse::cuda {
+
+// What a caller lends to the kernels, on its current device.
+struct Stream {
+  void* handle;  // a cudaStream_t
+  bool allow_tf32;
+  // Device memory on a 16-byte boundary that lasts until the call's work is done. May throw.
+  std::function<void*(int64_t bytes)> allocate;
+};
+
+// Queues the call's kernels, and neither waits for them nor reads device memory.
+// `call` has passed `infer_outputs`, and has memory for its outputs.
+void run(const Call& call, const Stream& stream);
+
+bool is_built();
+void set_device(int device);
+// Why the kernels cannot run on the current device, and what to do about it. Empty if they can.
+std::string obstacle();
+
+}  // namespace blocksparse::cuda

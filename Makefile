@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 NATIVE = $(shell find src tests bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: build demo test test-all bench lint format clean
+.PHONY: build demo test test-all test-emulated gpu-check gpu-check-dry-run bench lint format clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -28,8 +28,20 @@ demo: build
 test: build
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-test-all: test
+test-all: test .venv/installed-peers
+	$(MAKE) gpu-check-dry-run
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-emulated: build
+	$(BIN)/python -m tests.emulator -m pytest $(or $(ARGS),tests/tensorflow_ops)
+
+# For a machine with a GPU, PyTorch and no network: it uses that machine's own Python.
+gpu-check:
+	BLOCKSPARSE_CUDA=1 $(PYTHON) -m buildtools
+	$(PYTHON) -m tests.gpu_check
+
+gpu-check-dry-run: build .venv/installed-peers
+	$(BIN)/python -m tests.emulator -m tests.gpu_check --dry-run
 
 bench: build
 	$(BIN)/python -m bench $(ARGS)

@@ -54,7 +54,7 @@ def test_the_sdist_holds_no_binary(distributions):
 
 def test_from_a_git_url(repository, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site"]
-    run(*pip, f"git+file://{repository}", cwd=tmp_path)
+    run(*pip, f"git+file://{repository}", cwd=tmp_path, BLOCKSPARSE_CUDA=0)
     environment = {"PYTHONPATH": tmp_path / "site", "BLOCKSPARSE_CACHE_DIR": tmp_path / "cache"}
     run(sys.executable, "-c", USE, tmp_path, cwd=tmp_path, **environment)
 

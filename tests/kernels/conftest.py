@@ -5,7 +5,46 @@ import pytest
 from blocksparse import _arrays, _kernels
 
 
-@pytest.fixture(scope="session", params=_kernels.instruction_sets())
-def run(request):
-    """Runs a raw op on each instruction set that this processor has."""
+def pytest_generate_tests(metafunc):
+    """`run` runs a raw op on each backend; `cpu` and `cuda` on those of one kind."""
+    on_gpu = metafunc.config.getoption("--torch-device") is not None
+    backends = {"cpu": [] if on_gpu else _kernels.instruction_sets()}
+    backends["cuda"] = ["torch" if on_gpu else "emulated"]
+    backends["run"] = backends["cpu"] + backends["cuda"]
+    for name in backends.keys() & metafunc.fixturenames:
+        metafunc.parametrize(name, backends[name], indirect=True, scope="session")
+
+
+def _through_torch(device, op, inputs, attributes, allow_tf32=False):
+    import torch
+
+    from blocksparse._torch import calls
+
+    torch.set_float32_matmul_precision("high" if allow_tf32 else "highest")
+    outputs = calls.run(op, {k: calls.from_numpy(x, device) for k, x in inputs.items()}, attributes)
+    return [x.float().cpu().numpy().astype(calls.type_name(x)) for x in outputs]
+
+
+def _runner(request):
+    if request.param == "torch":
+        return partial(_through_torch, request.config.getoption("--torch-device"))
+    if request.param == "emulated":
+        from tests import emulator
+
+        return emulator.run
     return partial(_arrays.run, isa=request.param)
+
+
+@pytest.fixture(scope="session")
+def run(request):
+    return _runner(request)
+
+
+@pytest.fixture(scope="session")
+def cpu(request):
+    return _runner(request)
+
+
+@pytest.fixture(scope="session")
+def cuda(request):
+    return _runner(request)

@@ -19,6 +19,14 @@ def test_attention_matches_dense_float64(run, case):
     case.check(run)
 
 
+@pytest.mark.sanitized
+@pytest.mark.parametrize("packed", TYPES)
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("size", "d"), [(8, 72), (16, 21), (32, 136), (64, 64)])
+def test_every_pair_of_types(run, size, d, dtype, packed):
+    ChainCase(size, 75, 200, d, d, dtype, packed, key_mask=True).check(run)
+
+
 @pytest.mark.parametrize("size", BLOCK_SIZES)
 @pytest.mark.parametrize("d", [1, 40, 64, 256])
 def test_float32_accuracy(run, size, d):
@@ -78,13 +86,14 @@ def test_16_bit_values_convert_exactly_and_round_to_even(run, dtype):
     np.testing.assert_array_equal(times_one(patterns, "float32"), exact)
     steps = np.sort(exact[np.isfinite(exact) & (exact > 0)])
     halfway = steps[:-1] + np.diff(steps) / 2
-    x = np.concatenate([halfway, -np.nextafter(halfway, 0), [65520, np.nan]]).astype(np.float32)
+    near = np.diff(steps) / 8
+    x = np.concatenate([halfway, near - halfway, halfway + near, [65520, np.nan]], dtype=np.float32)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(times_one(x, dtype), x.astype(dtype).astype(np.float32))
 
 
-def test_a_row_of_a_million_keys_keeps_its_accuracy(run):
-    ops = RawOps(run, bs.Layout(np.ones((1, 2**17)), 8), 1)
+def test_a_row_of_a_million_keys_keeps_its_accuracy(cpu):
+    ops = RawOps(cpu, bs.Layout(np.ones((1, 2**17)), 8), 1)
     (x,) = normal(0, (1, 1, 2**17, 8, 8))
     weights = ops.Softmax(x=x, scale=np.float32(0.01), dtype="float32")
     assert_close(float64(weights).sum(axis=(2, 4)), np.ones((1, 1, 8)), 1e-6)
@@ -92,18 +101,18 @@ def test_a_row_of_a_million_keys_keeps_its_accuracy(run):
 
 
 @pytest.mark.parametrize("size", [8, 64])
-def test_heads_too_large_for_the_tile_cache(run, size):
-    ChainCase(size, 3 * size, 5 * size, d=400_000 // size, dv=400_000 // size, heads=1).check(run)
+def test_heads_too_large_for_the_tile_cache(cpu, size):
+    ChainCase(size, 3 * size, 5 * size, d=400_000 // size, dv=400_000 // size, heads=1).check(cpu)
 
 
-def test_bits_do_not_depend_on_the_threads(run):
+def test_bits_do_not_depend_on_the_threads(cpu):
     case = ChainCase(16, 700, 600, 64, 64, heads=3)
-    assert_same_bits(case.check(partial(run, threads=5)), case.check(partial(run, threads=1)))
+    assert_same_bits(case.check(partial(cpu, threads=5)), case.check(partial(cpu, threads=1)))
 
 
 @pytest.mark.parametrize("table", ["nt_lut", "nn_lut", "tn_lut", "mask_ids"])
-def test_a_damaged_table_is_refused(run, table):
-    ops = RawOps(run, bs.Layout.from_mask(random_mask(0, 1, 32, 32, 8), 8), 1)
+def test_a_damaged_table_is_refused(cpu, table):
+    ops = RawOps(cpu, bs.Layout.from_mask(random_mask(0, 1, 32, 32, 8), 8), 1)
     (dense,) = normal(0, (1, 32, 4))
     packed = ops.NT(a=dense, b=dense, dtype="float32")
     call = {
@@ -118,3 +127,37 @@ def test_a_damaged_table_is_refused(run, table):
         damaged[at] = 2**31
         with pytest.raises(ValueError, match=table):
             call(**{table: damaged})
+
+
+def test_tf32_accuracy(cuda):
+    ChainCase(32, 96, 128, 64, 64).check(partial(cuda, allow_tf32=True), 2e-3)
+
+
+def test_float32_stays_accurate_over_a_long_row(cuda):
+    ops = RawOps(cuda, bs.Layout(np.ones((1, 2**12)), 8), 1)
+    weights = np.full((1, 1, 2**12, 8, 8), 1 / 3, np.float32)
+    (v,) = normal(0, (1, 2**15, 8))
+    assert_close(ops.NN(a=weights, b=v + 1), np.tile(float64(v + 1).sum(1) / 3, (1, 8, 1)), 5e-6)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gpu_skips_a_damaged_entry(cuda, dtype):
+    ops = RawOps(cuda, bs.Layout(np.ones((2, 3)), 16), 1)
+    q, k = np.ones((1, 32, 8), dtype), np.ones((1, 48, 8), dtype)
+    packed = np.ones((1, 1, 6, 16, 16), dtype)
+    for word in (0, 1):
+        for bad in (6, 2**31, 2**32 - 1):
+            rows, columns = ops.tables["nn_lut"].copy(), ops.tables["tn_lut"].copy()
+            rows[0, 2, word] = columns[0, 3, word] = bad  # the entries of block 0
+            assert float64(ops.NN(a=packed, b=k, nn_lut=rows))[0, ::16, 0].tolist() == [32, 48]
+            assert float64(ops.TN(a=packed, b=q, tn_lut=columns))[0, ::16, 0].tolist() == [
+                16,
+                32,
+                32,
+            ]
+            assert (ops.NT(a=q, b=k, nn_lut=rows, dtype=dtype)[0, 0, 1:] == 8).all()
+            weights = ops.Softmax(x=packed, scale=ONE, nn_lut=rows, dtype=dtype)
+            assert (weights[0, 0, 1:3] == 1 / 32).all()
+            rows[0, 0, word] = bad + 1 if bad == 6 else bad  # and now the span of row 0
+            assert float64(ops.NN(a=packed, b=k, nn_lut=rows))[0, ::16, 0].tolist() == [0, 48]

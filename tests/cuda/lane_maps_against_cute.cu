@@ -1,0 +1,60 @@
+// Counts where the emulator's lane maps differ from NVIDIA's. It runs on the host.
+#include <cstdio>
+#include <cute/tensor.hpp>
+
+#include "emulator/lane_maps.h"
+
+namespace {
+
+using emulator::Element;
+
+int compared = 0, different = 0;
+
+void expect(int got, int want) {
+  ++compared;
+  different += got != want;
+}
+
+// CuTe indexes a as (m, k), b as (n, k) and c as (m, n), with the first running fastest.
+template <class Instruction>
+void compare_mma(int packed) {
+  using Traits = cute::MMA_Traits<Instruction>;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int value = 0; value < 4 * packed; ++value) {
+      const Element at = emulator::left_element(lane, value, packed);
+      expect(at.row + 16 * at.column, typename Traits::ALayout{}(lane, value));
+    }
+    for (int value = 0; value < 2 * packed; ++value) {
+      const Element at = emulator::right_element(lane, value, packed);
+      expect(at.column + 8 * at.row, typename Traits::BLayout{}(lane, value));
+    }
+    for (int value = 0; value < 4; ++value) {
+      const Element at = emulator::sum_element(lane, value);
+      expect(at.row + 16 * at.column, typename Traits::CLayout{}(lane, value));
+    }
+  }
+}
+
+// CuTe maps (lane, bit) on both sides to a common bit index.
+template <class Instruction>
+void compare_ldmatrix(bool transposed) {
+  using Traits = cute::Copy_Traits<Instruction>;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int value = 0; value < 8; ++value) {
+      const Element at = emulator::loaded_element(lane, value, transposed);
+      expect(typename Traits::SrcLayout{}(at.row, 16 * at.column),
+             typename Traits::DstLayout{}(lane, 16 * value));
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  compare_mma<cute::SM80_16x8x16_F32F16F16F32_TN>(2);
+  compare_mma<cute::SM80_16x8x16_F32BF16BF16F32_TN>(2);
+  compare_mma<cute::SM80_16x8x8_F32TF32TF32F32_TN>(1);
+  compare_ldmatrix<cute::SM75_U32x4_LDSM_N>(false);
+  compare_ldmatrix<cute::SM75_U16x8_LDSM_T>(true);
+  std::printf("%d compared, %d different\n", compared, different);
+}

@@ -1,0 +1,94 @@
+"""What nvcc makes of the kernels, and the emulator's reading of PTX against NVIDIA's."""
+
+import importlib.metadata
+import re
+from pathlib import Path
+
+import pytest
+
+from buildtools.cuda import find_toolkit
+from buildtools.objects import compile_all
+from buildtools.package import OBJECTS
+from buildtools.sources import SOURCE
+from tests.support.processes import python, run
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def toolkit():
+    return find_toolkit() or pytest.skip("there is no nvcc")
+
+
+@pytest.fixture
+def with_cute(toolkit):
+    wheel = importlib.metadata.distribution("nvidia-cutlass")
+    headers = wheel.locate_file("cutlass_library/source/include")
+    return [toolkit.nvcc, "-std=c++17", "-arch=sm_80", f"-I{headers}", f"-I{SOURCE}"]
+
+
+def test_no_16_bit_kernel_spills_at_head_sizes_to_128(toolkit):
+    logs = "".join(x.with_suffix(".log").read_text() for x in compile_all(toolkit.units(), OBJECTS))
+    report = (
+        r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
+    )
+    kernels = re.findall(report, logs, re.DOTALL)
+    checked = [kernel for kernel in kernels if not re.search("KernelIf|Li256E", kernel[0])]
+    assert {chip for _, chip, _, _ in checked} == {"sm_80", "sm_90"} and len(checked) >= 16
+    assert [kernel for kernel in checked if kernel[2:] != ("0", "0")] == []
+
+
+def test_all_ptx_is_in_one_header_and_keeps_its_order():
+    files = [path.name for path in SOURCE.rglob("*.*") if re.search(r"\basm\b", path.read_text())]
+    assert files == ["ptx.h"]
+    statements = re.findall(
+        r'\basm\b(?:[^";]|"[^"]*")*', (SOURCE / "kernels/cuda/ptx.h").read_text()
+    )
+    on_memory = [text for text in statements if re.search("cp.async|ldmatrix", text)]
+    assert len(on_memory) == 4
+    assert all(text.startswith("asm volatile") and '"memory"' in text for text in on_memory)
+
+
+@pytest.mark.slow
+def test_lane_maps_equal_those_of_cute(toolkit, with_cute, tmp_path):
+    source, program = HERE / "lane_maps_against_cute.cu", tmp_path / "compare"
+    run(*with_cute, f"-I{HERE.parent}", f"-L{toolkit.runtime.parent}", source, "-o", program)
+    assert run(program).stdout == "1856 compared, 0 different\n"
+
+
+def _wiring(body, instruction):
+    """The instruction's name, the stores that take its results, and the loads that it takes."""
+    roles = {}
+    for line in body.splitlines():
+        registers = re.findall(r"%[rf]\d+", line)
+        if access := re.search(r"(ld|st)\.volatile", line):
+            roles[access[1], registers[0]] = len(set(roles.values()))
+        elif line.strip().startswith("mov") and len(registers) == 2:
+            roles["ld", registers[0]] = roles.get(("ld", registers[1]), 0)
+    found = re.search(rf"({instruction}\.[\w.]+)\s+(\{{.*?\}}|%r\d+),([^;]*);", body)
+    name, results, operands = found[1], *(re.findall(r"%[rf]\d+", found[n]) for n in (2, 3))
+    loads = [] if instruction == "ldmatrix" else [roles["ld", x] for x in operands]
+    return set(name.split(".")), [roles["st", x] for x in results], loads
+
+
+@pytest.mark.slow
+def test_operands_are_wired_as_in_nvidias_wrappers(with_cute, tmp_path):
+    run(*with_cute, "-ptx", HERE / "ptx_against_cute.cu", "-o", tmp_path / "both.ptx")
+    bodies = dict(
+        re.findall(r"\.entry (\w+)\((.*?)\bret;", (tmp_path / "both.ptx").read_text(), re.S)
+    )
+    names = [name.removeprefix("ours_") for name in bodies if name.startswith("ours_")]
+    assert len(names) == 7
+    for name in names:
+        instruction = {"mma": "mma", "ldmatrix": "ldmatrix", "cvt": r"cvt\.rn"}[name.split("_")[0]]
+        ours, theirs = (_wiring(bodies[f"{who}_{name}"], instruction) for who in ("ours", "theirs"))
+        assert ours == theirs, name
+
+
+@pytest.mark.parametrize(
+    ("wish", "status", "message"),
+    [("", 0, "without its CUDA kernels: there is no"), ("1", 1, "Set CUDA_HOME"), ("2", 1, "0, 1")],
+)
+def test_a_build_without_nvcc_says_so(tmp_path, wish, status, message):
+    code = "from buildtools.cuda import find_toolkit; assert find_toolkit() is None"
+    assert message in python(code, status=status, BLOCKSPARSE_CUDA=wish, CUDA_HOME=tmp_path).stderr

@@ -1,0 +1,88 @@
+"""The emulator finds the faults that it is there to find."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from tests import emulator
+from tests.support.processes import python
+
+RIGHT = np.arange(256).reshape(64, 4)[::-1].ravel().tolist()
+
+
+def planted(fault, **settings):
+    with emulator.configured(**settings):
+        return emulator.controls().run_planted(fault)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_sound_kernel_passes(reverse):
+    emulator.controls().take_counters()
+    assert planted("none", reversed=reverse) == RIGHT
+    counters = emulator.controls().take_counters()
+    assert counters.global_bytes == {"input": 1024, "output": 1024}
+    assert counters.bank_conflicts == sum(counters.narrow_accesses.values()) == 0
+
+
+def test_a_missing_barrier_gives_nan_that_moves_with_the_schedule():
+    forward, backward = (np.isnan(planted("missing barrier", reversed=r)) for r in (False, True))
+    assert forward[:128].all() and backward[128:].all() and (forward != backward).all()
+
+
+def test_a_missing_wait_gives_nan():
+    assert np.isnan(planted("missing wait")).all()
+
+
+def test_an_unwritten_output_is_nan():
+    assert np.isnan(planted("unwritten output")).nonzero()[0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("overrun", "global memory is overrun in thread 63"),
+        ("shared overrun", "shared memory is overrun"),
+        ("misaligned load", "misaligned"),
+        ("written input", "the input input is written"),
+        ("diverged lanes", r"lanes diverged, to .*planted.cu:\d+ and .*planted.cu:\d+"),
+        ("exited lane", "lanes diverged, .* the exit"),
+        ("exited warp", "warps diverged, .* the exit"),
+    ],
+)
+def test_a_fault_is_named(fault, message):
+    with pytest.raises(RuntimeError, match=message):
+        planted(fault)
+    assert planted("none") == RIGHT
+
+
+def test_bank_conflicts_are_counted():
+    emulator.controls().take_counters()
+    assert planted("bank conflict") == RIGHT
+    # Two accesses by two warps, in four quarters each, with eight lanes on the same banks.
+    assert emulator.controls().take_counters().bank_conflicts == 2 * 2 * 4 * 7
+
+
+def test_the_host_cannot_read_device_memory():
+    emulator.controls()
+    code = "from tests import emulator; emulator.controls().run_planted('host read')"
+    python(code, status=-signal.SIGSEGV)
+
+
+@pytest.mark.parametrize(
+    ("grid", "threads", "shared_kb", "allowed_kb", "starts"),
+    [
+        ((2, 2, 2), 1024, 48, 48, True),
+        ((1, 1, 1), 32, 99, 99, True),
+        ((1, 1, 1), 32, 49, 48, False),
+        ((1, 1, 1), 32, 100, 100, False),
+        ((0, 1, 1), 32, 0, 48, False),
+        ((1, 65536, 1), 32, 0, 48, False),
+        ((1, 1, 65536), 32, 0, 48, False),
+        ((1, 1, 1), 1056, 0, 48, False),
+    ],
+)
+def test_launch_limits(grid, threads, shared_kb, allowed_kb, starts):
+    assert (
+        emulator.controls().can_launch(grid, threads, shared_kb << 10, allowed_kb << 10) == starts
+    )

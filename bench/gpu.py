@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-import ml_dtypes  # noqa: F401 (teaches NumPy "bfloat16")
 import numpy as np
 import torch
 
@@ -17,12 +16,12 @@ from blocksparse._torch import calls
 
 # A dry run takes the same steps on a small layout, with the emulator behind the CPU device.
 DRY_RUN = bool(os.environ.get("BENCH_DRY_RUN"))
-DEVICE, BATCH, ROUNDS = ("cpu", 1, 1) if DRY_RUN else ("cuda", 16, 7)
+DEVICE, BATCH, ROUNDS = ("cpu", 1, 1) if DRY_RUN else ("cuda", 8, 7)
 _timed = partial(median_seconds, rounds=ROUNDS, wait=getattr(torch, DEVICE).synchronize)
 
 
 def _kernel_rates(layout: Layout) -> Row:
-    """PyTorch does the same work on blocks that have been gathered for it beforehand."""
+    """PyTorch does as much dense work as nn and the softmax, on rows of the mean length."""
     kernels = chain_calls(layout, 1, HEADS, HEAD_SIZE, "bfloat16")
     runs: dict[str, Callable[[], object]] = {}
     for name, call in kernels.items():
@@ -30,10 +29,13 @@ def _kernel_rates(layout: Layout) -> Row:
         for key in inputs.keys() & {"a", "b", "x", "y", "dy"}:
             inputs[key] = torch.cat([inputs[key]] * BATCH)
         runs[name] = partial(calls.run, call.op, inputs, call.attributes)
-    packed = inputs["y"].flatten(0, 2)
-    gathered = torch.randn(*packed.shape[:2], HEAD_SIZE, dtype=packed.dtype, device=DEVICE)
-    runs["torch.bmm"] = partial(torch.bmm, packed, gathered)
-    runs["torch.softmax"] = partial(torch.softmax, packed.view(-1, 8 * layout.block_size), 1)
+    rows = BATCH * HEADS * layout._grid.q_blocks
+    packed = inputs["y"].flatten()
+    length = packed.numel() // (rows * layout.block_size) // 8 * 8
+    packed = packed[: rows * layout.block_size * length].view(BATCH * HEADS, -1, length)
+    values = torch.randn(BATCH * HEADS, length, HEAD_SIZE, dtype=packed.dtype, device=DEVICE)
+    runs["torch.bmm"] = partial(torch.bmm, packed, values)
+    runs["torch.softmax"] = partial(torch.softmax, packed, 2)
     kernels |= {"torch.bmm": kernels["nn"], "torch.softmax": kernels["softmax"]}
     seconds = _timed(runs)
     return {

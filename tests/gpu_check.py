@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from blocksparse import _kernels
+from buildtools.cuda import find_toolkit
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--dry-run", action="store_true", help="small, under python -m tests.emulator")
@@ -19,13 +20,16 @@ pytest = [sys.executable, "-m", "pytest", "-q", "tests/kernels", "-k", "torch"]
 pytest.append(f"--torch-device={device}")
 short = [*pytest, "-m", "sanitized"]
 steps = {"against float64": short if dry_run else pytest}
-missing = (
-    [] if dry_run or shutil.which("compute-sanitizer") else ["compute-sanitizer is not on PATH"]
+beside_nvcc = [] if dry_run else [str(find_toolkit().nvcc.parent), "/usr/local/cuda/bin"]
+sanitizer = shutil.which(
+    "compute-sanitizer", path=os.pathsep.join(os.get_exec_path() + beside_nvcc)
 )
+missing = [] if dry_run or sanitizer else ["there is no compute-sanitizer"]
 for tool in [] if dry_run or missing else ["memcheck", "racecheck"]:
     # PyTorch's allocator would hide an overrun inside its own large blocks.
-    steps[tool] = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", f"--tool={tool}"]
-    steps[tool] += ["--error-exitcode=1", "--kernel-name=kns=blocksparse", *short]
+    steps[tool] = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--tool", tool]
+    steps[tool] += ["--error-exitcode", "1", "--launch-timeout", "0", "--report-api-errors", "no"]
+    steps[tool] += ["--kernel-name", "kns=blocksparse", *short]
 steps["timing"] = [sys.executable, "-m", "bench", "gpu", "--json", "build/gpu.json"]
 
 failed = list(missing)

@@ -161,3 +161,11 @@ def test_a_gpu_skips_a_damaged_entry(cuda, dtype):
             assert (weights[0, 0, 1:3] == 1 / 32).all()
             rows[0, 0, word] = bad + 1 if bad == 6 else bad  # and now the span of row 0
             assert float64(ops.NN(a=packed, b=k, nn_lut=rows))[0, ::16, 0].tolist() == [0, 48]
+
+
+def test_a_damaged_last_row_leaves_the_others_alone(cuda):
+    ops = RawOps(cuda, bs.Layout(np.ones((2, 1)), 8), 1)
+    rows = ops.tables["nn_lut"].copy()
+    rows[0, 1] = 0
+    q, k = np.ones((1, 16, 4), np.float32), np.ones((1, 8, 4), np.float32)
+    assert (ops.NT(a=q, b=k, nn_lut=rows, dtype="float32")[0, 0, 0] == 4).all()

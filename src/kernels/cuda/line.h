@@ -31,9 +31,9 @@ class Line {
     if (along >= length()) return {};
     const LineTable::Entry entry = table_.entry(span_.offset + (along >> shift_));
     if (entry.id >= blocks_ || entry.cross >= static_cast<uint32_t>(crossed_.blocks)) return {};
-    const int within = along & (crossed_.block_size - 1);
-    return {entry.id, within, static_cast<int>(entry.cross << shift_) + within,
-            crossed_.extent(entry.cross) - within, true};
+    const int within = along & (crossed_.block_size - 1), first = entry.cross << shift_;
+    return {entry.id, within, first + within,
+            clamp(crossed_.length - first, 0, crossed_.block_size) - within, true};
   }
 
  private:
@@ -51,10 +51,12 @@ BS_DEVICE void clear_spare_slots(const Layout& layout, const HeadTask& task, int
   const int lines = layout.queries.blocks;
   const LineTable::Span last = layout.rows(task.head).span(lines - 1);
   const int64_t live = clamp(int64_t{last.offset} + last.count - lines, 0, layout.blocks);
-  const int64_t end = layout.packed_offset(task.sample, task.head, layout.blocks);
-  int64_t at = layout.packed_offset(task.sample, task.head, live);
-  for (at += 8 * (task.part * kThreads + thread_index()); at < end; at += 8 * parts * kThreads) {
-    store({packed + at, 8}, {});
+  const int64_t start = layout.packed_offset(task.sample, task.head, 0), area = layout.block_area();
+  for (int64_t at = live * area + 8 * (task.part * kThreads + thread_index());
+       at < layout.blocks * area; at += 8 * parts * kThreads) {
+    // A bad last span must not wipe what other thread blocks write.
+    if (layout.coordinate(task.head, at / area).query_block == kSpare)
+      store({packed + start + at, 8}, {});
   }
 }
 

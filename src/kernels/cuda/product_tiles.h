@@ -5,7 +5,7 @@
 // So small blocks fill whole instructions, and one kernel serves every block size.
 #pragma once
 
-#include "kernels/common/chain.h"
+#include "kernels/cuda/dense.h"
 #include "kernels/cuda/fragment.h"
 
 namespace blocksparse::cuda {
@@ -45,12 +45,5 @@ struct ProductTiles {
     drain<kThreads>(result, block_size, target, locate);
   }
 };
-
-// The elements of a head from `column` on, at a position that may not exist.
-BS_DEVICE Run dense_run(const Dense& dense, const HeadTask& task, int position, bool exists,
-                        int64_t column) {
-  return {dense.offset(task.sample, task.head, position) + column,
-          exists ? static_cast<int>(clamp(dense.size - column, 0, 8)) : 0};
-}
 
 }  // namespace blocksparse::cuda

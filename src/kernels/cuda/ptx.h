@@ -19,6 +19,7 @@ BS_DEVICE int64_t block_index() { return blockIdx.x; }
 BS_DEVICE void sync_threads() { __syncthreads(); }
 
 // All 32 lanes take part in these.
+BS_DEVICE void sync_warp() { __syncwarp(); }
 BS_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 BS_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 

@@ -25,17 +25,16 @@ struct SampledProductKernel {
 
     const auto start = [&](int step, int stage) {
       const int first = step / panels * kPanel, first_column = step % panels * kPanel;
-      fill<kThreads>(
-          tiles.gathered(stage), kPanel, {op.keys.elements, depth}, [&](int row, int column) {
-            const Spot key = line.at(first + row);
-            return dense_run(op.keys, task, key.position, key.existing > 0, first_column + column);
-          });
+      fill<kThreads>(tiles.gathered(stage), kPanel, source_of(op.keys), [&](int row, int column) {
+        const Spot key = line.at(first + row);
+        return strip_of(op.keys, task.sample, task.head, key.position, first_rows(key.existing),
+                        first_column + column);
+      });
       if (panels <= 2 && step >= 2) return;  // the stage still holds these queries
-      fill<kThreads>(tiles.own(stage), size, {op.queries.elements, depth},
-                     [&](int row, int column) {
-                       return dense_run(op.queries, task, task.part * size + row, row < queries,
-                                        first_column + column);
-                     });
+      fill<kThreads>(tiles.own(stage), size, source_of(op.queries), [&](int row, int column) {
+        return strip_of(op.queries, task.sample, task.head, task.part * size + row,
+                        first_rows(queries - row), first_column + column);
+      });
     };
 
     Sums<kPanel> sums;
@@ -61,7 +60,7 @@ struct SampledProductKernel {
           [&](int query, int column) {
             const Spot key = line.at(first + column);
             const int64_t block = layout.packed_offset(task.sample, task.head, key.id);
-            return Run{block + query * size + key.within, key.is_live ? 8 : 0};
+            return Strip{block + query * size + key.within, key.is_live, 8};
           });
       sums = {};
     };

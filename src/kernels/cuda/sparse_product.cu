@@ -24,18 +24,29 @@ struct SparseProductKernel {
     const ProductTiles<T> tiles{layout.block_size};
     const int size = layout.block_size;
 
+    // float16 values meet bfloat16 weights by default. They are copied as they are, since a
+    // conversion on the way would have to wait for them, and converted in registers.
+    const bool converts =
+        kDTypeOf<T> == DType::kBFloat16 && op.input.elements.dtype == DType::kFloat16;
+
     const auto start = [&](int step, int stage) {
-      const Source input{op.input.elements, op.input.size};
-      fill<kThreads>(tiles.gathered(stage), kPanel, input, [&](int row, int column) {
+      const auto input = [&](int row, int column) {
         const Spot spot = line.at(step * kPanel + row);
-        return dense_run(op.input, task, spot.position, spot.existing > 0, first_column + column);
-      });
+        return strip_of(op.input, task.sample, task.head, spot.position, first_rows(spot.existing),
+                        first_column + column);
+      };
+      if (converts) {
+        fill<kThreads>(Tile<Float16, kPanel>{tiles.gathered(stage).base}, kPanel,
+                       source_of(op.input), input);
+      } else {
+        fill<kThreads>(tiles.gathered(stage), kPanel, source_of(op.input), input);
+      }
       // The packed blocks lie side by side, untransposed, with zeros past the summed length.
-      fill<kThreads>(tiles.own(stage), size, {op.packed, size}, [&](int row, int column) {
+      fill<kThreads>(tiles.own(stage), size, {op.packed, size, size}, [&](int row, int column) {
         const int within = column & (size - 1);
         const Spot spot = line.at(step * kPanel + column - within + (kTransposed ? row : within));
-        return Run{layout.packed_offset(task.sample, task.head, spot.id) + row * size + within,
-                   kTransposed && spot.existing > 0 ? 8 : spot.existing};
+        return Strip{layout.packed_offset(task.sample, task.head, spot.id) + row * size + within,
+                     first_rows(kTransposed ? spot.existing : 8), kTransposed ? 8 : spot.existing};
       });
     };
 
@@ -45,7 +56,12 @@ struct SparseProductKernel {
       BS_NO_UNROLL
       for (int k = 0; k < kPanel; k += 16) {
         if (first_column + column >= op.input.size || step * kPanel + k >= line.length()) break;
-        const auto input = load_fragment<Side::kLeft, true>(tiles.gathered(stage), column, k);
+        auto input = load_fragment<Side::kLeft, true>(tiles.gathered(stage), column, k);
+        if constexpr (kDTypeOf<T> == DType::kBFloat16) {
+          for (uint32_t& pair : input.matrices) {
+            if (converts) pair = pack<T>(from_float16(pair & 0xffff), from_float16(pair >> 16));
+          }
+        }
         sums.add(input, size, allow_tf32, [&](int first) {
           return load_fragment<Side::kRight, kTransposed>(
               tiles.own(stage), [&](int outer, int depth) {
@@ -61,8 +77,8 @@ struct SparseProductKernel {
     tiles.write(
         sums, op.output.elements, [](int, int, float sum) { return sum; },
         [&](int row, int column) {
-          return dense_run(op.output, task, task.part * size + row,
-                           row < op.output.axis.extent(task.part), first_column + column);
+          return strip_of(op.output, task.sample, task.head, task.part * size + row,
+                          row < op.output.axis.extent(task.part), first_column + column);
         });
   }
 };

@@ -30,67 +30,80 @@ struct Tile {
   }
 };
 
-// Calls visit(row, column) for this thread's share of a tile's runs of kWidth elements.
-template <int kThreads, int kColumns, int kWidth, class Visit>
-BS_DEVICE void for_each_run(int rows, Visit visit) {
+// Calls visit(row, column) for this thread's share of a tile's strips of kHeight x kWidth.
+template <int kThreads, int kColumns, int kHeight, int kWidth, class Visit>
+BS_DEVICE void for_each_strip(int rows, Visit visit) {
   constexpr int kPerRow = kColumns / kWidth;
   static_assert(kThreads % kPerRow == 0);
   const int column = thread_index() % kPerRow * kWidth;
   BS_NO_UNROLL
-  for (int row = thread_index() / kPerRow; row < rows; row += kThreads / kPerRow) {
+  for (int row = thread_index() / kPerRow * kHeight; row < rows;
+       row += kThreads / kPerRow * kHeight) {
     visit(row, column);
   }
 }
 
-// A tensor that tiles are filled from. `row_size` elements lie between the starts of its pieces'
-// rows.
+// A tensor that tiles are filled from. Its rows are `stride` apart, and made of parts of `size`.
 struct Source {
   Elements elements;
-  int64_t row_size;
+  int64_t stride, size;
 
   template <class T>
   BS_DEVICE bool is_copyable() const {
-    return elements.dtype == kDTypeOf<T> && is_aligned(elements.data) &&
-           row_size * sizeof(T) % 16 == 0;
+    return elements.dtype == kDTypeOf<T> && is_aligned(elements.data) && size * sizeof(T) % 16 == 0;
   }
 };
 
-// Where a run of a tile lies in its tensor, and how many elements exist from there on.
-struct Run {
+// Where a strip of a tile starts in its tensor, and what exists from there on.
+struct Strip {
   int64_t offset;
-  int count;
+  uint32_t rows;  // a bit for each
+  int columns;
 };
 
+// The bits of the first `count` rows, for any count.
+BS_DEVICE uint32_t first_rows(int count) { return (1u << clamp(count, 0, 8)) - 1; }
+
 // Starts to fill the first `rows` rows from locate(row, column), with 0 for what does not exist.
-template <int kThreads, class Target, class Locate>
+// A thread takes kHeight adjacent rows, which never span two blocks, for one lookup in a table.
+template <int kThreads, int kHeight = 4, class Target, class Locate>
 BS_DEVICE void fill(Target tile, int rows, Source source, Locate locate) {
   using T = typename Target::T;
   constexpr int kChunk = Target::kChunk;
-  if (source.is_copyable<T>()) {
-    const T* elements = static_cast<const T*>(source.elements.data);
-    for_each_run<kThreads, Target::kColumns, kChunk>(rows, [&](int row, int column) {
-      const Run run = locate(row, column);
-      copy_async(tile.offset(row, column), elements + (run.count > 0 ? run.offset : 0),
-                 clamp(run.count, 0, kChunk) * sizeof(T));
-    });
-  } else {
-    for_each_run<kThreads, Target::kColumns, kChunk>(rows, [&](int row, int column) {
-      const Run run = locate(row, column);
-      const Eight x = load({source.elements + (run.count > 0 ? run.offset : 0),
-                            static_cast<int>(clamp(run.count, 0, kChunk))});
-      store_shared(tile.offset(row, column), encode(x, 0, kDTypeOf<T>));
-    });
-  }
+  const bool is_copyable = source.is_copyable<T>();
+  for_each_strip<kThreads, Target::kColumns, kHeight, kChunk>(rows, [&](int row, int column) {
+    const Strip strip = locate(row, column);
+    const int columns = clamp(strip.columns, 0, kChunk);
+    const uint32_t existing = columns > 0 ? strip.rows : 0;
+    if (is_copyable) {
+      const T* first = static_cast<const T*>(source.elements.data);
+      BS_UNROLL
+      for (int r = 0; r < kHeight; ++r) {
+        const bool exists = existing >> r & 1;
+        copy_async(tile.offset(row + r, column),
+                   exists ? first + strip.offset + r * source.stride : first,
+                   exists ? columns * sizeof(T) : 0);
+      }
+    } else {
+      BS_NO_UNROLL
+      for (int r = 0; r < kHeight; ++r) {
+        const Eight x = existing >> r & 1
+                            ? load({source.elements + strip.offset + r * source.stride, columns})
+                            : Eight{};
+        store_shared(tile.offset(row + r, column), encode(x, 0, kDTypeOf<T>));
+      }
+    }
+  });
 }
 
 // Writes the first `rows` rows of a float tile to locate(row, column), in the target's type.
 template <int kThreads, int kColumns, class Locate>
 BS_DEVICE void drain(Tile<float, kColumns> tile, int rows, Elements target, Locate locate) {
-  for_each_run<kThreads, kColumns, 8>(rows, [&](int row, int column) {
+  for_each_strip<kThreads, kColumns, 1, 8>(rows, [&](int row, int column) {
     const Eight x = decode_floats(load_shared<uint4>(tile.offset(row, column)),
                                   load_shared<uint4>(tile.offset(row, column + 4)));
-    const Run run = locate(row, column);
-    if (run.count > 0) store({target + run.offset, run.count}, x);
+    const Strip strip = locate(row, column);
+    if (strip.rows & 1 && strip.columns > 0) store({target + strip.offset, strip.columns}, x);
   });
 }
 
@@ -105,6 +118,7 @@ BS_DEVICE void double_buffered(int steps, Start start, Compute compute) {
       sync_threads();
     }
     if (step + 1 < steps) start(step + 1, (step + 1) & 1);
+    sync_warp();  // lanes part ways while they fill
     if (step >= 0) compute(step, step & 1);
   }
 }

@@ -21,6 +21,7 @@ using emulator::thread_index;
 
 using emulator::ballot;
 using emulator::shuffle_xor;
+inline void sync_warp(Site site = {}) { ballot(false, site); }
 
 template <class T>
 T load_global(const void* from) {

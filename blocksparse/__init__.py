@@ -1,6 +1,6 @@
 """Block-sparse attention kernels."""
 
-from blocksparse import _frameworks
+from blocksparse import _frameworks, patterns
 from blocksparse._compat import (
     clear_bst_constants,
     float_cast,
@@ -9,6 +9,7 @@ from blocksparse._compat import (
     transpose_0213,
 )
 from blocksparse._layout import Layout
+from blocksparse._plot_attention import plot_attention
 from blocksparse.transformer import BlocksparseTransformer
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "clear_bst_constants",
     "float_cast",
     "masked_softmax",
+    "patterns",
+    "plot_attention",
     "softmax",
     "transpose_0213",
 ]

@@ -24,12 +24,6 @@ def _shape_with_heads(name: str, values: Any, axes: str) -> tuple[int, int, int]
     return shape[0] if len(shape) == 3 else 1, shape[-2], shape[-1]
 
 
-def _coordinates(flat: np.ndarray, grid: Grid) -> Coordinates:
-    rows, key = np.divmod(flat, grid.k_blocks)
-    head, query = np.divmod(rows, grid.q_blocks)
-    return Coordinates(head, query, key)
-
-
 def _live_indices(live: np.ndarray) -> np.ndarray:
     check_live_blocks(int(np.count_nonzero(live)))
     return np.flatnonzero(live)
@@ -70,7 +64,7 @@ def from_blocks(
     sparse = scipy.sparse.issparse(blocks)
     live = _sparse_indices(name, blocks) if sparse else _live_indices(nonzero(name, blocks))
     check_live_blocks(len(live))
-    at = _coordinates(live, grid)
+    at = grid.coordinates(live)
     return assemble(grid, at, None if callback is None else _ask(callback, grid, at))
 
 
@@ -84,7 +78,7 @@ def _from_sparse_mask(mask: Any, grid: Grid) -> Structure:
     check_live_blocks(len(live))
     words = np.zeros((len(live), size), words_type)
     np.bitwise_or.at(words, (which, i % size), words_type.type(1) << (j % size).astype(words_type))
-    return assemble(grid, _coordinates(live, grid), [words])
+    return assemble(grid, grid.coordinates(live), [words])
 
 
 def from_element_mask(mask: Any, block_size: int) -> Structure:
@@ -99,5 +93,5 @@ def from_element_mask(mask: Any, block_size: int) -> Structure:
     padded[:, : grid.q_len, : row_bytes.shape[-1]] = row_bytes
     rows = padded.view(_bits.word_type(block_size))
     words = rows.reshape(grid.heads, grid.q_blocks, block_size, grid.k_blocks).swapaxes(2, 3)
-    at = _coordinates(_live_indices(np.asarray(words.any(axis=3))), grid)
+    at = grid.coordinates(_live_indices(np.asarray(words.any(axis=3))))
     return assemble(grid, at, (words[piece] for _, piece in at.pieces(grid.blocks_per_piece)))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import ml_dtypes  # noqa: F401 (teaches NumPy "bfloat16")
 import numpy as np
 
 from blocksparse._layout import Layout

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import scipy.sparse
 
-from blocksparse import _bits
+from blocksparse import _bits, _files, _text_picture
 from blocksparse._checks import MAX_HEADS, block_size_of, whole_number
 from blocksparse._from_arrays import MaskCallback, from_blocks, from_element_mask
 from blocksparse._structure import Grid, Structure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _T = TypeVar("_T")
 
@@ -30,15 +33,16 @@ class Layout:
             live block. It returns `[block_size, block_size]`, true where a position is visible.
     """
 
-    __slots__ = ("__weakref__", "_derived", "_structure")
+    __slots__ = ("__weakref__", "_derived", "_metadata", "_structure")
     _structure: Structure
+    _metadata: _files.Metadata
     _derived: dict[Hashable, Any]
 
     def __init__(
         self, blocks: Any, block_size: int = 64, mask_callback: MaskCallback | None = None
     ) -> None:
         self._structure = from_blocks("blocks", blocks, block_size_of(block_size), mask_callback)
-        self._derived = {}
+        self._metadata, self._derived = {}, {}
 
     @classmethod
     def from_mask(cls, mask: Any, block_size: int = 64) -> Layout:
@@ -46,9 +50,30 @@ class Layout:
         return cls._of(from_element_mask(mask, block_size_of(block_size)))
 
     @classmethod
-    def _of(cls, structure: Structure) -> Layout:
+    def load(cls, path: _files.FilePath, block_size: int | None = None) -> Layout:
+        """Reads a file from `save`; or, given `block_size`, blocks that NumPy or SciPy saved."""
+        return cls._of(*_files.load(path, block_size))
+
+    def save(self, path: _files.FilePath, metadata: Mapping[str, Any] | None = None) -> None:
+        """Writes an `.npz` at exactly `path`, whole or not at all.
+
+        Args:
+            metadata: names to strings, bytes or arrays. None keeps the layout's own.
+        """
+        _files.save(path, self._structure, self._metadata if metadata is None else metadata)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was saved with a loaded layout. It does not count for equality."""
+        return {
+            name: value.copy() if isinstance(value, np.ndarray) else value
+            for name, value in self._metadata.items()
+        }
+
+    @classmethod
+    def _of(cls, structure: Structure, metadata: _files.Metadata | None = None) -> Layout:
         layout = cls.__new__(cls)
-        layout._structure, layout._derived = structure, {}
+        layout._structure, layout._metadata, layout._derived = structure, metadata or {}, {}
         return layout
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
@@ -129,7 +154,21 @@ class Layout:
         return hash(self._digest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._structure,)
+        return self._of, (self._structure, self._metadata)
+
+    def plot(self, ax: Any = None) -> Figure:
+        """A Matplotlib figure with a panel for each distinct head, drawn in `ax` if given."""
+        from blocksparse._pictures import plot_layout
+
+        return plot_layout(self._structure, ax)
+
+    def _repr_png_(self) -> bytes:
+        from blocksparse._pictures import layout_png
+
+        return layout_png(self._structure)
+
+    def __str__(self) -> str:
+        return _text_picture.draw(self._structure)
 
     def __repr__(self) -> str:
         return (

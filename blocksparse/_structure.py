@@ -61,6 +61,12 @@ class Grid:
         """How many blocks to expand to positions at a time."""
         return 2**22 // self.block_size**2
 
+    def coordinates(self, indices: np.ndarray) -> Coordinates:
+        """Of blocks that are numbered row by row, over all heads."""
+        rows, key = np.divmod(indices, self.k_blocks)
+        head, query = np.divmod(rows, self.q_blocks)
+        return Coordinates(head, query, key)
+
     def extents(self, at: Coordinates) -> tuple[np.ndarray, np.ndarray]:
         """How many queries and how many keys each block has."""
         size = self.block_size

@@ -14,21 +14,15 @@ import tensorflow as tf
 import blocksparse as bs
 
 CONTEXT, WIDTH, HEADS, LAYERS = 2048, 128, 4, 2
-BLOCK, STRIDE = 32, 128
+# Each byte sees its own run of 128, and the last 32 bytes of every earlier run.
+PATTERN, BLOCK = bs.patterns.causal() & bs.patterns.fixed(128, 32), 32
 PEAK_LEARNING_RATE = 5e-3
 
 Attend = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]  # on [batch, length, heads, size]
 
 
-def fixed_layout(length: int) -> bs.Layout:
-    """Each byte sees its own run of 128, and the last 32 bytes of every earlier run."""
-    i, j = np.ogrid[:length, :length]
-    visible = (j <= i) & ((i // STRIDE == j // STRIDE) | (j % STRIDE >= STRIDE - BLOCK))
-    return bs.Layout.from_mask(visible, BLOCK)
-
-
 def sparse_attention(length: int) -> Attend:
-    bst = bs.BlocksparseTransformer(fixed_layout(length), heads=HEADS)
+    bst = bs.BlocksparseTransformer(PATTERN.layout(length, block_size=BLOCK), heads=HEADS)
 
     def attend(*inputs: tf.Tensor) -> tf.Tensor:
         q, k, v = (tf.reshape(x, [-1, length, WIDTH]) for x in inputs)

@@ -1,0 +1,3 @@
+from blocksparse._cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""Show versions, the instruction set, the threads and the state of CUDA."""
+
+import argparse
+import platform
+from importlib import metadata
+
+from blocksparse import _arrays, _glue, _kernels
+
+_PACKAGES = ("numpy", "scipy", "tensorflow", "tensorflow-cpu", "keras", "torch", "jax")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def run(options: argparse.Namespace) -> None:
+    sets, obstacle = ", ".join(_kernels.instruction_sets()), _kernels.cuda_obstacle()
+    facts = {
+        "blocksparse": _version("blocksparse") or "not installed",
+        "python": platform.python_version(),
+        **{name: version for name in _PACKAGES if (version := _version(name))},
+        "instruction set": f"{_kernels.default_instruction_set()} (this processor has {sets})",
+        "threads": f"{_arrays.default_threads()}, unless the framework is told otherwise",
+        "CUDA": f"not in use: {obstacle}" if obstacle else "ready",
+        "cache": _glue.cache_directory(),
+    }
+    for name, value in facts.items():
+        print(f"{name:17}{value}")

@@ -1,0 +1,40 @@
+"""PATTERN_OR_FILE and its options, which `show` and `bench` share."""
+
+import argparse
+import os
+import re
+
+from blocksparse import patterns
+from blocksparse._checks import BLOCK_SIZES
+from blocksparse._layout import Layout
+
+
+def positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text.replace("_", "")):
+        raise argparse.ArgumentTypeError(
+            f"must be a positive whole number below 10^9, got '{text}'"
+        )
+    return int(text.replace("_", ""))
+
+
+def add_to(parser: argparse.ArgumentParser, default_length: int) -> None:
+    parser.add_argument(
+        "layout", metavar="PATTERN_OR_FILE", help="such as 'causal & window(255, 0)'"
+    )
+    parser.add_argument(
+        "--length", type=positive, metavar="N", help=f"for a pattern; default {default_length}"
+    )
+    parser.add_argument("--block-size", type=int, choices=BLOCK_SIZES, help="default 64")
+    parser.set_defaults(default_length=default_length)
+
+
+def layout_of(options: argparse.Namespace) -> Layout:
+    if os.path.isfile(options.layout) or re.search(r"/|\.np[yz]$", options.layout):
+        layout = Layout.load(options.layout, block_size=options.block_size)
+        if options.length is not None and {options.length} != set(layout.shape[1:]):
+            raise ValueError(
+                f"--length is for patterns; this file's lengths are {layout.shape[1:]}"
+            )
+        return layout
+    length = options.length or options.default_length
+    return patterns.parse(options.layout).layout(length, block_size=options.block_size or 64)

@@ -1,0 +1,127 @@
+"""Reads a pattern's text, whose operators bind as Python's do."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from blocksparse.patterns._library import BY_NAME
+from blocksparse.patterns._pattern import MAX_LEVELS, Pattern
+
+MAX_CHARACTERS = 10_000
+_NUMBER, _NAME = r"[-+]?[0-9]+(?:_[0-9]+)*", r"[a-z_][a-z_0-9]*"
+_TOKEN = re.compile(rf"{_NUMBER}(?![\w.])|[-+]?[\w.]+|\S")
+_CLOSING = {"(": ")", "[": "]"}
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self._tokens = [(m[0].lower(), m.start()) for m in _TOKEN.finditer(text)]
+        self._tokens += [("", len(text))] * 2
+        self._at = 0
+
+    def _peek(self, ahead: int = 0) -> str:
+        return self._tokens[self._at + ahead][0]
+
+    def _take(self) -> str:
+        self._at += 1
+        return self._peek(-1)
+
+    def _accept(self, token: str) -> bool:
+        found = self._peek() == token
+        self._at += found
+        return found
+
+    def _fail(self, expected: str) -> NoReturn:
+        token, position = self._tokens[self._at]
+        got = repr(token[:30]) if token else "the end"
+        raise ValueError(
+            f"expected {expected} at character {position + 1} of the pattern, got {got}"
+        )
+
+    def whole(self) -> Pattern:
+        pattern = self._either(0)
+        if self._peek():
+            self._fail("& or |")
+        return pattern
+
+    def _either(self, level: int) -> Pattern:
+        pattern = self._both(level)
+        while self._accept("|"):
+            pattern |= self._both(level)
+        return pattern
+
+    def _both(self, level: int) -> Pattern:
+        pattern = self._operand(level)
+        while self._accept("&"):
+            pattern &= self._operand(level)
+        return pattern
+
+    def _operand(self, level: int) -> Pattern:
+        if level > MAX_LEVELS:
+            raise ValueError(f"a pattern may be nested at most {MAX_LEVELS} levels deep")
+        if self._accept("~"):
+            return ~self._operand(level + 1)
+        if self._accept("("):
+            pattern = self._either(level + 1)
+            return pattern if self._accept(")") else self._fail("&, | or )")
+        if not re.fullmatch(_NAME, self._peek()):
+            self._fail("the name of a pattern")
+        return self._call(self._take(), level)
+
+    def _list(self, item: Callable[[], Any]) -> list[Any]:
+        closing, items = _CLOSING[self._take()], []
+        while not self._accept(closing):
+            items.append(item())
+            if not self._accept(",") and self._peek() != closing:
+                self._fail(f", or {closing}")
+        return items
+
+    def _number(self) -> int:
+        if not re.fullmatch(_NUMBER, self._peek()) or len(self._peek()) > 30:
+            self._fail("a whole number")
+        return int(self._take())
+
+    def _call(self, name: str, level: int) -> Pattern:
+        if name == "from_function":
+            raise ValueError("a from_function pattern has no text; save its Layout instead")
+        if name not in BY_NAME:
+            nearest = difflib.get_close_matches(name[:40], BY_NAME, 1, 0)[0]
+            raise ValueError(f"there is no pattern '{name[:40]}'; the nearest is '{nearest}'")
+        positional: list[Any] = []
+        keywords: dict[str, Any] = {}
+
+        def value() -> Any:
+            if name == "per_head":
+                return self._either(level + 1)
+            return tuple(self._list(self._number)) if self._peek() in _CLOSING else self._number()
+
+        def argument() -> None:
+            if self._peek(1) == "=" and self._peek() not in keywords:
+                keyword, _ = self._take(), self._take()
+                keywords[keyword] = value()
+            elif keywords:
+                self._fail("another keyword")
+            else:
+                positional.append(value())
+
+        if self._peek() == "(":
+            self._list(argument)
+        signature = inspect.signature(BY_NAME[name])
+        try:
+            signature.bind(*positional, **keywords)
+            return BY_NAME[name](*positional, **keywords)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name}({', '.join(signature.parameters)}): {error}") from None
+
+
+def parse(text: str) -> Pattern:
+    """Reads text such as `causal() & (window(255, 0) | sinks(4))`, as `str(pattern)` gives it."""
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a string, got {type(text).__name__}")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(
+            f"a pattern's text may have at most {MAX_CHARACTERS:,} characters, got {len(text):,}"
+        )
+    return _Parser(text).whole()

@@ -1,0 +1,102 @@
+"""Patterns as immutable expressions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from blocksparse._checks import MAX_LENGTH, block_size_of, whole_number
+from blocksparse._layout import Layout
+from blocksparse._structure import Grid
+from blocksparse.patterns._rule import All, Rule, negation, union
+from blocksparse.patterns._search import search
+
+MAX_LEVELS = 100
+
+# By name: functions from the lengths and a pattern's arguments to its rule.
+RULES: dict[str, Callable[..., Rule]] = {}
+
+_BINDING = {"|": 0, "&": 1, "~": 2}  # how tightly; a call binds tighter than all
+
+
+@dataclass(frozen=True, repr=False)
+class Pattern:
+    """Which positions are visible, at any length. Combine patterns with `&`, `|` and `~`."""
+
+    _name: str  # an operator, "per_head", or a key of RULES
+    _parts: tuple[Pattern, ...] = ()
+    _arguments: tuple[Any, ...] = ()
+    _spelling: str = field(default="", compare=False)  # of the arguments
+    _heads: int = field(init=False, compare=False)
+    _levels: int = field(init=False, compare=False)  # of nesting in the text
+    _has_text: bool = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        counts = {part._heads for part in self._parts} - {1}
+        if counts and self._name == "per_head":
+            raise ValueError("per_head takes one pattern for each head, got a per_head among them")
+        if len(counts) > 1:
+            raise ValueError(f"per_head patterns must agree in their heads, got {sorted(counts)}")
+        levels = max((part._levels + self._brackets(part) for part in self._parts), default=0)
+        levels += self._name in ("~", "per_head")
+        if levels > MAX_LEVELS:
+            raise ValueError(f"a pattern may be nested at most {MAX_LEVELS} levels deep")
+        vars(self).update(
+            _heads=len(self._parts) if self._name == "per_head" else max(counts, default=1),
+            _levels=levels,
+            _has_text=self._name != "from_function" and all(p._has_text for p in self._parts),
+        )
+
+    def layout(self, q_len: int, k_len: int | None = None, block_size: int = 64) -> Layout:
+        """The layout for these lengths, in which a block is live if it holds a visible position."""
+        q_len = whole_number("q_len", q_len, 1, MAX_LENGTH)
+        k_len = q_len if k_len is None else whole_number("k_len", k_len, 1, MAX_LENGTH)
+        grid = Grid(block_size_of(block_size), self._heads, q_len, k_len)
+        rules = [self._rule(head, q_len, k_len) for head in range(self._heads)]
+        if self._has_text:
+            return Layout._of(search(grid, rules, lambda _: None))
+        from tqdm import tqdm
+
+        total = grid.heads * grid.q_blocks * grid.k_blocks
+        style = {"desc": "from_function", "unit": " blocks", "unit_scale": True, "leave": False}
+        with tqdm(total=total, delay=1, file=sys.stderr, **style) as progress:
+            return Layout._of(search(grid, rules, progress.update))
+
+    def _rule(self, head: int, q_len: int, k_len: int) -> Rule:
+        if self._name in RULES:
+            return RULES[self._name]((q_len, k_len), *self._arguments)
+        if self._name == "per_head":
+            return self._parts[head % len(self._parts)]._rule(0, q_len, k_len)
+        rules = [part._rule(head, q_len, k_len) for part in self._parts]
+        return {"&": All, "|": union, "~": lambda rules: negation(rules[0])}[self._name](rules)
+
+    def _joined(self, operator: str, other: Pattern) -> Pattern:
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        left, right = (side._parts if side._name == operator else (side,) for side in (self, other))
+        return Pattern(operator, left + right)
+
+    def __and__(self, other: Pattern) -> Pattern:
+        return self._joined("&", other)
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return self._joined("|", other)
+
+    def __invert__(self) -> Pattern:
+        return Pattern("~", (self,))
+
+    def __bool__(self) -> bool:
+        raise TypeError("combine patterns with &, | and ~, not with `and`, `or` and `not`")
+
+    def _brackets(self, part: Pattern) -> bool:
+        return _BINDING.get(part._name, 3) < _BINDING.get(self._name, 0)
+
+    def __repr__(self) -> str:
+        parts = [f"({part!r})" if self._brackets(part) else repr(part) for part in self._parts]
+        if self._name == "~":
+            return f"~{parts[0]}"
+        if self._name in _BINDING:
+            return f" {self._name} ".join(parts)
+        return f"{self._name}({self._spelling}{', '.join(parts)})"

@@ -43,7 +43,7 @@ gpu-check:
 gpu-check-dry-run: build .venv/installed-peers
 	$(BIN)/python -m tests.emulator -m tests.gpu_check --dry-run
 
-bench: build
+bench: build .venv/installed-peers
 	$(BIN)/python -m bench $(ARGS)
 
 lint: .venv/installed-lint

@@ -22,6 +22,10 @@ def chain(layout: bs.Layout, heads: int) -> Attend:
     return attend
 
 
+def fused(layout: bs.Layout) -> Attend:
+    return lambda q, k, v: bs.attention(q, k, v, layout)
+
+
 def dense(layout: bs.Layout) -> Attend:
     mask = tf.constant(layout.to_mask()[None])
     return lambda q, k, v: keras.ops.dot_product_attention(q, k, v, mask=mask)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import blocksparse as bs
+from blocksparse._kernel_costs import live_scores
 
 HEADS, HEAD_SIZE = 8, 64
 
@@ -40,3 +41,8 @@ def standard(scale: int = 1) -> dict[str, bs.Layout]:
         "random16": bs.Layout(_random(256 * scale, rng), 16),
         "random8": bs.Layout(_random(512 * scale, rng), 8),
     }
+
+
+def forward_gflop(layout: bs.Layout, heads: int = HEADS, size: int = HEAD_SIZE) -> float:
+    """The useful work: two matmuls over the live blocks."""
+    return 4e-9 * size * live_scores(layout, heads)

@@ -1,6 +1,7 @@
 """Block-sparse attention kernels."""
 
 from blocksparse import _frameworks, patterns
+from blocksparse._attention import attention
 from blocksparse._compat import (
     clear_bst_constants,
     float_cast,
@@ -9,15 +10,18 @@ from blocksparse._compat import (
     transpose_0213,
 )
 from blocksparse._layout import Layout
+from blocksparse._merge import merge
 from blocksparse._plot_attention import plot_attention
 from blocksparse.transformer import BlocksparseTransformer
 
 __all__ = [
     "BlocksparseTransformer",
     "Layout",
+    "attention",
     "clear_bst_constants",
     "float_cast",
     "masked_softmax",
+    "merge",
     "patterns",
     "plot_attention",
     "softmax",

@@ -20,7 +20,7 @@ def view(array: np.ndarray) -> tuple[str, tuple[int, ...], int]:
 def run(
     op: str,
     inputs: Mapping[str, np.ndarray],
-    attributes: Mapping[str, int | str],
+    attributes: Mapping[str, float | str],
     threads: int | None = None,
     isa: str | None = None,
     kernels: ModuleType = _kernels,

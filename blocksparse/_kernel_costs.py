@@ -5,6 +5,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (teaches NumPy "bfloat16")
 import numpy as np
 
+from blocksparse._group_tables import attention_inputs
 from blocksparse._layout import Layout
 from blocksparse._tables import layout_attributes, mask_inputs, table_inputs, tables_of
 
@@ -12,7 +13,7 @@ from blocksparse._tables import layout_attributes, mask_inputs, table_inputs, ta
 class KernelCall(NamedTuple):
     op: str
     inputs: dict[str, np.ndarray]
-    attributes: dict[str, int | str]
+    attributes: dict[str, float | str]
     work: float  # in the unit's FLOPs or bytes
     unit: str
 
@@ -40,7 +41,7 @@ def chain_calls(
 
     def call(op: str, work: float, unit: str, **inputs: np.ndarray) -> KernelCall:
         typed = {} if op in ("NN", "TN") else {"dtype": dtype}
-        attributes: dict[str, int | str] = {**layout_attributes(layout, heads), **typed}
+        attributes: dict[str, float | str] = {**layout_attributes(layout, heads), **typed}
         return KernelCall(f"Blocksparse{op}", inputs | table_inputs(layout), attributes, work, unit)
 
     flops, one_pass = 2 * head_size * scores, x.itemsize * scores
@@ -53,4 +54,30 @@ def chain_calls(
             "Softmax", 2 * one_pass, "GB/s", x=x, scale=scale, **mask_inputs(layout)
         ),
         "softmax_grad": call("SoftmaxGrad", 3 * one_pass, "GB/s", dy=x.copy(), y=x, scale=scale),
+    }
+
+
+def attention_calls(
+    layout: Layout, batch: int, heads: int, kv_heads: int, head_size: int, dtype: str
+) -> dict[str, KernelCall]:
+    rng, (_, q_len, k_len) = np.random.default_rng(0), layout.shape
+    q, k, v = (
+        rng.standard_normal((batch, *shape, head_size), np.float32).astype(dtype)
+        for shape in ((q_len, heads), (k_len, kv_heads), (k_len, kv_heads))
+    )
+    inputs = {"q": q, "k": k, "v": v, **attention_inputs(layout)}
+    attributes: dict[str, float | str] = {
+        **layout_attributes(layout),
+        "softcap": 0.0,
+        "dropout": 0.0,
+    }
+    flops = 4 * head_size * live_scores(layout, heads, batch)
+    # The time does not depend on the values, so long as the weights stay ordinary numbers.
+    lse = np.full(q.shape[:3], 8, np.float32)
+    results = {"out": q.copy(), "lse": lse, "d_out": q.copy(), "d_lse": np.zeros_like(lse)}
+    return {
+        "fused_forward": KernelCall("BlocksparseAttention", inputs, attributes, flops, "GFLOP/s"),
+        "fused_backward": KernelCall(
+            "BlocksparseAttentionGrad", inputs | results, attributes, 2.5 * flops, "GFLOP/s"
+        ),
     }

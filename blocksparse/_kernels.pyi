@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 # A contiguous tensor: NumPy's name for its type, its shape (-1 where unknown) and its address.
 _View = tuple[str, Sequence[int], int]
-_Attributes = Mapping[str, int | str]
+_Attributes = Mapping[str, float | str]
 
 FORMAT_VERSION: int
 

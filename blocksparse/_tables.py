@@ -92,11 +92,8 @@ def mask_inputs(layout: Layout) -> dict[str, np.ndarray]:
     return {"mask_ids": tables_of(layout).mask_ids, "mask_bits": _bits.as_bytes(masks)}
 
 
-def layout_attributes(layout: Layout, heads: int) -> dict[str, int]:
-    return {
-        "version": _kernels.FORMAT_VERSION,
-        "block_size": layout.block_size,
-        "heads": heads,
-        "q_len": layout.shape[1],
-        "k_len": layout.shape[2],
-    }
+def layout_attributes(layout: Layout, heads: int | None = None) -> dict[str, int]:
+    """The chain's ops also need `heads`."""
+    _, q_len, k_len = layout.shape
+    shared = {"block_size": layout.block_size, "q_len": q_len, "k_len": k_len}
+    return {"version": _kernels.FORMAT_VERSION, **shared, **({"heads": heads} if heads else {})}

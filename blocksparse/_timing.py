@@ -10,6 +10,7 @@ _SHORTEST_SAMPLE = 0.02  # seconds
 
 
 def _seconds(run: Callable[[], object], repeats: int, wait: Callable[[], object]) -> float:
+    time.sleep(0.01)  # lets the idle threads of the last run stop spinning
     start = time.perf_counter()
     for _ in range(repeats):
         run()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property as _cached_property
 from typing import TYPE_CHECKING
 
-from blocksparse import _checks, _from_arrays, _layout, _reference, _tables
+from blocksparse import _attention, _checks, _from_arrays, _layout, _reference, _tables
 from blocksparse._frameworks import tensorflow_part as _tensorflow_part
 from blocksparse._frameworks import untraced as _untraced
 
@@ -182,6 +182,17 @@ class BlocksparseTransformer:
         """
         dtype = self.softmax_dtype if dtype is None else dtype
         return self._ops().masked_softmax(x, scale, dtype, autoregress_at_key, key_mask)
+
+    @_untraced
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """`blocksparse.attention` on dense tensors, with the same options."""
+        return _tensorflow_part("attention").on_joined_heads(
+            lambda *x: _attention.attention(x[0], x[1], x[2], self.layout, **options),
+            self.heads,
+            q=q,
+            k=k,
+            v=v,
+        )
 
     @_untraced
     def to_dense(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Time each kernel on a layout."""
+"""Time each kernel and the fused op on a layout."""
 
 import argparse
 import importlib.util
@@ -11,7 +11,7 @@ from blocksparse._checks import FLOAT_TYPES
 from blocksparse._cli import layout_argument
 from blocksparse._cli.layout_argument import positive
 from blocksparse._frameworks import tensorflow_part
-from blocksparse._kernel_costs import KernelCall, chain_calls
+from blocksparse._kernel_costs import KernelCall, attention_calls, chain_calls
 from blocksparse._timing import median_seconds
 
 # Makes a call ready to run; and waits for the device.
@@ -78,6 +78,9 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"--kv-heads must divide the {heads} heads, got {kv_heads}")
     prepare, wait = _backend(options.device)
     calls = chain_calls(layout, options.batch, heads, options.head_size, options.dtype)
+    calls |= attention_calls(
+        layout, options.batch, heads, kv_heads, options.head_size, options.dtype
+    )
     seconds = median_seconds({name: prepare(call) for name, call in calls.items()}, wait=wait)
 
     setting = {

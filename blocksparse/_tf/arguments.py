@@ -66,3 +66,19 @@ def with_shape(name: str, x: tf.Tensor, shape: list[int | None], meaning: str) -
     if not x.shape.is_compatible_with(shape):
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {x.shape.as_list()}")
     return tf.ensure_shape(x, shape, name=name)
+
+
+def vector(name: str, x: tf.Tensor) -> tf.Tensor:
+    """From a scalar or a vector."""
+    if (x.shape.rank or 0) > 1:
+        raise ValueError(f"{name} must be a scalar or a vector, got shape {x.shape.as_list()}")
+    return tf.reshape(x, [-1])
+
+
+def static_shape(x: tf.Tensor) -> list[int | None]:
+    return [] if x.shape.rank is None else x.shape.as_list()
+
+
+def dimensions(x: tf.Tensor) -> list[Any]:
+    """Ints where they are known, else tensors."""
+    return [tf.shape(x)[axis] if n is None else n for axis, n in enumerate(x.shape.as_list())]

@@ -29,6 +29,8 @@ SIGNATURES = {
         "BlocksparseTN": "blocksparse_tn",
         "BlocksparseSoftmax": "blocksparse_softmax",
         "BlocksparseSoftmaxGrad": "blocksparse_softmax_grad",
+        "BlocksparseAttention": "blocksparse_attention",
+        "BlocksparseAttentionGrad": "blocksparse_attention_grad",
     }.items()
 }
 

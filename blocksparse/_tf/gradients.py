@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from blocksparse._tf.calls import SIGNATURES
+from blocksparse._attention_arguments import NO_SECOND_DERIVATIVE
+from blocksparse._tf.calls import SIGNATURES, call
 from blocksparse._tf.chain import Chain
 
 # For each input that has a gradient, a function that computes it, called only if it is wanted.
@@ -97,3 +98,23 @@ def _softmax_grad(op: Any, inputs: Inputs, u: tf.Tensor) -> Gradients:
         "y": of_y,
         "scale": lambda: _scale_gradient(chain, u, dy, y),
     }
+
+
+@_gradient_of("BlocksparseAttention")
+def _attention(op: Any, inputs: Inputs, d_out: tf.Tensor, d_lse: tf.Tensor) -> Gradients:
+    names = ("version", "block_size", "q_len", "k_len", "softcap", "dropout")
+    results = {"out": op.outputs[0], "lse": op.outputs[1], "d_out": d_out, "d_lse": d_lse}
+    dq, dk, dv, d_scale = call(
+        "BlocksparseAttentionGrad", inputs | results, {name: op.get_attr(name) for name in names}
+    )
+    return {
+        "q": lambda: dq,
+        "k": lambda: dk,
+        "v": lambda: dv,
+        "scale": lambda: tf.reduce_sum(d_scale),
+    }
+
+
+@tf.RegisterGradient("BlocksparseAttentionGrad")
+def _attention_grad(*_: Any) -> None:
+    raise NotImplementedError(NO_SECOND_DERIVATIVE)

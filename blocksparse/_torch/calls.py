@@ -7,7 +7,7 @@ import torch
 
 from blocksparse import _kernels
 
-Attributes = Mapping[str, int | str]
+Attributes = Mapping[str, float | str]
 
 
 def type_name(x: torch.Tensor) -> str:

@@ -14,7 +14,7 @@ namespace {
 namespace py = pybind11;
 
 using View = std::tuple<std::string, Shape, uintptr_t>;  // type, shape, address
-using Attributes = ByName<std::variant<int64_t, std::string>>;
+using Attributes = ByName<std::variant<int64_t, float, std::string>>;
 
 Tensor tensor_of(const View& view) {
   const auto& [dtype, shape, address] = view;
@@ -27,6 +27,8 @@ Call call_of(const std::string& op, const ByName<View>& inputs, const Attributes
   for (const auto& [name, value] : attributes) {
     if (const auto* type = std::get_if<std::string>(&value)) {
       call.attributes[name] = dtype_named(*type);
+    } else if (const float* real = std::get_if<float>(&value)) {
+      call.attributes[name] = *real;
     } else {
       call.attributes[name] = std::get<int64_t>(value);
     }

@@ -1,5 +1,6 @@
 from hypothesis import strategies as st
 
+from tests.support.attention_cases import AttentionCase
 from tests.support.chain_cases import ChainCase
 from tests.support.inputs import BLOCK_SIZES, TYPES
 
@@ -24,5 +25,34 @@ def chain_cases(draw):
         density=draw(st.sampled_from([0.6, 1.0, 0.2, 0.0])),
         key_mask=draw(st.booleans()),
         autoregress_at_key=draw(st.none() | st.integers(-1, 210)),
+        seed=draw(st.integers(0, 2**16)),
+    )
+
+
+@st.composite
+def attention_cases(draw):
+    lengths = st.integers(0, 200) | st.sampled_from([1, 2, 64, 128])
+    spare = st.just(0) | st.integers(0, 150)
+    return AttentionCase(
+        block_size=draw(st.sampled_from(BLOCK_SIZES)),
+        q_len=draw(lengths),
+        k_len=draw(lengths),
+        d=draw(head_sizes),
+        dv=draw(head_sizes),
+        dtype=draw(st.sampled_from(TYPES)),
+        batch=draw(st.sampled_from([1, 2, 1, 2, 0])),
+        kv_heads=draw(st.integers(1, 2)),
+        group=draw(st.integers(1, 3)),
+        shared=draw(st.booleans()),
+        density=draw(st.sampled_from([0.6, 1.0, 0.2, 0.6, 0.0])),
+        spare_queries=draw(spare),
+        spare_keys=draw(spare),
+        q_offset=draw(st.sampled_from([None, "one", "each"])),
+        scale=draw(st.sampled_from([None, 1.0, -0.7, 0.0])),
+        key_mask=draw(st.booleans()),
+        segments=draw(st.booleans()),
+        softcap=draw(st.sampled_from([0.0, 2.0, 0.0, 1e4])),
+        alibi=draw(st.booleans()),
+        dropout=draw(st.sampled_from([0.0, 0.25])),
         seed=draw(st.integers(0, 2**16)),
     )

@@ -1,22 +1,10 @@
 // Parameters of the three matmuls and the softmaxes, the same on every device.
 #pragma once
 
-#include "kernels/common/layout.h"
+#include "kernels/common/dense.h"
 #include "kernels/common/mask.h"
 
 namespace blocksparse {
-
-// A tensor [batch, axis.length, heads * size].
-struct Dense {
-  Elements elements;
-  Axis axis;
-  int64_t heads, size;
-
-  BS_INLINE int64_t row_stride() const { return heads * size; }
-  BS_INLINE int64_t offset(int64_t sample, int64_t head, int64_t position) const {
-    return (sample * axis.length + position) * row_stride() + head * size;
-  }
-};
 
 // nt: packed = queries keysᵀ on the live blocks.
 struct SampledProduct {

@@ -2,36 +2,22 @@
 
 #include <algorithm>
 
-#include "kernels/common/error.h"
+#include "kernels/common/layout_arguments.h"
 
 namespace blocksparse {
 namespace {
 
 constexpr int64_t kMaxHeads = (int64_t{1} << 31) - 1;
 
-int64_t bounded_attribute(const Call& call, const char* name, int64_t limit) {
-  const int64_t value = call.integer(name);
-  require(1 <= value && value <= limit, name, " must be from 1 to ", limit, ", got ", value);
-  return value;
-}
-
-Axis axis_of(const Call& call, const char* length_attribute, int block_size) {
-  const int length = bounded_attribute(call, length_attribute, kMaxLength);
-  return {length, block_size, static_cast<int>(ceil_div(length, block_size))};
-}
-
 // While tracing, `lut_heads` and `blocks` may be kUnknown.
 Layout layout_of(const Call& call) {
-  const int64_t size = call.integer("block_size");
-  require(size == 8 || size == 16 || size == 32 || size == 64,
-          "block_size must be 8, 16, 32 or 64, got ", size);
   const Shape nt = require_shape(call, "nt_lut", {kUnknown, kUnknown, 2}, "[lut_heads, blocks, 2]");
-  const Layout layout{static_cast<int>(size),
+  const Layout layout{block_size_of(call),
                       bounded_attribute(call, "heads", kMaxHeads),
                       nt[0],
                       nt[1],
-                      axis_of(call, "q_len", size),
-                      axis_of(call, "k_len", size),
+                      axis_of(call, "q_len"),
+                      axis_of(call, "k_len"),
                       call.data<uint32_t>("nt_lut"),
                       call.data<uint32_t>("nn_lut"),
                       call.data<uint32_t>("tn_lut")};
@@ -88,8 +74,7 @@ std::vector<Shape> softmax_shapes(const Call& call) {
   require(call.has("mask_ids") == call.has("mask_bits"), "mask_ids and mask_bits go together");
   if (call.has("mask_ids")) {
     require_shape(call, "mask_ids", {layout.lut_heads, layout.blocks}, "[lut_heads, blocks]");
-    require_shape(call, "mask_bits", {kUnknown, layout.block_size, layout.block_size / 8},
-                  "[masks, block_size, block_size / 8]");
+    mask_bits_of(call);
   }
   if (call.has("key_mask")) {
     require_shape(call, "key_mask", {x[0], layout.keys.length}, "[batch, k_len]");
@@ -180,8 +165,7 @@ SparseProduct sparse_product_of(const Call& call) {
 
 Softmax softmax_of(const Call& call) {
   const Tensor& y = call.outputs[0];
-  const Masks masks{call.data<uint32_t>("mask_ids"), call.data<uint8_t>("mask_bits"),
-                    call.has("mask_bits") ? call.input("mask_bits").shape[0] : 0,
+  const Masks masks{call.data<uint32_t>("mask_ids"), mask_bits_of(call),
                     call.data<uint8_t>("key_mask"), call.data<int64_t>("autoregress_at_key")};
   return {layout_of(call), y.shape[0], call.data<float>("scale"), masks, call.input("x").elements(),
           y.elements()};

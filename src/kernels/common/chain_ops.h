@@ -14,19 +14,4 @@ SparseProduct sparse_product_of(const Call& call);
 Softmax softmax_of(const Call& call);
 SoftmaxGrad softmax_grad_of(const Call& call);
 
-template <class Kernel>
-void with_parameters(const Call& call, Kernel kernel) {
-  switch (call.op->kind) {
-    case OpKind::kNT:
-      return kernel(sampled_product_of(call));
-    case OpKind::kNN:
-    case OpKind::kTN:
-      return kernel(sparse_product_of(call));
-    case OpKind::kSoftmax:
-      return kernel(softmax_of(call));
-    case OpKind::kSoftmaxGrad:
-      return kernel(softmax_grad_of(call));
-  }
-}
-
 }  // namespace blocksparse

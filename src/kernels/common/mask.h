@@ -12,11 +12,38 @@ BS_INLINE uint64_t first_bits(int64_t count) {
   return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
 }
 
-// Any pointer may be null, and then hides nothing.
+// The distinct element masks of a layout.
+struct MaskBits {
+  const uint8_t* bytes;  // [count, block_size, block_size / 8], least significant bit first
+  int64_t count;
+  int block_size;
+
+  // Of `width` keys from `key` on, both multiples of 8 and within one block, those that `query`
+  // sees.
+  BS_INLINE uint64_t word(uint32_t id, int query, int key, int width) const {
+    if (id == kFullBlock) return first_bits(width);
+    const int64_t row = int64_t{id - 1} * block_size + (query & (block_size - 1));
+    const uint8_t* first = bytes + (row * block_size + (key & (block_size - 1))) / 8;
+    uint64_t word = 0;
+    for (int i = 0; i < width / 8; ++i) word |= uint64_t{first[i]} << (8 * i);
+    return word;
+  }
+};
+
+// Of `width` keys from position `key` on, those that exist and that `key_mask`, if any, leaves.
+BS_INLINE uint64_t real_keys_of(const uint8_t* key_mask, int k_len, int64_t sample, int key,
+                                int width) {
+  const int existing = clamp(k_len - key, 0, width);
+  if (!key_mask) return first_bits(existing);
+  uint64_t word = 0;
+  for (int c = 0; c < existing; ++c) word |= uint64_t{key_mask[sample * k_len + key + c] != 0} << c;
+  return word;
+}
+
+// What the chain's softmax hides. Any pointer may be null, and then hides nothing.
 struct Masks {
   const uint32_t* ids;  // [lut_heads, blocks]
-  const uint8_t* bits;  // [count, block_size, block_size / 8], least significant bit first
-  int64_t count;
+  MaskBits bits;
   const uint8_t* key_mask;  // [batch, k_len], non-zero where a key is real
   const int64_t* autoregress_at_key;
 
@@ -24,14 +51,8 @@ struct Masks {
     return ids ? ids[layout.lut_head(head) * layout.blocks + block] : kFullBlock;
   }
 
-  // Of `width` keys from position `key` on, those that exist and are real.
   BS_INLINE uint64_t real_keys(const Layout& layout, int64_t sample, int key, int width) const {
-    const int existing = static_cast<int>(clamp(layout.keys.length - key, 0, width));
-    if (!key_mask) return first_bits(existing);
-    const uint8_t* real = key_mask + sample * layout.keys.length + key;
-    uint64_t word = 0;
-    for (int c = 0; c < existing; ++c) word |= uint64_t{real[c] != 0} << c;
-    return word;
+    return real_keys_of(key_mask, layout.keys.length, sample, key, width);
   }
 
   // Of `width` keys from position `key` on, all in one block whose mask is `mask_id`, those that
@@ -39,14 +60,7 @@ struct Masks {
   BS_INLINE uint64_t allowed_keys(const Layout& layout, uint32_t mask_id, int query, int key,
                                   int width) const {
     if (query >= layout.queries.length) return 0;
-    uint64_t word = first_bits(width);
-    if (mask_id != kFullBlock) {
-      const int size = layout.block_size;
-      const int64_t row = int64_t{mask_id - 1} * size + (query & (size - 1));
-      const uint8_t* bytes = bits + (row * size + (key & (size - 1))) / 8;
-      word = 0;
-      for (int i = 0; i < width / 8; ++i) word |= uint64_t{bytes[i]} << (8 * i);
-    }
+    uint64_t word = bits.word(mask_id, query, key, width);
     if (autoregress_at_key) {
       word &= first_bits(clamp(*autoregress_at_key, query + 1, kMaxLength) - key);
     }

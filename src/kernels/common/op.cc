@@ -75,6 +75,8 @@ int64_t Call::integer(std::string_view attribute) const {
   return attribute_of<int64_t>(*this, attribute);
 }
 
+float Call::real(std::string_view attribute) const { return attribute_of<float>(*this, attribute); }
+
 std::vector<Tensor> infer_outputs(const Call& call) {
   const int64_t version = call.integer("version");
   require(version == kFormatVersion, "version must be ", kFormatVersion, ", got ", version,

@@ -25,16 +25,16 @@ struct Operand {
   bool optional = false;
 };
 
-enum class AttributeKind { kInt, kType };
+enum class AttributeKind { kInt, kFloat, kType };
 
 struct Attribute {
   std::string name;
   AttributeKind kind;
 };
 
-using AttributeValue = std::variant<int64_t, DType>;
+using AttributeValue = std::variant<int64_t, float, DType>;
 
-enum class OpKind { kNT, kNN, kTN, kSoftmax, kSoftmaxGrad };
+enum class OpKind { kNT, kNN, kTN, kSoftmax, kSoftmaxGrad, kAttention, kAttentionGrad };
 
 struct Call;
 
@@ -67,6 +67,7 @@ struct Call {
   const std::string& label(const std::string& input) const;
   bool has_nothing_to_write() const;
   int64_t integer(std::string_view attribute) const;
+  float real(std::string_view attribute) const;
 
   // An input's memory, or null if it is an optional one that was left out.
   template <class T>

@@ -1,4 +1,5 @@
 // The list of all ops.
+#include "kernels/common/attention_ops.h"
 #include "kernels/common/chain_ops.h"
 #include "kernels/common/error.h"
 
@@ -6,7 +7,11 @@ namespace blocksparse {
 
 const std::vector<Op>& all_ops() {
   // Never destroyed: a framework's threads may still run ops while the process exits.
-  static const auto* ops = new std::vector<Op>(chain_ops());
+  static const auto* ops = [] {
+    auto* all = new std::vector<Op>(chain_ops());
+    for (const Op& op : attention_ops()) all->push_back(op);
+    return all;
+  }();
   return *ops;
 }
 

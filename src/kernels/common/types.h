@@ -16,7 +16,7 @@ namespace blocksparse {
 enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kUInt32, kInt64 };
 
 constexpr float kInfinity = __builtin_huge_valf();
-constexpr float kLog2E = 1.44269504f;
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 // Storage only: all arithmetic is done in float32.
 struct BFloat16 {

@@ -4,7 +4,8 @@
 // lack, so they must not share an inline function or a template with any other file.
 #pragma once
 
-#include "kernels/common/types.h"
+#include "kernels/common/dropout.h"
+#include "kernels/common/scores.h"
 
 namespace blocksparse::cpu {
 
@@ -20,7 +21,7 @@ struct Tile {
   int64_t stride;
 };
 
-// c (+)= the sum over the terms of a b, in float32.
+// c (+)= the sum over the terms of a b. The operands, their depth and their strides count words.
 struct Product {
   struct Term {
     const float* a;  // [rows, depth], or [depth, rows] if `a_transposed`
@@ -38,6 +39,7 @@ struct Product {
   int upcoming_bytes;
   Tile c;
   bool accumulate;
+  const float* rescale = nullptr;  // a factor for each row of what is accumulated to
 };
 
 // The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.
@@ -50,23 +52,66 @@ struct BlockRow {
   float scale;
 };
 
+// A way to multiply: in float32, or in pairs of bfloat16 that are neighbours along the depth.
+struct Arithmetic {
+  // Makes an operand, and fills each row's last vector up with zeros.
+  using Load = void (*)(const Patch& from, Tile to);
+
+  int packing;           // values in a word
+  Load load_along;       // for a depth that runs along the rows of `from`
+  Load load_across;      // for a depth that runs from row to row
+  Load load_transposed;  // as load_along, and then transposed
+  void (*multiply)(const Product& product);
+};
+
+// The fused op's dot products of some key blocks with up to 64 queries: [count * block_size,
+// width].
+struct ScorePanel {
+  struct Block {
+    int first_key;
+    const uint32_t* visible;  // null if all is; else [block_size / 32, width], a bit for each key
+  };
+
+  const Block* blocks;
+  int count, block_size;
+  int width;  // a whole number of vectors
+  int first_query;
+  ScoreRule rule;
+  Dropout dropout;
+};
+
+// For each query: its largest score so far, the sum of its weights relative to that, and the factor
+// by which the last panel shrank the earlier weights.
+struct RunningSoftmax {
+  float *top, *sum, *rescale;
+};
+
 struct Microkernels {
   int lanes;
+  Arithmetic floats;
+  Arithmetic bfloat16;  // the same as `floats` where there is no instruction for it
 
-  // Converts `from` to float32, and fills each row's last vector up with zeros.
-  void (*load)(const Patch& from, Tile to);
-  // The same, transposed: row c of `to` gets column c of `from`.
-  void (*load_transposed)(const Patch& from, Tile to);
-  // Rounds to the nearest value of the patch's type, ties to even.
-  void (*store)(Tile from, const Patch& to);
+  BS_INLINE const Arithmetic& arithmetic_for(DType dtype) const {
+    return dtype == DType::kBFloat16 ? bfloat16 : floats;
+  }
 
-  void (*multiply)(const Product& product);
+  // Rounds to the nearest value of the patch's type, ties to even. `factors`, if not null, has one
+  // for each row; a factor of 0 gives zeros whatever the row holds.
+  void (*store)(Tile from, const Patch& to, const float* factors);
+  // The dot product of each row of `a` with that of `b`.
+  void (*row_dots)(const Patch& a, const Patch& b, float* dots);
 
   // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room
   // for kStripRows * count * block_size floats.
   void (*softmax)(const BlockRow& row, const uint64_t* const* visible, Elements x, Elements y,
                   float* strip);
   void (*softmax_grad)(const BlockRow& row, Elements dy, Elements y, Elements dx);
+
+  // Turns dot products into weights, after dropout and relative to the running top.
+  void (*weigh)(const ScorePanel& panel, float* dots, RunningSoftmax running);
+  // Turns dot products into weights after dropout, and the gradients of those into the scores'.
+  void (*weigh_backward)(const ScorePanel& panel, float* dots, float* d_weights,
+                         const float* lse_bits, const float* means);
 };
 
 extern const Microkernels kGeneric, kAvx2, kAvx512, kAvx512Bf16, kNeon;

@@ -3,7 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "kernels/common/chain_ops.h"
+#include "kernels/common/parameters.h"
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/chain.h"
 
 namespace blocksparse::cpu {

@@ -21,8 +21,9 @@ class Worker {
   Worker(const SampledProduct& op, const Microkernels& kernels, Executor& executor)
       : op_(op),
         kernels_(kernels),
-        queries_(op.queries, false, TileCache::kOneTile, kernels, executor),
-        keys_(op.keys, true, TileCache::kManyTiles, kernels, executor),
+        arithmetic_(kernels.arithmetic_for(op.keys.elements.dtype)),
+        queries_(op.queries, shape(Form::kAlong), TileCache::kOneTile, executor),
+        keys_(op.keys, shape(Form::kTransposed), TileCache::kManyTiles, executor),
         scores_(executor.scratch<float>(op.layout.block_area())) {}
 
   void operator()(int64_t index) {
@@ -34,6 +35,10 @@ class Worker {
   }
 
  private:
+  TileShape shape(Form form) const {
+    return {form, op_.layout.block_size, op_.keys.size, arithmetic_, kernels_.lanes};
+  }
+
   void compute_block(int64_t sample, int64_t head, int64_t id) {
     const Layout& layout = op_.layout;
     const int size = layout.block_size;
@@ -48,16 +53,17 @@ class Worker {
 
     const bool direct = whole && dtype == DType::kFloat32;
     const Tile scores{direct ? static_cast<float*>(target.elements.data) : scores_, size};
-    const Product::Term term{queries_.tile(sample, head, at.query_block),
-                             keys_.tile(sample, head, at.key_block), op_.keys.size,
-                             (target.elements + layout.block_area()).data};
-    kernels_.multiply({&term, 1, size, size, false, queries_.stride(), keys_.stride(),
-                       layout.block_area() * size_of(dtype), scores, false});
-    if (!direct) kernels_.store(scores, target);
+    const Product::Term term{
+        queries_.tile(sample, head, at.query_block), keys_.tile(sample, head, at.key_block),
+        ceil_div(op_.keys.size, arithmetic_.packing), (target.elements + layout.block_area()).data};
+    arithmetic_.multiply({&term, 1, size, size, false, queries_.stride(), keys_.stride(),
+                          layout.block_area() * size_of(dtype), scores, false});
+    if (!direct) kernels_.store(scores, target, nullptr);
   }
 
   const SampledProduct& op_;
   const Microkernels& kernels_;
+  const Arithmetic& arithmetic_;
   TileCache queries_, keys_;
   float* scores_;
 };

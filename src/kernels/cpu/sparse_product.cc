@@ -17,7 +17,9 @@ class Worker {
   Worker(const SparseProduct& op, const Microkernels& kernels, Executor& executor)
       : op_(op),
         kernels_(kernels),
-        inputs_(op.input, false, TileCache::kManyTiles, kernels, executor),
+        inputs_(op.input,
+                {Form::kAcross, op.layout.block_size, op.input.size, kernels.floats, kernels.lanes},
+                TileCache::kManyTiles, executor),
         weights_(executor.scratch<float>(kDepth * op.layout.block_size)),
         sums_{executor.scratch<float>(op.layout.block_size * inputs_.stride()), inputs_.stride()} {}
 
@@ -29,12 +31,12 @@ class Worker {
     for (int64_t at = span.offset, end = at + span.count; at < end;) {
       Product::Term terms[kDepth / 8];
       const int count = gather(task, at, end, terms);
-      kernels_.multiply({terms, count, size, round_up(op_.input.size, kernels_.lanes),
-                         op_.transposed, size, inputs_.stride(),
-                         size * size * size_of(op_.packed.dtype), sums_, at > span.offset});
+      kernels_.floats.multiply({terms, count, size, round_up(op_.input.size, kernels_.lanes),
+                                op_.transposed, size, inputs_.stride(),
+                                size * size * size_of(op_.packed.dtype), sums_, at > span.offset});
       at += count;
     }
-    kernels_.store(sums_, block_patch(op_.output, task.sample, task.head, task.part));
+    kernels_.store(sums_, block_patch(op_.output, task.sample, task.head, task.part), nullptr);
   }
 
  private:
@@ -54,7 +56,7 @@ class Worker {
       float* weights = static_cast<float*>(packed(id).data);
       if (op_.packed.dtype != DType::kFloat32) {
         weights = weights_ + count * area;
-        kernels_.load({packed(id), area, 1, area}, {weights, area});
+        kernels_.floats.load_along({packed(id), area, 1, area}, {weights, area});
       }
       terms[count] = {weights, inputs_.tile(task.sample, task.head, cross),
                       op_.input.axis.extent(cross),

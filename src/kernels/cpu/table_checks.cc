@@ -48,7 +48,7 @@ void check_columns(const Layout& layout) { check_lines(layout, true); }
 
 void check_mask_ids(const Layout& layout, const Masks& masks) {
   for (int64_t at = 0; masks.ids && at < layout.lut_heads * layout.blocks; ++at) {
-    require(masks.ids[at] <= masks.count, "mask_ids must be at most ", masks.count,
+    require(masks.ids[at] <= masks.bits.count, "mask_ids must be at most ", masks.bits.count,
             ", the number of masks, got ", masks.ids[at]);
   }
 }

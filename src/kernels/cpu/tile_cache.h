@@ -1,13 +1,15 @@
-// One worker's float32 copies of blocks of a dense tensor.
+// Operand tiles: copies of blocks of a dense tensor, in the form that a product takes.
 //
 // The rows of a head lie heads * size apart, often a power of two, and so compete for a few cache
 // sets when they are read in place. A copy is contiguous, converted, and transposed if need be.
 #pragma once
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 #include <vector>
 
-#include "kernels/common/chain.h"
+#include "kernels/common/dense.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/microkernels.h"
 
@@ -24,39 +26,94 @@ inline Patch block_patch(const Dense& dense, int64_t sample, int64_t head, int64
           dense.row_stride(), dense.axis.extent(block), dense.size};
 }
 
+// Where a product's depth runs in the source, as in Arithmetic.
+enum class Form { kAlong, kAcross, kTransposed };
+
+struct TileShape {
+  Arithmetic::Load load;
+  int rows;
+  int64_t stride, area;
+
+  TileShape(Form form, int rows, int64_t columns, const Arithmetic& arithmetic, int lanes)
+      : rows(rows) {
+    const int64_t words = ceil_div(columns, arithmetic.packing);
+    const auto set = [&](Arithmetic::Load loader, int64_t height, int64_t width) {
+      load = loader;
+      stride = tile_stride(width, lanes);
+      area = height * stride;
+    };
+    form == Form::kAlong    ? set(arithmetic.load_along, rows, words)
+    : form == Form::kAcross ? set(arithmetic.load_across, rows / arithmetic.packing, columns)
+                            : set(arithmetic.load_transposed, words, rows);
+  }
+
+  // Rows that `from` lacks are 0.
+  void fill(const Patch& from, float* tile) const {
+    if (from.rows < rows) std::memset(tile, 0, area * sizeof(float));
+    load(from, {tile, stride});
+  }
+};
+
+// One worker's tiles of one tensor, made when they are first asked for.
 class TileCache {
  public:
   static constexpr int64_t kOneTile = 0, kManyTiles = 4 << 20;  // budgets, in bytes
 
-  TileCache(const Dense& source, bool transposed, int64_t budget, const Microkernels& kernels,
-            Executor& executor)
+  // Positions that `real` [batch, length] hides are 0.
+  TileCache(const Dense& source, TileShape shape, int64_t budget, Executor& executor,
+            const uint8_t* real = nullptr)
       : source_(source),
-        load_(transposed ? kernels.load_transposed : kernels.load),
-        stride_(tile_stride(transposed ? source.axis.block_size : source.size, kernels.lanes)),
-        area_(stride_ * (transposed ? source.size : source.axis.block_size)),
-        held_(clamp(budget / (4 * area_), 1, source.axis.blocks), -1),
-        tiles_(executor.scratch<float>(slots() * area_)) {}
+        shape_(shape),
+        real_(real),
+        held_(slots_within(budget), -1),
+        tiles_(executor.scratch<float>(slots() * shape.area)),
+        masked_(real ? executor.scratch<char>(shape.rows * row_bytes()) : nullptr) {}
 
-  int64_t stride() const { return stride_; }
+  int64_t columns() const { return source_.size; }
+  int64_t stride() const { return shape_.stride; }
+  int tile_bytes() const { return std::min<int64_t>(shape_.area * sizeof(float), 1 << 16); }
   // Tiles of one head whose blocks are less than this far apart never displace each other.
   int64_t slots() const { return held_.size(); }
 
-  // Positions past the tensor's length hold anything.
+  // Where the block's tile is or will be.
+  float* place(uint32_t block) const { return tiles_ + (block & (slots() - 1)) * shape_.area; }
+
   const float* tile(int64_t sample, int64_t head, uint32_t block) {
-    const uint32_t slot = block % static_cast<uint32_t>(slots());
     const int64_t identity = (sample * source_.heads + head) * source_.axis.blocks + block;
-    float* tile = tiles_ + slot * area_;
-    if (held_[slot] != identity) load_(block_patch(source_, sample, head, block), {tile, stride_});
-    held_[slot] = identity;
-    return tile;
+    if (std::exchange(held_[block & (slots() - 1)], identity) != identity) {
+      shape_.fill(patch(sample, head, block), place(block));
+    }
+    return place(block);
   }
 
  private:
+  int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
+
+  int64_t slots_within(int64_t budget) const {
+    int64_t slots = 1;
+    while (slots < source_.axis.blocks && 2 * slots * shape_.area * 4 <= budget) slots *= 2;
+    return slots;
+  }
+
+  Patch patch(int64_t sample, int64_t head, uint32_t block) const {
+    const Patch all = block_patch(source_, sample, head, block);
+    if (!real_) return all;
+    const uint8_t* real = real_ + sample * source_.axis.length + block * shape_.rows;
+    if (!std::memchr(real, 0, all.rows)) return all;
+    for (int64_t r = 0; r < all.rows; ++r) {
+      char* row = masked_ + r * row_bytes();
+      real[r] ? std::memcpy(row, (all.elements + r * all.stride).data, row_bytes())
+              : std::memset(row, 0, row_bytes());
+    }
+    return {{masked_, all.elements.dtype}, all.columns, all.rows, all.columns};
+  }
+
   const Dense& source_;
-  decltype(Microkernels::load) load_;
-  int64_t stride_, area_;
+  TileShape shape_;
+  const uint8_t* real_;
   std::vector<int64_t> held_;
   float* tiles_;
+  char* masked_;
 };
 
 }  // namespace blocksparse::cpu

@@ -1,7 +1,7 @@
 // Dense tensors as the source and the target of tiles.
 #pragma once
 
-#include "kernels/common/chain.h"
+#include "kernels/common/dense.h"
 #include "kernels/cuda/tile.h"
 
 namespace blocksparse::cuda {

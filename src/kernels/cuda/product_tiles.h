@@ -5,6 +5,7 @@
 // So small blocks fill whole instructions, and one kernel serves every block size.
 #pragma once
 
+#include "kernels/common/chain.h"
 #include "kernels/cuda/dense.h"
 #include "kernels/cuda/fragment.h"
 

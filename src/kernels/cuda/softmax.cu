@@ -58,7 +58,7 @@ struct SoftmaxKernel {
     const Masks& masks = op.masks;
     const uint32_t mask_id = masks.id(op.layout, row.task.head, key.id);
     const uint32_t visible =
-        mask_id > masks.count
+        mask_id > masks.bits.count
             ? 0
             : masks.real_keys(op.layout, row.task.sample, key.position, 8) &
                   masks.allowed_keys(op.layout, mask_id, row.query, key.position, 8);

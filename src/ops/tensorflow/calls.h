@@ -72,6 +72,8 @@ struct Node {
     for (const auto& [name, kind] : op.attributes) {
       if (kind == AttributeKind::kType) {
         call.attributes[name] = dtype_of(attribute<tf::DataType>(context, name));
+      } else if (kind == AttributeKind::kFloat) {
+        call.attributes[name] = attribute<float>(context, name);
       } else {
         call.attributes[name] = attribute<int64_t>(context, name);
       }

@@ -47,6 +47,7 @@ inline absl::Status define(const Op& op, tf::OpRegistrationData* definition) {
   for (const std::string& name : variables) builder.Attr(name + ": {float, bfloat16, half}");
   for (const auto& [name, kind] : op.attributes) {
     if (kind == AttributeKind::kInt) builder.Attr(name + ": int");
+    if (kind == AttributeKind::kFloat) builder.Attr(name + ": float");
   }
   builder.SetShapeFn([&op](tf::shape_inference::InferenceContext* context) {
     return status_of([&] { infer_shapes(op, *context); });

@@ -16,6 +16,6 @@ BS_INLINE HalfWords to_bfloat16(Floats x) { return round_to_bfloat16(x); }
 
 }  // namespace
 
-constexpr Microkernels kAvx2 = kAll;
+constexpr Microkernels kAvx2 = all_microkernels();
 
 }  // namespace blocksparse::cpu

@@ -8,6 +8,6 @@ BS_INLINE HalfWords to_bfloat16(Floats x) { return round_to_bfloat16(x); }
 
 }  // namespace
 
-constexpr Microkernels kAvx512 = kAll;
+constexpr Microkernels kAvx512 = all_microkernels();
 
 }  // namespace blocksparse::cpu

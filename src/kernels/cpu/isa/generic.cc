@@ -33,6 +33,6 @@ BS_INLINE HalfWords to_bfloat16(Floats x) { return round_to_bfloat16(x); }
 
 }  // namespace
 
-constexpr Microkernels kGeneric = kAll;
+constexpr Microkernels kGeneric = all_microkernels();
 
 }  // namespace blocksparse::cpu

@@ -18,6 +18,6 @@ BS_INLINE HalfWords to_bfloat16(Floats x) { return round_to_bfloat16(x); }
 
 }  // namespace
 
-constexpr Microkernels kNeon = kAll;
+constexpr Microkernels kNeon = all_microkernels();
 
 }  // namespace blocksparse::cpu

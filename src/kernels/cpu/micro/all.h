@@ -4,13 +4,19 @@
 #include "kernels/cpu/micro/multiply.h"
 #include "kernels/cpu/micro/softmax.h"
 #include "kernels/cpu/micro/tiles.h"
+#include "kernels/cpu/micro/weights.h"
 
 namespace blocksparse::cpu {
 namespace {
 
+constexpr Arithmetic kFloats{1, load_tile, load_tile, load_transposed_tile,
+                             multiply<FusedMultiply>};
+
 // A constant, so that no code of this instruction set runs while the library loads.
-constexpr Microkernels kAll{kLanes,   load_tile, load_transposed_tile, store_tile,
-                            multiply, softmax,   softmax_grad};
+constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
+  return {kLanes,  kFloats,      bfloat16, store_tile,    row_dots,
+          softmax, softmax_grad, weigh,    weigh_backward};
+}
 
 }  // namespace
 }  // namespace blocksparse::cpu

@@ -7,7 +7,7 @@
 namespace blocksparse::cpu {
 namespace {
 
-template <class Sums, bool kTransposed>
+template <class Step, class Sums, bool kTransposed>
 __attribute__((noinline)) void multiply_panel(const Product& product, int64_t column) {
   const int64_t a_row = kTransposed ? 1 : product.a_stride;
   const int64_t a_step = kTransposed ? product.a_stride : 1;
@@ -20,22 +20,32 @@ __attribute__((noinline)) void multiply_panel(const Product& product, int64_t co
       for (int at = 0; at < share; at += kCacheLine) {
         prefetch(term.upcoming, row / Sums::kRows * share + at);
       }
-      sums.add_product(term.a + row * a_row, a_row, a_step, term.b + column, product.b_stride,
-                       term.depth);
+      sums.template add_product<Step>(term.a + row * a_row, a_row, a_step, term.b + column,
+                                      product.b_stride, term.depth);
     }
     const Tile c{product.c.data + row * product.c.stride + column, product.c.stride};
-    const bool accumulate = product.accumulate;
-    sums.for_each([=](int r, int at, Floats sum) {
-      float* target = c.data + r * c.stride + at;
-      store(target, accumulate ? load(target) + sum : sum);
-    });
+    const float* rescale = product.rescale ? product.rescale + row : nullptr;
+    const auto finish = [&](auto value) {
+      sums.for_each([=](int r, int at, Floats sum) {
+        float* target = c.data + r * c.stride + at;
+        store(target, value(r, target, sum));
+      });
+    };
+    if (!product.accumulate) {
+      finish([](int, float*, Floats sum) { return sum; });
+    } else if (!rescale) {
+      finish([](int, float* old, Floats sum) { return load(old) + sum; });
+    } else {
+      finish([=](int r, float* old, Floats sum) { return load(old) * rescale[r] + sum; });
+    }
   }
 }
 
+template <class Step>
 void multiply(const Product& product) {
   for_each_panel(product.columns, [&](auto tile, int64_t column) {
-    if (product.a_transposed) return multiply_panel<decltype(tile), true>(product, column);
-    multiply_panel<decltype(tile), false>(product, column);
+    if (product.a_transposed) return multiply_panel<Step, decltype(tile), true>(product, column);
+    multiply_panel<Step, decltype(tile), false>(product, column);
   });
 }
 

@@ -6,6 +6,10 @@
 namespace blocksparse::cpu {
 namespace {
 
+struct FusedMultiply {
+  static BS_INLINE Floats add(Floats sum, Floats a, Floats b) { return sum + a * b; }
+};
+
 template <int kRowCount, int kVectorCount>
 struct RegisterTile {
   static constexpr int kRows = kRowCount, kVectors = kVectorCount;
@@ -13,6 +17,7 @@ struct RegisterTile {
   Floats sums[kRows][kVectors] = {};
 
   // sums += a b. Element (r, k) of `a` is a[r * a_row + k * a_step], and is broadcast from there.
+  template <class Step>
   BS_INLINE void add_product(const float* a, int64_t a_row, int64_t a_step, const float* b,
                              int64_t b_stride, int64_t depth) {
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_stride) {
@@ -21,9 +26,9 @@ struct RegisterTile {
       for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
       BS_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Floats factor = splat(a[r * a_row]);
+        const Floats factor = bit_cast<Floats>(Words{} + read<uint32_t>(a + r * a_row));
         BS_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * row[v];
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = Step::add(sums[r][v], factor, row[v]);
       }
     }
   }

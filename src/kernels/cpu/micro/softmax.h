@@ -16,9 +16,6 @@ struct Sum {
     excess = (next - total) - step;
     total = next;
   }
-  BS_INLINE Floats of_all_lanes() const {
-    return across_lanes(total, [](Floats a, Floats b) { return a + b; });
-  }
 };
 
 // Where a vector of a strip lies.
@@ -82,7 +79,7 @@ void softmax(const BlockRow& row, const uint64_t* const* visible, Elements x, El
     });
 
     Floats inverse[kStripRows];
-    for (int r = 0; r < kStripRows; ++r) inverse[r] = 1.0f / sums[r].of_all_lanes();
+    for (int r = 0; r < kStripRows; ++r) inverse[r] = 1.0f / sum_of_lanes(sums[r].total);
     with_type(y, [&](auto* weights) {
       for_each_vector(row, first, [&](Place at) {
         const Floats weight = load(strip + at.strip);
@@ -104,7 +101,7 @@ void softmax_grad_strip(const BlockRow& row, int first, Elements dy_elements, El
     sums[at.row].add(weight == 0 ? Floats{} : weight * load(dy + at.packed));
   });
   Floats mean[kStripRows];
-  for (int r = 0; r < kStripRows; ++r) mean[r] = sums[r].of_all_lanes();
+  for (int r = 0; r < kStripRows; ++r) mean[r] = sum_of_lanes(sums[r].total);
   for_each_vector(row, first, [&](Place at) {
     prefetch_next_row(dy_elements, row, first, at);
     prefetch_next_row(y_elements, row, first, at);

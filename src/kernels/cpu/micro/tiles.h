@@ -18,35 +18,55 @@ void load_tile(const Patch& from, Tile to) {
   });
 }
 
+// Transposes [rows, columns] words, of which vector_at(row, column) gives a vector.
+template <class VectorAt>
+BS_INLINE void store_transposed(int64_t rows, int64_t columns, Tile to, VectorAt vector_at) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Floats square[kLanes];
+      BS_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = r + i < rows ? vector_at(r + i, c) : Floats{};
+      transpose(square);
+      BS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (c + i < columns) store(to.data + (c + i) * to.stride + r, square[i]);
+      }
+    }
+  }
+}
+
 void load_transposed_tile(const Patch& from, Tile to) {
   with_type(from.elements, [=](const auto* source) {
-    for (int64_t r = 0; r < from.rows; r += kLanes) {
-      for (int64_t c = 0; c < from.columns; c += kLanes) {
-        Floats square[kLanes];
-        BS_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = r + i < from.rows
-                          ? load_up_to(source + (r + i) * from.stride + c, from.columns - c)
-                          : Floats{};
-        }
-        transpose(square);
-        BS_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          if (c + i < from.columns) store(to.data + (c + i) * to.stride + r, square[i]);
-        }
+    store_transposed(from.rows, from.columns, to, [=](int64_t r, int64_t c) {
+      return load_up_to(source + r * from.stride + c, from.columns - c);
+    });
+  });
+}
+
+void store_tile(Tile from, const Patch& to, const float* factors) {
+  with_type(to.elements, [=](auto* target) {
+    for (int64_t r = 0; r < to.rows; ++r) {
+      const float factor = factors ? factors[r] : 1;
+      for (int64_t c = 0; c < to.columns; c += kLanes) {
+        const Floats x = factor == 0 ? Floats{} : load(from.data + r * from.stride + c) * factor;
+        store_up_to(target + r * to.stride + c, x, to.columns - c);
       }
     }
   });
 }
 
-void store_tile(Tile from, const Patch& to) {
-  with_type(to.elements, [=](auto* target) {
-    for (int64_t r = 0; r < to.rows; ++r) {
-      for (int64_t c = 0; c < to.columns; c += kLanes) {
-        store_up_to(target + r * to.stride + c, load(from.data + r * from.stride + c),
-                    to.columns - c);
+void row_dots(const Patch& a, const Patch& b, float* dots) {
+  with_type(a.elements, [=](const auto* left) {
+    with_type(b.elements, [=](const auto* right) {
+      for (int64_t r = 0; r < a.rows; ++r) {
+        Floats sum{};
+        for (int64_t c = 0; c < a.columns; c += kLanes) {
+          sum += load_up_to(left + r * a.stride + c, a.columns - c) *
+                 load_up_to(right + r * b.stride + c, a.columns - c);
+        }
+        dots[r] = sum_of_lanes(sum)[0];
       }
-    }
+    });
   });
 }
 

@@ -21,6 +21,7 @@ constexpr int kCacheLine = 64;
 
 using Floats = float __attribute__((vector_size(BS_VECTOR_BYTES)));
 using Words = uint32_t __attribute__((vector_size(BS_VECTOR_BYTES)));
+using Integers = int32_t __attribute__((vector_size(BS_VECTOR_BYTES)));
 using HalfWords = uint16_t __attribute__((vector_size(BS_VECTOR_BYTES / 2)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
@@ -37,6 +38,11 @@ BS_INLINE To bit_cast(From x) {
 
 // x - 0 is x for every x, -0 too, so this compiles to a plain broadcast.
 BS_INLINE Floats splat(float x) { return x - Floats{}; }
+
+template <int... kLane>
+BS_INLINE Words lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Words{kLane...};
+}
 
 // With a NaN on either side the result is `b`, on every instruction set.
 BS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -139,6 +145,10 @@ BS_INLINE Floats across_lanes(Floats x, Combine combine) {
     x = combine(zip<0>(x, x, Lanes{}), zip<1>(x, x, Lanes{}));
   }
   return x;
+}
+
+BS_INLINE Floats sum_of_lanes(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }
 
 // Lane i is that of `x` if bit i is set, else `otherwise`.

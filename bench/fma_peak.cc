@@ -1,0 +1,36 @@
+// Prints the float32 GFLOP/s of multiply-adds that need no memory, on argv[1] threads.
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+using Floats = float __attribute__((vector_size(VECTOR_BYTES)));
+
+constexpr int kChains = VECTOR_REGISTERS - 4;
+constexpr long kSteps = 10'000'000;
+volatile float factor = 0.5f, sink;
+
+void multiply_and_add() {
+  const Floats a = Floats{} + factor, b = Floats{} + factor;
+  Floats sums[kChains];
+  for (Floats& sum : sums) sum = Floats{} + factor;
+  for (long step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 32
+    for (Floats& sum : sums) sum = sum * a + b;
+  }
+  Floats total{};
+#pragma GCC unroll 32
+  for (Floats& sum : sums) total += sum;
+  for (int lane = 0; lane < VECTOR_BYTES / 4; ++lane) sink = total[lane];
+}
+
+int main(int, char** argv) {
+  std::vector<std::thread> threads(std::atoi(argv[1]));
+  const auto start = std::chrono::steady_clock::now();
+  for (std::thread& thread : threads) thread = std::thread(multiply_and_add);
+  for (std::thread& thread : threads) thread.join();
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  std::printf("%f\n",
+              2e-9 * threads.size() * kSteps * kChains * (VECTOR_BYTES / 4) / seconds.count());
+}

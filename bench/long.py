@@ -1,0 +1,50 @@
+"""Long sequences under a sliding window: the cost of a token must not grow with the length."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+import blocksparse as bs
+from bench import tensorflow_steps as steps
+from bench.agreement import normal_inputs
+from bench.machine import peak_bytes
+from bench.report import Row, Tables
+from bench.workloads import HEAD_SIZE, HEADS
+from blocksparse._timing import median_seconds
+
+WINDOW = bs.patterns.window(511, 0)
+
+
+def _training() -> list[Row]:
+    runs = {
+        n: steps.step(
+            steps.fused(WINDOW.layout(n)), normal_inputs((1, n, HEADS, HEAD_SIZE)), train=True
+        )
+        for n in (8192, 131072)
+    }
+    seconds, rows = median_seconds(runs, rounds=5), []
+    for length, run in runs.items():
+        tensor = 4 * length * HEADS * HEAD_SIZE
+        # Against q, k, v, the output and their gradients, of which four exist before the step.
+        extra = (peak_bytes(run) - 4 * tensor) / (8 * tensor)
+        time = 1e6 * seconds[length] / length
+        rows.append({"tokens": length, "µs a token": time, "extra memory, %": 100 * extra})
+    return list(rows)
+
+
+def _decoding_step(length: int) -> Callable[[], object]:
+    layout, cache = WINDOW.layout(length), tf.random.normal([2, 1, length, HEADS, HEAD_SIZE])
+    inputs = [cache[0, :, :1], cache[0], cache[1], tf.constant(length - 1)]
+    step = tf.function(lambda q, k, v, at: bs.attention(q, k, v, layout, q_offset=at))
+    return lambda: step(*inputs)
+
+
+def measure() -> Tables:
+    training = _training()
+    decoding = median_seconds({n: _decoding_step(n) for n in (4096, 131072)}, rounds=15)
+    return {
+        f"A training step under {WINDOW}": training,
+        f"A decoding step under {WINDOW}": [
+            {"cache": n, "µs": 1e6 * s} for n, s in decoding.items()
+        ],
+    }

@@ -1,0 +1,64 @@
+"""PyTorch's attention as functions that can be timed. Each gets the axis order that suits it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from blocksparse import Layout
+from blocksparse._timing import median_seconds
+from blocksparse._torch.calls import from_numpy
+
+Attend = Callable[[Any, Any, Any], Any]  # on [batch, heads, length, size]
+
+
+def step(
+    attend: Attend, arrays: Sequence[Any], train: bool, device: str = "cpu"
+) -> Callable[[], Any]:
+    """As `tensorflow_steps.step`."""
+    *inputs, upstream = (from_numpy(x, device).transpose(1, 2).contiguous() for x in arrays)
+    inputs = [x.requires_grad_(train) for x in inputs]
+
+    def run() -> list[torch.Tensor]:
+        out = attend(*inputs)
+        results = [out.detach(), *torch.autograd.grad(out, inputs, upstream)] if train else [out]
+        return [x.transpose(1, 2) for x in results]
+
+    return run
+
+
+def causal(q: Any, k: Any, v: Any) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def dense(layout: Layout) -> Attend:
+    mask = layout.to_mask()[0]
+    if np.array_equal(mask, np.tri(len(mask), dtype=bool)):
+        return causal
+    bias = torch.where(torch.from_numpy(mask), 0.0, -torch.inf)
+    return lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+
+
+def flex(layout: Layout, block_size: int, device: str = "cpu") -> Attend:
+    """For layouts whose only element mask, if they have one, is the causal one."""
+    live, size = torch.from_numpy(layout.to_blocks()[0]).to(device), layout.block_size
+    is_causal = len(layout._structure.masks) > 0
+
+    def visible(sample: Any, head: Any, i: Any, j: Any) -> Any:
+        return live[i // size, j // size] & (j <= i) if is_causal else live[i // size, j // size]
+
+    mask = create_block_mask(visible, None, None, *layout.shape[1:], device, block_size)
+    torch._dynamo.config.cache_size_limit = 1000  # past it, FlexAttention would run uncompiled
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return lambda q, k, v: compiled(q, k, v, block_mask=mask)
+
+
+def best_flex(layout: Layout, arrays: Sequence[Any]) -> tuple[int, Callable[[], Any]]:
+    """The fastest of the layout's own block size, twice that, and FlexAttention's default."""
+    sizes = {layout.block_size, 2 * layout.block_size, 128}
+    runs = {size: step(flex(layout, size), arrays, train=False) for size in sorted(sizes)}
+    seconds = median_seconds(runs, rounds=3)
+    best = min(runs, key=seconds.__getitem__)
+    return best, runs[best]

@@ -1,0 +1,77 @@
+// The fused forward pass: an online softmax along each row of blocks.
+#include "kernels/cpu/attention.h"
+
+#include <cmath>
+
+#include "kernels/cpu/panel_products.h"
+#include "kernels/cpu/parallel.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+class Worker {
+ public:
+  Worker(const Attention& op, const Microkernels& kernels, Executor& executor)
+      : op_(op),
+        kernels_(kernels),
+        arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
+        products_(arithmetic_, kernels.lanes, executor),
+        keys_(key_tiles(op, op.k, Form::kAlong, arithmetic_, kernels.lanes, executor)),
+        values_(key_tiles(op, op.v, Form::kAcross, arithmetic_, kernels.lanes, executor)),
+        queries_(op.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
+        sums_(op.out, Form::kAlong, kernels.floats, kernels.lanes, executor),
+        panel_(executor.scratch<float>(kPanelScores)) {}
+
+  void operator()(int64_t index) {
+    const int parts = op_.query_blocks();
+    const HeadTask task(index, op_.q.heads, parts);
+    // From the end that has the longer row, so that the threads finish together.
+    const auto length = [&](int part) {
+      return QueryTile(op_, task.sample, task.head, part).entries.count;
+    };
+    const bool backwards = length(std::max(0, parts - 2)) > length(0);
+    const QueryTile tile(op_, task.sample, task.head,
+                         backwards ? parts - 1 - task.part : task.part);
+    if (tile.run.count > 0) attend(tile);
+  }
+
+ private:
+  void attend(const QueryTile& tile) {
+    float top[64], sum[64] = {}, rescale[64];
+    std::fill_n(top, 64, -kInfinity);
+    queries_.load(tile);
+    RowWalk walk(op_, tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
+    for (bool started = false; walk.advance(); started = true) {
+      products_.dots(walk, tile, keys_, queries_.tile(), values_, panel_);
+      kernels_.weigh(walk.panel(), panel_, {top, sum, rescale});
+      products_.sum_over_keys(walk, tile, panel_, values_, keys_, sums_.tile(), started, rescale);
+    }
+    for (int r = 0; r < tile.run.count; ++r) {
+      rescale[r] = sum[r] == 0 ? 0 : 1 / sum[r];
+      op_.lse[op_.q.row(tile.sample, tile.head, tile.run.row + r)] =
+          (top[r] + std::log2(sum[r])) * kLn2;
+    }
+    kernels_.store(sums_.tile(), tile.patch(op_.out), rescale);
+  }
+
+  const Attention& op_;
+  const Microkernels& kernels_;
+  const Arithmetic& arithmetic_;
+  PanelProducts products_;
+  TileCache keys_, values_;
+  QueryOperand queries_, sums_;
+  float* panel_;
+};
+
+}  // namespace
+
+void run(const Attention& op, const InstructionSet& set, Executor& executor) {
+  // Even one query fills a vector, and costs as much as its keys take to load.
+  const double scores =
+      check_rows(op) * op.block_size() * clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
+  parallel_for(executor, op.batch * op.q.heads * op.query_blocks(),
+               scores * (op.k.size + op.v.size),
+               [&] { return Worker(op, *set.kernels, executor); });
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,58 @@
+// Operands for bfloat16 dot products, in which a word holds two neighbours along the depth.
+#pragma once
+
+#include "kernels/cpu/micro/tiles.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// An instruction set that has them defines these. `a` then `b`, rounded, in one vector:
+BS_INLINE Floats pair_neighbors(Floats a, Floats b);
+// Lane i holds lane i of `a` in its low half and of `b` in its high half:
+BS_INLINE Floats pair_lanes(Floats a, Floats b);
+
+// The words that start at an even `column` of a row.
+template <class T>
+BS_INLINE Floats load_pairs(const T* row, int64_t column, int64_t columns) {
+  if (std::is_same_v<T, BFloat16> && columns - column >= 2 * kLanes)
+    return read<Floats>(row + column);
+  const int64_t second = column + kLanes;
+  return pair_neighbors(load_up_to(row + column, columns - column),
+                        second < columns ? load_up_to(row + second, columns - second) : Floats{});
+}
+
+void load_pairs_along(const Patch& from, Tile to) {
+  with_type(from.elements, [=](const auto* source) {
+    for (int64_t r = 0; r < from.rows; ++r) {
+      for (int64_t c = 0; c < from.columns; c += 2 * kLanes) {
+        store(to.data + r * to.stride + c / 2,
+              load_pairs(source + r * from.stride, c, from.columns));
+      }
+    }
+  });
+}
+
+void load_pairs_across(const Patch& from, Tile to) {
+  with_type(from.elements, [=](const auto* source) {
+    for (int64_t r = 0; r < from.rows; r += 2) {
+      for (int64_t c = 0; c < from.columns; c += kLanes) {
+        const auto* first = source + r * from.stride + c;
+        const Floats next =
+            r + 1 < from.rows ? load_up_to(first + from.stride, from.columns - c) : Floats{};
+        store(to.data + r / 2 * to.stride + c,
+              pair_lanes(load_up_to(first, from.columns - c), next));
+      }
+    }
+  });
+}
+
+void load_pairs_transposed(const Patch& from, Tile to) {
+  with_type(from.elements, [=](const auto* source) {
+    store_transposed(from.rows, ceil_div(from.columns, 2), to, [=](int64_t r, int64_t word) {
+      return load_pairs(source + r * from.stride, 2 * word, from.columns);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

@@ -1,0 +1,94 @@
+// The fused op's work between its matrix products, with a query in each lane.
+#pragma once
+
+#include "kernels/cpu/micro/exp.h"
+#include "kernels/cpu/microkernels.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// One vector of queries, and its column of a panel.
+template <bool kPlain>
+struct QueryLanes {
+  const ScorePanel panel;  // a copy, which no store can alias
+  int lane;
+  Words positions = lane_numbers(Lanes{}) + static_cast<uint32_t>(panel.first_query + lane);
+
+  // Calls visit(offset in the panel, key, hide) for each key; hide(x, y) is y where it is hidden.
+  template <class Visit>
+  BS_INLINE void for_each_key(Visit visit) const {
+    const int size = panel.block_size;
+    for (int n = 0, at = lane; n < panel.count; ++n) {
+      const auto [key, words] = panel.blocks[n];
+      if (!words) {
+        _Pragma("GCC unroll 4") for (int c = 0; c < size; ++c, at += panel.width) {
+          visit(at, key + c, [](Floats x, float) { return x; });
+        }
+        continue;
+      }
+      for (int c = 0; c < size; ++c, at += panel.width) {
+        const Words bit = read<Words>(words + c / 32 * panel.width + lane) & 1u << c % 32;
+        visit(at, key + c, [bit](Floats x, float hidden) { return bit != 0 ? x : splat(hidden); });
+      }
+    }
+  }
+
+  BS_INLINE Score<Floats> score(Floats dot, int key) const {
+    if (kPlain) return {dot * panel.rule.plain_factor(), splat(1)};
+    const Floats distance = __builtin_convertvector(bit_cast<Integers>(positions) - key, Floats);
+    return panel.rule(dot, distance, [](Floats x) { return exp2(x); });
+  }
+
+  BS_INLINE Floats kept(int key) const {
+    const Dropout& dropout = panel.dropout;
+    if (kPlain || !dropout.is_on()) return splat(1);
+    return dropout.factor<Floats>(dropout.of_query(positions) + dropout.of_key<uint32_t>(key));
+  }
+};
+
+template <class Body>
+BS_INLINE void for_each_query_vector(const ScorePanel& panel, Body body) {
+  const bool plain = panel.rule.is_plain() && !panel.dropout.is_on();
+  for (int lane = 0; lane < panel.width; lane += kLanes) {
+    plain ? body(QueryLanes<true>{panel, lane}) : body(QueryLanes<false>{panel, lane});
+  }
+}
+
+void weigh(const ScorePanel& panel, float* dots, RunningSoftmax running) {
+  for_each_query_vector(panel, [=](const auto queries) {
+    const Floats old_top = load(running.top + queries.lane);
+    Floats top = old_top;
+    queries.for_each_key([&](int at, int key, auto hide) {
+      const Floats score = hide(queries.score(load(dots + at), key).bits, -kInfinity);
+      store(dots + at, score);
+      top = max(score, top);  // passes over NaN, which then spoils the sum
+    });
+    const Floats shift = top == -kInfinity ? Floats{} : top;  // nothing has been visible yet
+    Floats sum{};
+    queries.for_each_key([&](int at, int key, auto) {
+      const Floats weight = exp2(load(dots + at) - shift);
+      sum += weight;
+      store(dots + at, weight * queries.kept(key));
+    });
+    const Floats rescale = exp2(old_top - shift);
+    store(running.top + queries.lane, top);
+    store(running.sum + queries.lane, load(running.sum + queries.lane) * rescale + sum);
+    store(running.rescale + queries.lane, rescale);
+  });
+}
+
+void weigh_backward(const ScorePanel& panel, float* dots, float* d_weights, const float* lse_bits,
+                    const float* means) {
+  for_each_query_vector(panel, [=](const auto queries) {
+    const Floats lse = load(lse_bits + queries.lane), mean = load(means + queries.lane);
+    queries.for_each_key([&](int at, int key, auto hide) {
+      const Score<Floats> score = queries.score(load(dots + at), key);
+      const Floats weight = exp2(score.bits - lse), kept = queries.kept(key);
+      store(dots + at, hide(weight * kept, 0));
+      store(d_weights + at, hide(weight * (load(d_weights + at) * kept - mean) * score.slope, 0));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

@@ -1,0 +1,113 @@
+// The three shapes of product that the fused op makes with a panel of scores [keys, queries].
+#pragma once
+
+#include "kernels/cpu/row_walk.h"
+#include "kernels/cpu/tile_cache.h"
+
+namespace blocksparse::cpu {
+
+// One worker's operand tiles of keys or of values.
+inline TileCache key_tiles(const Attention& op, const Dense& source, Form form,
+                           const Arithmetic& arithmetic, int lanes, Executor& executor) {
+  // A decoding step uses a tile for the few heads that share it, and must not pay for a long cache.
+  const int64_t budget = op.q.axis.length <= op.block_size() ? 256 << 10 : TileCache::kManyTiles;
+  return {source, TileShape(form, op.block_size(), source.size, arithmetic, lanes), budget,
+          executor, op.key_mask};
+}
+
+// One operand tile for queries or their output gradients, or float32 sums of that shape.
+class QueryOperand {
+ public:
+  QueryOperand(const Dense& source, Form form, const Arithmetic& arithmetic, int lanes,
+               Executor& executor)
+      : source_(source),
+        shape_(form, source.axis.block_size, source.size, arithmetic, lanes),
+        tile_{executor.scratch<float>(shape_.area), shape_.stride} {}
+
+  void load(const QueryTile& queries) { shape_.fill(queries.patch(source_), tile_.data); }
+  Tile tile() const { return tile_; }
+
+ private:
+  const Dense& source_;
+  TileShape shape_;
+  Tile tile_;
+};
+
+class PanelProducts {
+ public:
+  PanelProducts(const Arithmetic& arithmetic, int lanes, Executor& executor)
+      : arithmetic_(arithmetic), lanes_(lanes), paired_(executor.scratch<float>(kPanelScores)) {}
+
+  // panel = keys queriesᵀ. `later` is what the walk will want next for these blocks.
+  void dots(const RowWalk& walk, const QueryTile& tile, TileCache& keys, Tile transposed_queries,
+            const TileCache& later, float* panel) const {
+    const int size = walk.panel().block_size, width = walk.panel().width;
+    for (int n = 0; n < walk.panel().count; ++n) {
+      const uint32_t block = walk.key_block(n);
+      const Product::Term term{keys.tile(tile.sample, tile.key_head, block),
+                               transposed_queries.data, words(keys.columns()), later.place(block)};
+      arithmetic_.multiply({&term,
+                            1,
+                            size,
+                            width,
+                            false,
+                            keys.stride(),
+                            transposed_queries.stride,
+                            later.tile_bytes(),
+                            {panel + n * size * width, width},
+                            false});
+    }
+  }
+
+  // sums = panelᵀ keys, plus what `sums` held times `rescale` if `accumulate`.
+  void sum_over_keys(const RowWalk& walk, const QueryTile& tile, float* panel, TileCache& keys,
+                     const TileCache& later, Tile sums, bool accumulate,
+                     const float* rescale) const {
+    const int size = walk.panel().block_size, width = walk.panel().width,
+              count = walk.panel().count;
+    const Tile weights = as_operand(arithmetic_.load_across, panel, count * size, width, width);
+    Product::Term terms[kPanelKeys / 8];
+    for (int n = 0; n < count; ++n) {
+      terms[n] = {weights.data + n * words(size) * width,
+                  keys.tile(tile.sample, tile.key_head, walk.key_block(n)), words(size),
+                  later.place(walk.upcoming_block(n))};
+    }
+    arithmetic_.multiply({terms, count, static_cast<int>(round_up(tile.run.count, 8)),
+                          round_up(keys.columns(), lanes_), true, width, keys.stride(),
+                          later.tile_bytes(), sums, accumulate, rescale});
+  }
+
+  // For each block n, target(n) += its rows of the panel times `queries`, which has `columns`.
+  // A target gives its tile, whether that holds a sum yet, and something of its size to prefetch.
+  template <class Target>
+  void sum_over_queries(const RowWalk& walk, const QueryTile& tile, float* panel, Tile queries,
+                        int64_t columns, Target target) const {
+    const int size = walk.panel().block_size, width = walk.panel().width,
+              count = walk.panel().count;
+    const Tile weights = as_operand(arithmetic_.load_along, panel, count * size, width,
+                                    round_up(words(width), lanes_));
+    for (int n = 0; n < count; ++n) {
+      const auto [sums, accumulate, upcoming] = target(n);
+      const Product::Term term{weights.data + n * size * weights.stride, queries.data,
+                               words(tile.run.count), upcoming};
+      arithmetic_.multiply({&term, 1, size, round_up(columns, lanes_), false, weights.stride,
+                            queries.stride, static_cast<int>(size * sums.stride * sizeof(float)),
+                            sums, accumulate});
+    }
+  }
+
+ private:
+  int64_t words(int64_t depth) const { return arithmetic_.packing == 1 ? depth : (depth + 1) / 2; }
+
+  Tile as_operand(Arithmetic::Load load, float* panel, int rows, int width, int64_t stride) const {
+    if (arithmetic_.packing == 1) return {panel, width};
+    load({{panel, DType::kFloat32}, width, rows, width}, {paired_, stride});
+    return {paired_, stride};
+  }
+
+  const Arithmetic& arithmetic_;
+  int lanes_;
+  float* paired_;
+};
+
+}  // namespace blocksparse::cpu

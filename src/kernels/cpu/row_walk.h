@@ -1,0 +1,62 @@
+// Walks along a row of the layout for the fused op, a panel of scores at a time.
+#pragma once
+
+#include "kernels/common/attention.h"
+#include "kernels/cpu/microkernels.h"
+
+namespace blocksparse::cpu {
+
+// The queries of one head that lie in one block of the layout.
+struct QueryTile {
+  int64_t sample, head, key_head;
+  QueryRun run;
+  GroupTable table;
+  LineTable::Span entries;  // as far as the keys reach
+
+  // `part` counts blocks from that of the sample's first query.
+  QueryTile(const Attention& op, int64_t sample, int64_t head, int64_t part);
+
+  Patch patch(const Dense& dense) const {
+    return {dense.elements + dense.offset(sample, head, run.row), dense.row_stride(), run.count,
+            dense.size};
+  }
+};
+
+// Throws at a bad offset, or a fault in the rows that the call reads; decoding must not pay for the
+// others. Returns how many live blocks those hold.
+double check_rows(const Attention& op);
+
+constexpr int kPanelScores = 64 * 64;  // 16 KB, which leaves room in the L1 cache for the operands
+constexpr int kPanelKeys = 256;
+
+class RowWalk {
+ public:
+  // A panel's blocks lie less than `reach` apart.
+  RowWalk(const Attention& op, const QueryTile& tile, int lanes, int64_t reach);
+  RowWalk(const RowWalk&) = delete;
+
+  // Moves to the next blocks that have a visible position. False if there are none.
+  bool advance();
+
+  const ScorePanel& panel() const { return panel_; }
+  uint32_t key_block(int n) const { return blocks_[n].first_key >> shift_; }
+  // What the next panel's block `n` probably is.
+  uint32_t upcoming_block(int n) const {
+    return next_ + n < end_ ? tile_.table.cross(next_ + n) : key_block(n);
+  }
+
+ private:
+  enum class Sight { kNone, kSome, kAll };
+
+  Sight find_visible(int key, uint32_t mask_id, uint32_t* words) const;
+
+  const Attention& op_;
+  const QueryTile& tile_;
+  int64_t reach_, next_, end_;
+  int shift_, capacity_;
+  ScorePanel panel_;
+  ScorePanel::Block blocks_[kPanelKeys / 8];
+  uint32_t words_[kPanelScores / 8];
+};
+
+}  // namespace blocksparse::cpu

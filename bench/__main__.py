@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.report import Tables, markdown
 
-PARTS = ["layouts", "chain", "fused", "shapes", "long"]
+PARTS = ["layouts", "chain", "fused", "shapes", "long", "counts"]
 
 
 def main() -> None:

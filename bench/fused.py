@@ -1,7 +1,9 @@
 """The fused op against FlexAttention, PyTorch's dense attention and Keras's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import geometric_mean
+from typing import Any
 
 from bench import tensorflow_steps as tf_steps
 from bench import torch_steps
@@ -37,16 +39,21 @@ def forward(
     return {**row, "× Flex": seconds["Flex"] / seconds["ours"]}
 
 
+def _training_step(name: str, layout: Layout) -> Callable[[], Any]:
+    arrays = normal_inputs((1, layout.shape[1], HEADS, HEAD_SIZE))
+    if name == "SDPA":
+        return torch_steps.step(torch_steps.dense(layout), arrays, train=True)
+    attend = tf_steps.fused(layout) if name == "ours" else tf_steps.dense(layout)
+    return tf_steps.step(attend, arrays, train=True)
+
+
 def _training(layout: Layout, causal: Layout) -> Row:
     shape = (1, layout.shape[1], HEADS, HEAD_SIZE)
-    arrays = normal_inputs(shape)
-    runs = {
-        "ours": tf_steps.step(tf_steps.fused(layout), arrays, train=True),
-        "SDPA": torch_steps.step(torch_steps.dense(layout), arrays, train=True),
-        "Keras": tf_steps.step(tf_steps.dense(layout), arrays, train=True),
-    }
+    runs = {name: _training_step(name, layout) for name in ("ours", "SDPA", "Keras")}
     check_agreement(runs, 2e-5)
-    memory = {f"{name}, MB": peak_bytes(run) / 1e6 for name, run in runs.items()}
+    memory = {
+        f"{name}, MB": peak_bytes(partial(_training_step, name, layout)) / 1e6 for name in runs
+    }
     dense = median_seconds({name: runs.pop(name) for name in ("SDPA", "Keras")}, rounds=3)
 
     runs["bfloat16"] = tf_steps.step(

@@ -6,13 +6,17 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench import torch_steps
+from bench.agreement import check_agreement, normal_inputs
 from bench.report import Row, Tables
-from bench.workloads import HEAD_SIZE, HEADS, standard
-from blocksparse import Layout
+from bench.workloads import HEAD_SIZE, HEADS, forward_gflop, standard
+from blocksparse import Layout, patterns
 from blocksparse._kernel_costs import chain_calls
 from blocksparse._timing import median_seconds
 from blocksparse._torch import calls
+from blocksparse.torch import attention
 
 # A dry run takes the same steps on a small layout, with the emulator behind the CPU device.
 DRY_RUN = bool(os.environ.get("BENCH_DRY_RUN"))
@@ -43,11 +47,44 @@ def _kernel_rates(layout: Layout) -> Row:
     }
 
 
+def _fused(layout: Layout, batch: int) -> Row:
+    """Forward and backward. Flash attention is dense and causal, whatever the layout."""
+    arrays = normal_inputs((batch, layout.shape[1], HEADS, HEAD_SIZE), "bfloat16")
+    q, k, v, upstream = (calls.from_numpy(x, DEVICE) for x in arrays)
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+
+    def ours() -> list[torch.Tensor]:
+        out = attention(q, k, v, layout)
+        return [out.detach(), *torch.autograd.grad(out, inputs, upstream)]
+
+    def flash(*inputs: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return torch_steps.causal(*inputs)
+
+    # On a CPU, FlexAttention has no backward pass.
+    peer = torch_steps.dense(layout) if DRY_RUN else torch_steps.flex(layout, 128, DEVICE)
+    runs = {"ours": ours, "Flex": torch_steps.step(peer, arrays, True, DEVICE)}
+    check_agreement(runs, 2e-2)
+    seconds = _timed(runs | {"causal flash": torch_steps.step(flash, arrays, True, DEVICE)})
+    return {
+        **{f"{name}, ms": 1e3 * value for name, value in seconds.items()},
+        "TFLOP/s": 3.5e-3 * batch * forward_gflop(layout) / seconds["ours"],
+        **{f"× {name}": seconds[name] / seconds["ours"] for name in ("Flex", "causal flash")},
+    }
+
+
 def measure() -> Tables:
     layouts = {"small": Layout.from_mask(np.tri(128), 32)} if DRY_RUN else standard()
+    enwik8 = (patterns.causal() & patterns.fixed(128, 32)).layout(
+        256 if DRY_RUN else 12288, block_size=32
+    )
     chip = "the emulator" if DRY_RUN else torch.cuda.get_device_name()
     return {
         f"The chain's kernels at batch {BATCH} on {chip}": [
             {"workload": name, **_kernel_rates(layout)} for name, layout in layouts.items()
-        ]
+        ],
+        f"Fused forward and backward at batch {BATCH} on {chip}": [
+            {"workload": name, **_fused(layout, BATCH)}
+            for name, layout in (layouts | {"enwik8": enwik8}).items()
+        ],
     }

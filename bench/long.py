@@ -1,6 +1,7 @@
 """Long sequences under a sliding window: the cost of a token must not grow with the length."""
 
 from collections.abc import Callable
+from functools import partial
 
 import tensorflow as tf
 
@@ -15,18 +16,18 @@ from blocksparse._timing import median_seconds
 WINDOW = bs.patterns.window(511, 0)
 
 
+def _training_step(length: int) -> Callable[[], object]:
+    arrays = normal_inputs((1, length, HEADS, HEAD_SIZE))
+    return steps.step(steps.fused(WINDOW.layout(length)), arrays, train=True)
+
+
 def _training() -> list[Row]:
-    runs = {
-        n: steps.step(
-            steps.fused(WINDOW.layout(n)), normal_inputs((1, n, HEADS, HEAD_SIZE)), train=True
-        )
-        for n in (8192, 131072)
-    }
+    runs = {length: _training_step(length) for length in (8192, 131072)}
     seconds, rows = median_seconds(runs, rounds=5), []
-    for length, run in runs.items():
+    for length in runs:
         tensor = 4 * length * HEADS * HEAD_SIZE
         # Against q, k, v, the output and their gradients, of which four exist before the step.
-        extra = (peak_bytes(run) - 4 * tensor) / (8 * tensor)
+        extra = (peak_bytes(partial(_training_step, length)) - 4 * tensor) / (8 * tensor)
         time = 1e6 * seconds[length] / length
         rows.append({"tokens": length, "µs a token": time, "extra memory, %": 100 * extra})
     return list(rows)

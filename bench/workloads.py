@@ -29,17 +29,16 @@ def _random(count: int, rng: np.random.Generator) -> np.ndarray:
     return np.eye(count, dtype=bool) | (rng.random((count, count)) < 0.1)
 
 
-def standard(scale: int = 1) -> dict[str, bs.Layout]:
-    """`scale` multiplies the lengths."""
+def standard() -> dict[str, bs.Layout]:
     rng = np.random.default_rng(0)
-    query, key = np.indices((128 * scale, 128 * scale))
+    query, key = np.indices((128, 128))
     return {
         "fixed": _causal((query // 4 == key // 4) | (key % 4 == 3), 32),
         "window": _causal(query - key <= 8, 64),
-        "bigbird": bs.Layout(_bigbird(64 * scale, rng), 64),
-        "causal": _causal(np.ones((32 * scale, 32 * scale), bool), 64),
-        "random16": bs.Layout(_random(256 * scale, rng), 16),
-        "random8": bs.Layout(_random(512 * scale, rng), 8),
+        "bigbird": bs.Layout(_bigbird(64, rng), 64),
+        "causal": _causal(np.ones((32, 32), bool), 64),
+        "random16": bs.Layout(_random(256, rng), 16),
+        "random8": bs.Layout(_random(512, rng), 8),
     }
 
 

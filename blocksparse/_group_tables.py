@@ -8,6 +8,8 @@ from blocksparse._structure import FULL
 
 _GROUP_POSITIONS = 64
 _SPARE = 2**32 - 1
+# Of one head: their lines, their places along those, and their mask ids.
+_Blocks = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def _by_likeness(lines: np.ndarray, crosses: np.ndarray, count: int) -> np.ndarray:
@@ -34,17 +36,20 @@ def _head_table(
     return table
 
 
-def _groups(
-    lines: np.ndarray, crosses: np.ndarray, ids: np.ndarray, count: int, members: int
-) -> np.ndarray:
-    table = _head_table(lines, crosses, ids, np.arange(count), members)
+def _groups(heads: list[_Blocks], count: int, members: int) -> np.ndarray:
+    def tables(order: np.ndarray) -> list[np.ndarray]:
+        return [_head_table(*blocks, order, members) for blocks in heads]
+
+    chosen = tables(np.arange(count))
     if members > 1:
         # Neighbours stay together unless another order is clearly better, as for strides: they
         # are all there or all absent when an input is shorter than the layout.
-        other = _head_table(lines, crosses, ids, _by_likeness(lines, crosses, count), members)
-        table = other if len(other) < 0.8 * len(table) else table
-    groups = table[: -(-count // members)]
-    groups[:] = groups[(-groups[:, 1].astype(np.int64)).argsort(kind="stable")]
+        lines, crosses, _ = max(heads, key=lambda blocks: len(blocks[0]))
+        other = tables(_by_likeness(lines, crosses, count))
+        chosen = other if sum(map(len, other)) < 0.8 * sum(map(len, chosen)) else chosen
+    table = _stack(chosen)
+    groups = table[:, : -(-count // members)]
+    groups[:] = groups[:, (-groups[..., 1].sum(axis=0, dtype=np.int64)).argsort(kind="stable")]
     return table
 
 
@@ -62,13 +67,15 @@ def _build(layout: Layout) -> dict[str, np.ndarray]:
     heads = list(
         zip(*(np.split(x, ends) for x in (at.query, at.key, structure.mask_ids)), strict=True)
     )
-    tables = {
-        "rows": [_head_table(q, k, ids, np.arange(grid.q_blocks), 1) for q, k, ids in heads],
-        "row_groups": [_groups(q, k, ids, grid.q_blocks, members) for q, k, ids in heads],
-        "column_groups": [_groups(k, q, ids, grid.k_blocks, members) for q, k, ids in heads],
-    }
     masks = {"mask_bits": _bits.as_bytes(structure.masks)} if len(structure.masks) else {}
-    return {name: _stack(per_head) for name, per_head in tables.items()} | masks
+    return {
+        "rows": _stack(
+            [_head_table(q, k, ids, np.arange(grid.q_blocks), 1) for q, k, ids in heads]
+        ),
+        "row_groups": _groups(heads, grid.q_blocks, members),
+        "column_groups": _groups([(k, q, ids) for q, k, ids in heads], grid.k_blocks, members),
+        **masks,
+    }
 
 
 def attention_inputs(layout: Layout) -> dict[str, np.ndarray]:

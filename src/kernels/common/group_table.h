@@ -11,6 +11,7 @@ namespace blocksparse {
 //   group: offset of its entries, their count, and each member's line or kSpare
 //   entry: block along the line, flags, and each member's mask id
 //
+// All heads have the same groups, in the same order.
 // Entries ascend. Flag m says that member m has the block, and flag 8 + m that it has a mask there.
 struct GroupTable {
   const uint32_t* words;  // [heads, records, 2 + members]

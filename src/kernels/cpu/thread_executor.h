@@ -10,7 +10,7 @@
 namespace blocksparse::cpu {
 
 // Starts its threads anew for each run, so that nothing outlives a call or is lost in a fork.
-class ThreadExecutor final : public Executor {
+class ThreadExecutor : public Executor {
  public:
   explicit ThreadExecutor(int threads) : threads_(threads) {}
 

@@ -126,6 +126,22 @@ struct Sums {
     }
   }
 
+  // The 16 columns from `first` on, as a factor of the next product.
+  template <class T>
+  BS_DEVICE Fragment<T, Side::kLeft> as_left(int first) const {
+    Fragment<T, Side::kLeft> left;
+    BS_UNROLL
+    for (int m = 0; m < 4; ++m) {
+      const float* pair = at[first / 8 + m / 2] + m % 2 * 2;
+      if constexpr (sizeof(T) == 2) {
+        left.matrices[m] = pack<T>(pair[0], pair[1]);
+      } else {
+        left.matrices[m] = {pair[0], pair[1]};
+      }
+    }
+    return left;
+  }
+
   // Calls visit(row, column, value) for this lane's values in the first `columns` columns.
   template <class Visit>
   BS_DEVICE void for_each(int columns, Visit visit) {

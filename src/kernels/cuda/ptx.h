@@ -10,6 +10,8 @@
 
 #define BS_DEVICE __device__ __forceinline__
 #define BS_UNROLL _Pragma("unroll")
+#define BS_PRAGMA(text) _Pragma(#text)
+#define BS_UNROLL_BY(count) BS_PRAGMA(unroll(count))
 #define BS_NO_UNROLL _Pragma("unroll 1")
 
 namespace blocksparse::cuda {

@@ -1,6 +1,7 @@
 #include "kernels/cuda/run.h"
 
 #include "kernels/common/parameters.h"
+#include "kernels/cuda/attention.h"
 #include "kernels/cuda/chain.h"
 #include "kernels/cuda/launch.h"
 
@@ -45,11 +46,6 @@ std::string obstacle() {
   }
   return "";
 }
-
-void run(const Attention&, const Stream&) {
-  fail(ErrorCode::kUnsupported, "the fused op has no CUDA kernel; place it on the CPU");
-}
-void run(const AttentionGrad& grad, const Stream& stream) { run(grad.forward, stream); }
 
 void run(const Call& call, const Stream& stream) {
   if (call.has_nothing_to_write()) return;

@@ -34,12 +34,10 @@ struct Tile {
 template <int kThreads, int kColumns, int kHeight, int kWidth, class Visit>
 BS_DEVICE void for_each_strip(int rows, Visit visit) {
   constexpr int kPerRow = kColumns / kWidth;
-  static_assert(kThreads % kPerRow == 0);
-  const int column = thread_index() % kPerRow * kWidth;
   BS_NO_UNROLL
-  for (int row = thread_index() / kPerRow * kHeight; row < rows;
-       row += kThreads / kPerRow * kHeight) {
-    visit(row, column);
+  for (unsigned at = thread_index(); at < static_cast<unsigned>(rows / kHeight * kPerRow);
+       at += kThreads) {
+    visit(at / kPerRow * kHeight, at % kPerRow * kWidth);
   }
 }
 

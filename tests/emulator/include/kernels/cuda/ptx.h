@@ -10,6 +10,7 @@
 
 #define BS_DEVICE inline
 #define BS_UNROLL
+#define BS_UNROLL_BY(count)
 #define BS_NO_UNROLL
 
 namespace blocksparse::cuda {

@@ -1,0 +1,81 @@
+"""What only the emulator can tell about the fused kernels. tests/kernels checks their numbers."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from bench.counts import forward_counts
+from bench.workloads import standard
+from blocksparse import patterns as P
+from blocksparse._group_tables import attention_inputs
+from blocksparse._kernel_costs import attention_calls
+from tests import emulator
+from tests.kernels.test_attention import EVERY_OPTION
+from tests.support.attention_cases import AttentionCase, fused
+from tests.support.inputs import BLOCK_SIZES, TYPES, normal
+from tests.support.oracle import assert_same_bits
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("size", "d", "q_len"), [(8, 64, 90), (16, 130, 70), (32, 128, 2), (64, 24, 150)]
+)
+def test_bits_do_not_depend_on_the_schedule(size, d, q_len, dtype):
+    case = AttentionCase(
+        size, q_len, 600 if q_len == 2 else 200, d, d, dtype, **EVERY_OPTION | {"batch": 1}
+    )
+    assert_same_bits(case.check(emulator.run), case.check(partial(emulator.run, reversed=True)))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("size", BLOCK_SIZES)
+def test_memory_accesses(size, d, dtype):
+    layout = (P.causal() & (P.window(70, 0) | P.random_blocks(2, size))).layout(
+        250, block_size=size
+    )
+    for call in attention_calls(layout, 1, 1, 1, d, dtype).values():
+        counters = emulator.count(*call[:3])
+        assert counters.bank_conflicts == 0 and counters.most_shared_bytes <= 99 << 10
+        narrow = {name for name, count in counters.narrow_accesses.items() if count}
+        assert narrow <= {"lse", "d_lse", "d_scale", "workspace"}  # one number for each query
+
+
+@pytest.mark.parametrize("name", ["fixed", "window", "bigbird", "causal", "random16", "random8"])
+def test_matrix_instructions_follow_the_live_blocks(name):
+    work = forward_counts(standard()[name], 64)["matrix work / live work"]
+    assert 1 <= work <= (2.25 if name == "random8" else 1.25)
+
+
+def count(layout, *inputs, **options):
+    emulator.controls().take_counters()
+    fused(emulator.run, layout, *inputs, **options)
+    return emulator.controls().take_counters()
+
+
+def test_decoding_reads_a_key_once_and_fills_the_chip():
+    q, k, v = normal(0, (1, 1, 16, 64), *[(1, 8192, 2, 64)] * 2, dtype="bfloat16")
+    counters = count(P.causal().layout(8192), q, k, v, q_offset=[8191])
+    assert counters.global_bytes["k"] == k.nbytes and counters.thread_blocks >= 64
+
+
+def test_tiles_that_segments_or_padding_hide_cost_no_product():
+    layout, inputs = P.full().layout(256), normal(0, *[(1, 256, 1, 64)] * 3, dtype="float16")
+    ids, whole = np.arange(256)[None] // 64, count(layout, *inputs).matrix_flops
+    assert count(layout, *inputs, q_segments=ids, k_segments=ids).matrix_flops == whole / 4
+    assert count(layout, *inputs, key_mask=ids == 1).matrix_flops == whole / 4
+
+
+def test_like_rows_share_a_thread_block_and_long_ones_start_first():
+    groups = attention_inputs(P.strided(128).layout(1024, block_size=32))["row_groups"][0, :16]
+    assert (groups[:, 2] % 4 == groups[:, 3] % 4).all()
+    groups = attention_inputs(P.causal().layout(256, block_size=32))["row_groups"][0, :4]
+    assert groups[:, 2:].tolist() == [[6, 7], [4, 5], [2, 3], [0, 1]]
+
+
+@pytest.mark.parametrize("q_len", [1, 40])
+def test_an_offset_outside_the_layout_gives_nan(q_len):
+    q, k, v, d_out = normal(0, (2, q_len, 1, 8), *[(2, 600, 1, 8)] * 2, (2, q_len, 1, 8))
+    for result in fused(emulator.run, P.full().layout(600), q, k, v, d_out, q_offset=[3, 600]):
+        assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()

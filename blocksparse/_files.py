@@ -80,7 +80,7 @@ def _decode_metadata(archive: _npz.Archive) -> Metadata:
     return metadata
 
 
-def save(path: FilePath, structure: Structure, metadata: Mapping[str, Any]) -> None:
+def write(file: IO[bytes], structure: Structure, metadata: Mapping[str, Any]) -> None:
     grid = structure.grid
     header = {
         _VERSION_ARRAY: np.array(VERSION),
@@ -88,7 +88,12 @@ def save(path: FilePath, structure: Structure, metadata: Mapping[str, Any]) -> N
         "shape": np.array([grid.heads, grid.q_len, grid.k_len]),
     }
     arrays = dict(zip(_ARRAYS, structure.arrays, strict=True))
-    _npz.write(path, header | arrays | _encode_metadata(metadata))
+    _npz.write(file, header | arrays | _encode_metadata(metadata))
+
+
+def save(path: FilePath, structure: Structure, metadata: Mapping[str, Any]) -> None:
+    with _npz.replacing(path) as file:
+        write(file, structure, metadata)
 
 
 def _integers(archive: _npz.Archive, name: str, shape: tuple[int, ...], top: int) -> np.ndarray:
@@ -143,13 +148,11 @@ def _read_sparse(archive: _npz.Archive, file: IO[bytes]) -> Any:
     return matrix
 
 
-def _read(file: IO[bytes], block_size: int | None) -> tuple[Structure, Metadata]:
+def read(file: IO[bytes], block_size: int | None) -> tuple[Structure, Metadata]:
     magic = file.read(6)
     file.seek(0)
     if magic == b"\x93NUMPY":
-        blocks = _npz.read_array(
-            file, "the array", os.fstat(file.fileno()).st_size, 8 * _MOST_BYTES
-        )
+        blocks = _npz.read_array(file, "the array", _npz.size_of(file), 8 * _MOST_BYTES)
     elif not magic.startswith(b"PK"):
         raise ValueError("it is not an .npz or .npy file" if magic else "it is empty")
     elif _VERSION_ARRAY in (archive := _npz.Archive(file)).names:
@@ -170,7 +173,7 @@ def load(path: FilePath, block_size: int | None) -> tuple[Structure, Metadata]:
     block_size = None if block_size is None else block_size_of(block_size)
     with open(os.fspath(path), "rb") as file:
         try:
-            return _read(file, block_size)
+            return read(file, block_size)
         except MemoryError:
             raise
         except (ValueError, TypeError) as error:

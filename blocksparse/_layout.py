@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+# For tracers that pass a string where they cannot pass an object.
+BY_SERIAL: weakref.WeakValueDictionary[str, Layout] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
 
 class Layout:
     """An immutable, hashable block layout with its element mask.
@@ -33,16 +39,17 @@ class Layout:
             live block. It returns `[block_size, block_size]`, true where a position is visible.
     """
 
-    __slots__ = ("__weakref__", "_derived", "_metadata", "_structure")
-    _structure: Structure
-    _metadata: _files.Metadata
-    _derived: dict[Hashable, Any]
+    __slots__ = ("__weakref__", "_derived", "_metadata", "_serial", "_structure")
 
     def __init__(
         self, blocks: Any, block_size: int = 64, mask_callback: MaskCallback | None = None
     ) -> None:
-        self._structure = from_blocks("blocks", blocks, block_size_of(block_size), mask_callback)
-        self._metadata, self._derived = {}, {}
+        self._become(from_blocks("blocks", blocks, block_size_of(block_size), mask_callback), {})
+
+    def _become(self, structure: Structure, metadata: _files.Metadata) -> None:
+        self._structure, self._metadata, self._serial = structure, metadata, str(next(_serials))
+        self._derived: dict[Hashable, Any] = {}
+        BY_SERIAL[self._serial] = self
 
     @classmethod
     def from_mask(cls, mask: Any, block_size: int = 64) -> Layout:
@@ -73,7 +80,7 @@ class Layout:
     @classmethod
     def _of(cls, structure: Structure, metadata: _files.Metadata | None = None) -> Layout:
         layout = cls.__new__(cls)
-        layout._structure, layout._metadata, layout._derived = structure, metadata or {}, {}
+        layout._become(structure, metadata or {})
         return layout
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:

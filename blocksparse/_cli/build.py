@@ -2,6 +2,9 @@
 
 import argparse
 import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from blocksparse import _glue
@@ -17,4 +20,11 @@ def run(options: argparse.Namespace) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     # Importing the framework builds into the cache, so the cache is moved there first.
     os.environ["BLOCKSPARSE_CACHE_DIR"] = str(directory)
-    print(_glue.build_in(tensorflow_part("library").glue(), directory))
+    glues = [tensorflow_part("library").glue()] if find_spec("tensorflow") else []
+    glues += [import_module("blocksparse._jax").glue()] if find_spec("jax") else []
+    if not glues:
+        raise ValueError("neither TensorFlow nor JAX is installed, and PyTorch needs no glue")
+    first, *others = (_glue.build_in(glue, directory) for glue in glues)
+    for path in others:
+        print(f"also built {path}", file=sys.stderr)
+    print(first)

@@ -6,17 +6,14 @@ import numpy as np
 import torch
 
 from blocksparse import _kernels
+from blocksparse._conversions import type_name
 
 Attributes = Mapping[str, float | str]
 
 
-def type_name(x: torch.Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
-
-
 def from_numpy(array: np.ndarray, device: torch.device | str) -> torch.Tensor:
     """A copy. It goes as bytes, since PyTorch does not know NumPy's bfloat16."""
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name))
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
     if array.size:
         tensor.view(-1).view(torch.uint8).numpy()[:] = np.ravel(array).view(np.uint8)
     return tensor.to(device)
@@ -33,7 +30,12 @@ def _allows_tf32() -> bool:
     )
 
 
-def run(op: str, inputs: Mapping[str, torch.Tensor], attributes: Attributes) -> list[torch.Tensor]:
+def run(
+    op: str,
+    inputs: Mapping[str, torch.Tensor],
+    attributes: Attributes,
+    labels: Mapping[str, str] | None = None,
+) -> list[torch.Tensor]:
     tensors = {name: x.contiguous() for name, x in inputs.items()}
     first, device = next((name, x.device) for name, x in tensors.items())
     for name, x in tensors.items():
@@ -42,7 +44,7 @@ def run(op: str, inputs: Mapping[str, torch.Tensor], attributes: Attributes) -> 
     views = {name: _view(x) for name, x in tensors.items()}
     outputs = [
         torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        for dtype, shape in _kernels.infer(op, views, attributes, {})
+        for dtype, shape in _kernels.infer(op, views, attributes, labels or {})
     ]
     call = op, views, attributes, [_view(x) for x in outputs]
     if device.type == "cpu":

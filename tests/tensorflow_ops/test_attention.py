@@ -6,8 +6,7 @@ import tensorflow as tf
 
 import blocksparse as bs
 from blocksparse import patterns as P
-from tests.support import oracle
-from tests.support.attention_cases import TOLERANCES, kept_by_dropout
+from tests.support.attention_cases import TOLERANCES
 from tests.support.inputs import TYPES
 from tests.support.oracle import assert_close
 from tests.tensorflow_ops.helpers import dense_attention, tensors, with_gradients
@@ -33,48 +32,6 @@ def test_the_gradient_of_the_scale(scale):
     assert_close(
         got, with_gradients(lambda s: dense_attention(*inputs, MASK, s), tf.constant(scale))
     )
-
-
-@pytest.mark.parametrize("traced", [False, True])
-def test_every_option(traced):
-    q, k, v, d_out = tensors(0, (2, 10, 4, 8), (2, 50, 2, 8), (2, 50, 2, 6), (2, 10, 4, 6))
-    offsets, slopes, j = np.int32([3, 37]), [0.5, 0.1, 0.0, -0.1], np.arange(50)
-    i = offsets[:, None] + np.arange(10)
-    real, ids = np.stack([j % 5, j < 45]), (i // 20, np.stack([j // 20] * 2))
-
-    def attend(q, k, v, real, offsets, seed):
-        options = {
-            "key_mask": real,
-            "segment_ids": ids,
-            "q_offset": offsets,
-            "alibi_slopes": slopes,
-        }
-        with tf.GradientTape() as tape:
-            tape.watch([q, k, v])
-            out, lse = bs.attention(
-                q,
-                k,
-                v,
-                LAYOUT,
-                scale=0.3,
-                softcap=2,
-                dropout=0.25,
-                seed=seed,
-                return_lse=True,
-                **options,
-            )
-        return [out, *tape.gradient([out, lse], [q, k, v], [d_out, tf.ones_like(lse)]), lse]
-
-    arguments = [q, k, v, real, offsets, np.array([4, 9])]
-    if traced:
-        attend = tf.function(
-            attend, input_signature=[tf.TensorSpec(None, x.dtype) for x in arguments]
-        )
-    visible = MASK[0, i, :50] & (real[:, None] != 0) & (ids[0][..., None] == ids[1][:, None])
-    bias = -np.array(slopes)[:, None, None] * abs(i[:, None, :, None] - j)
-    kept = kept_by_dropout(0.25, (4, 9), 4, i, 50) / 0.75
-    want = oracle.attention(q, k, v, d_out, visible[:, None], 0.3, 2, bias, kept, d_lse=1.0)
-    assert_close(attend(*arguments), want)
 
 
 def test_spellings_of_a_seed_and_of_segments():

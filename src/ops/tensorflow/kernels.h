@@ -23,8 +23,8 @@ class NodeKernel : public tf::OpKernel {
  protected:
   virtual void compute(tf::OpKernelContext& context) const = 0;
 
-  // The call, with memory for its outputs.
-  Call prepare(tf::OpKernelContext& context) const {
+  // The call, whose outputs have no memory.
+  Call describe(tf::OpKernelContext& context) const {
     Call call = node_.call;
     for (int index = 0; index < context.num_inputs(); ++index) {
       const tf::Tensor& input = context.input(index);
@@ -33,6 +33,11 @@ class NodeKernel : public tf::OpKernel {
                                                 Shape(sizes.begin(), sizes.end()), input.data()};
     }
     call.outputs = infer_outputs(call);
+    return call;
+  }
+
+  Call prepare(tf::OpKernelContext& context) const {
+    Call call = describe(context);
     for (int index = 0; index < context.num_outputs(); ++index) {
       std::vector<int> reusable;
       if (index == 0 && call.op->in_place_input) {

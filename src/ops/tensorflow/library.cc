@@ -4,6 +4,7 @@
 // translation unit because TensorFlow's headers take seconds to parse.
 #include "ops/tensorflow/definitions.h"
 #include "ops/tensorflow/kernels.h"
+#include "ops/tensorflow/xla_kernel.h"
 
 namespace blocksparse::glue {
 namespace {
@@ -21,6 +22,8 @@ void register_kernel(const Op& op, const char* device) {
         [&op](tf::OpRegistrationData* definition) { return define(op, definition); });
     register_kernel<CpuKernel>(op, tf::DEVICE_CPU);
     if (cuda::is_built()) register_kernel<GpuKernel>(op, tf::DEVICE_GPU);
+    register_kernel<XlaKernel<false>>(op, "XLA_CPU_JIT");
+    register_kernel<XlaKernel<true>>(op, "XLA_GPU_JIT");
   }
   return true;
 }();

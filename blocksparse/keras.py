@@ -1,0 +1,264 @@
+"""A Keras attention layer on the fused op."""
+
+from __future__ import annotations
+
+import importlib as _importlib
+import string as _string
+from typing import TYPE_CHECKING
+
+import keras as _keras
+from keras import ops as _ops
+
+from blocksparse import _checks, _stored_pattern
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+    from blocksparse._frameworks import Tensor
+
+    _Shape = Sequence[int | None]
+    _Cache = tuple[Tensor, Tensor, Tensor]
+
+__all__ = ["BlocksparseAttention"]
+
+_MODULES = {"tensorflow": "blocksparse", "torch": "blocksparse.torch", "jax": "blocksparse.jax"}
+
+
+def _backend_attention() -> Callable[..., Tensor]:
+    backend = _keras.backend.backend()
+    if backend not in _MODULES:
+        raise NotImplementedError(
+            f"BlocksparseAttention does not support the Keras backend '{backend}'. "
+            f"Set KERAS_BACKEND to one of {', '.join(_MODULES)}."
+        )
+    return _importlib.import_module(_MODULES[backend]).attention
+
+
+def _size(name: str, value: int | None, default: int = 0) -> int:
+    return default if value is None and default else _checks.whole_number(name, value, 1, 2**31 - 1)
+
+
+@_keras.saving.register_keras_serializable("blocksparse")
+class BlocksparseAttention(_keras.layers.Layer):
+    """Multi-head attention under a block-sparse pattern, on `[batch, length, width]`.
+
+    With the default `num_key_value_heads`, its weights are those of `MultiHeadAttention`.
+
+    Args:
+        num_heads: of the queries.
+        key_dim: the size of each query and key head.
+        pattern: a pattern, its text, or a `Layout`.
+        block_size: for a pattern.
+        max_length: the longest input, and the length of a cache. A pattern needs it.
+        value_dim: the size of each value head; `key_dim` by default.
+        num_key_value_heads: a divisor of `num_heads`, for grouped queries.
+        dropout: of the attention weights, in training.
+        output_shape: of each position's output; by default the query's width.
+        seed: of the dropout.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        pattern: Any,
+        *,
+        block_size: int = 64,
+        max_length: int | None = None,
+        value_dim: int | None = None,
+        num_key_value_heads: int | None = None,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        output_shape: int | Sequence[int] | None = None,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        seed: int | None = None,
+        **layer_kwargs: Any,
+    ) -> None:
+        self._attention = _backend_attention()
+        super().__init__(**layer_kwargs)
+        self.supports_masking = True
+        self._heads, self._key_dim = _size("num_heads", num_heads), _size("key_dim", key_dim)
+        self._value_dim = _size("value_dim", value_dim, self._key_dim)
+        self._key_heads = _size("num_key_value_heads", num_key_value_heads, self._heads)
+        if self._heads % self._key_heads:
+            raise ValueError(
+                f"num_key_value_heads must divide num_heads={num_heads}, got {num_key_value_heads}"
+            )
+        self._layout, self._text = _stored_pattern.resolve(pattern, block_size, max_length)
+        if self._layout.shape[0] not in (1, self._heads):
+            raise ValueError(
+                f"pattern must have 1 or num_heads={num_heads} heads, got {self._layout.shape[0]}"
+            )
+        self._max_length = int(max_length or self._layout.shape[2])
+        self._dropout = _checks.finite_number("dropout", dropout)
+        if not 0 <= self._dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        sizes: Any = output_shape if hasattr(output_shape, "__iter__") else [output_shape]
+        self._output_sizes = (
+            None if output_shape is None else [_size("output_shape", n) for n in sizes]
+        )
+        self._use_bias, self._seed = bool(use_bias), seed
+        self._kernel_initializer = _keras.initializers.get(kernel_initializer)
+        self._bias_initializer = _keras.initializers.get(bias_initializer)
+        if self._dropout:
+            self._seed_generator = _keras.random.SeedGenerator(seed)
+
+    def _projection(self, name: str, shape: _Shape, sizes: Sequence[int | None]) -> Any:
+        """From all axes of `shape` after the first two, to `sizes`."""
+        inputs, outputs = "yz"[: len(shape) - 2], _string.ascii_lowercase[2 : 2 + len(sizes)]
+        kernel, bias = (
+            type(x).from_config(x.get_config())
+            if hasattr(x, "get_config")
+            else x  # else all draw alike
+            for x in (self._kernel_initializer, self._bias_initializer)
+        )
+        layer = _keras.layers.EinsumDense(
+            f"ab{inputs},{inputs}{outputs}->ab{outputs}",
+            (None, *sizes),
+            bias_axes=outputs if self._use_bias else None,
+            kernel_initializer=kernel,
+            bias_initializer=bias,
+            dtype=self.dtype_policy,
+            name=name,
+        )
+        layer.supports_masking = True
+        layer.build(shape)
+        return layer
+
+    def build(
+        self,
+        query_shape: _Shape,
+        value_shape: _Shape | None = None,
+        key_shape: _Shape | None = None,
+    ) -> None:
+        value_shape = value_shape or query_shape
+        shapes = {"query": query_shape, "key": key_shape or value_shape, "value": value_shape}
+        for name, shape in shapes.items():
+            if len(shape) != 3 or shape[2] is None:
+                raise ValueError(f"{name} must be [batch, length, a known width], got {shape}")
+        # The names of these attributes are the paths of their weights in a .keras file.
+        self._query_dense = self._projection("query", query_shape, (self._heads, self._key_dim))
+        self._key_dense = self._projection("key", shapes["key"], (self._key_heads, self._key_dim))
+        self._value_dense = self._projection(
+            "value", value_shape, (self._key_heads, self._value_dim)
+        )
+        attended = (None, None, self._heads, self._value_dim)
+        sizes = self.compute_output_shape(query_shape)[2:]
+        self._output_dense = self._projection("attention_output", attended, sizes)
+
+    def transform_qk(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Override this for rotary embeddings.
+
+        Args:
+            q, k: the projected new rows, `[batch, length, heads, key_dim]`.
+            positions: of the queries, int32 `[length]`; `[batch, length]` if `cache_update_index`
+                has one for each sample.
+        """
+        return q, k
+
+    def empty_cache(self, batch: int) -> _Cache:
+        """The keys, the values, and which of them are real, for `max_length` positions."""
+        shape = (batch, self._max_length, self._key_heads)
+        keys, values = (
+            _ops.zeros((*shape, n), self.compute_dtype) for n in (self._key_dim, self._value_dim)
+        )
+        return keys, values, _ops.zeros(shape[:2], "bool")
+
+    def _updated(
+        self, cache: _Cache, k: Tensor, v: Tensor, real: Tensor, positions: Tensor
+    ) -> _Cache:
+        batch, length = _ops.shape(k)[:2]
+        samples = _ops.arange(batch, dtype="int32")[:, None]
+        places = [_ops.broadcast_to(x, (batch, length)) for x in (samples, positions)]
+        at = _ops.reshape(_ops.stack(places, axis=-1), (-1, 2))
+        real = _ops.ones((batch, length), "bool") if real is None else real
+        keys, values, are_real = (
+            _ops.scatter_update(old, at, _ops.reshape(new, (-1, *new.shape[2:])))
+            for old, new in zip(cache, (k, v, real), strict=True)
+        )
+        # What lies past the new rows is left over from an earlier use of the cache.
+        written = _ops.arange(_ops.shape(are_real)[1], dtype="int32") <= positions[..., -1:]
+        return keys, values, _ops.logical_and(are_real, written)
+
+    def _check_index(self, cache: Any, index: Any, length: int | None) -> None:
+        if (cache is None) != (index is None):
+            raise ValueError("cache and cache_update_index go together, but only one was given")
+        if cache is not None and (not isinstance(cache, tuple | list) or len(cache) != 3):
+            raise TypeError("cache must come from empty_cache, or from an earlier call")
+        if isinstance(index, int) and isinstance(length, int):
+            _checks.whole_number("cache_update_index", index, 0, self._max_length - length)
+
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor = None,
+        key: Tensor = None,
+        *,
+        segment_ids: Tensor = None,
+        cache: _Cache | None = None,
+        cache_update_index: Tensor = None,
+        training: bool | None = None,
+        mask: Tensor = None,
+        query_mask: Tensor = None,
+        value_mask: Tensor = None,
+        key_mask: Tensor = None,
+    ) -> Tensor:
+        """Returns the output, or `(output, cache)` if given a cache. Keras supplies the masks."""
+        self._check_index(cache, cache_update_index, query.shape[1])
+        query_mask = mask if query_mask is None else query_mask
+        if value is None:
+            value, value_mask = query, query_mask if value_mask is None else value_mask
+        masks = [_ops.cast(x, "bool") for x in (value_mask, key_mask) if x is not None]
+        real = _ops.logical_and(masks[0], masks[-1]) if masks else None
+
+        start = _ops.cast(0 if cache is None else cache_update_index, "int32")
+        positions = _ops.expand_dims(start, -1) + _ops.arange(_ops.shape(query)[1], dtype="int32")
+        v = self._value_dense(value)
+        q, k = self._query_dense(query), self._key_dense(value if key is None else key)
+        q, k = (_ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
+        if cache is not None:
+            k, v, real = cache = self._updated(cache, k, v, real, positions)
+        options = {"key_mask": real, "segment_ids": segment_ids}
+        if cache is not None or value is not query:
+            options["q_offset"] = start
+        if training and self._dropout:
+            options |= {"dropout": self._dropout, "seed": self._seed_generator.next()}
+
+        attended = self._attention(q, k, v, self._layout, **options)
+        if query_mask is not None:
+            attended = _ops.where(_ops.cast(query_mask, "bool")[:, :, None, None], attended, 0)
+        output = self._output_dense(attended)
+        return output if cache is None else (output, cache)
+
+    def compute_output_shape(
+        self,
+        query_shape: _Shape,
+        value_shape: _Shape | None = None,
+        key_shape: _Shape | None = None,
+    ) -> tuple[int | None, ...]:
+        return (*query_shape[:2], *(self._output_sizes or query_shape[2:]))
+
+    def compute_output_spec(self, query: Any, *_: Any, cache: Any = None, **__: Any) -> Any:
+        output = _keras.KerasTensor(self.compute_output_shape(query.shape), self.compute_dtype)
+        if cache is None:
+            return output
+        return output, tuple(_keras.KerasTensor(x.shape, x.dtype) for x in cache)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "num_heads": self._heads,
+            "key_dim": self._key_dim,
+            "pattern": _stored_pattern.config_of(self._layout, self._text),
+            "block_size": self._layout.block_size,
+            "max_length": self._max_length,
+            "value_dim": self._value_dim,
+            "num_key_value_heads": self._key_heads,
+            "dropout": self._dropout,
+            "use_bias": self._use_bias,
+            "output_shape": self._output_sizes and list(self._output_sizes),
+            "kernel_initializer": _keras.initializers.serialize(self._kernel_initializer),
+            "bias_initializer": _keras.initializers.serialize(self._bias_initializer),
+            "seed": self._seed,
+        }

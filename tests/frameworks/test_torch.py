@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+import blocksparse as bs
+from blocksparse import patterns
+from tests.frameworks import problem
+from tests.support import oracle
+from tests.support.inputs import normal
+
+torch = pytest.importorskip("torch")
+from blocksparse.torch import attention  # noqa: E402
+
+
+@pytest.fixture
+def tensor(request):
+    device = request.config.getoption("--torch-device") or "cpu"
+    torch.set_float32_matmul_precision("highest")
+    return lambda x, **options: torch.tensor(x, device=device, **options)
+
+
+def assert_close(got, want, *tolerance):
+    oracle.assert_close([x.detach().float().cpu().numpy() for x in got], want, *tolerance)
+
+
+@pytest.mark.parametrize(
+    "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_every_option(tensor, backend):
+    def attend(q, k, v, scale, options):
+        return attention(q, k, v, problem.LAYOUT, scale=scale, **options, **problem.PLAIN_OPTIONS)
+
+    attend = torch.compile(attend, fullgraph=True, backend=backend) if backend else attend
+    inputs = [tensor(x, requires_grad=True) for x in (*problem.ARRAYS[:3], problem.SCALE)]
+    options = {
+        name: tuple(map(tensor, x)) if isinstance(x, tuple) else tensor(x)
+        for name, x in problem.TENSOR_OPTIONS.items()
+    }
+    out, lse = attend(*inputs, options)
+    *gradients, d_scale = torch.autograd.grad(
+        (out * tensor(problem.ARRAYS[3])).sum() + lse.sum(), inputs
+    )
+    assert_close([out, *gradients, lse, d_scale], problem.expected())
+
+
+def test_a_compiled_function_follows_its_layout_length_and_offset(tensor):
+    def attend(q, x, layout, at):
+        return attention(q, x, x, layout, scale=0.5, q_offset=at, alibi_slopes=[0.0])
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for reach, length, at in [(3, 30, 0), (3, 31, 5), (3, 40, 9), (9, 40, 9)]:
+        layout, (x,) = (
+            patterns.window(reach, 0).layout(40, block_size=8),
+            normal(0, (1, length, 1, 4)),
+        )
+        want = oracle.attention(
+            x[:, at:], x, x, x[:, at:], layout.to_mask()[:, at:length, :length], 0.5
+        )
+        assert_close([compiled(tensor(x[:, at:]), tensor(x), layout, at)], want[:1])
+
+
+def test_merge_of_strided_bfloat16_tensors(tensor):
+    (x,) = normal(0, (1, 2, 40, 8), dtype="bfloat16")
+    own = tensor(x.astype(np.float32)).bfloat16().transpose(1, 2)
+    halves = [patterns.sinks(20), ~patterns.sinks(20)]
+    out, lse = bs.merge(
+        attention(own, own, own, half.layout(40), return_lse=True) for half in halves
+    )
+    want = oracle.attention(*[x.swapaxes(1, 2)] * 4, True, 8**-0.5)
+    assert out.dtype == torch.bfloat16
+    assert_close([out, lse], [want[0], want[4]], 1.5e-2)
+
+
+def test_a_contiguous_tensor_is_not_copied(tensor, monkeypatch):
+    from blocksparse._torch import calls
+
+    x, seen, view = tensor(np.ones((1, 60, 1, 4), np.float32)), [], calls._view
+    monkeypatch.setattr(calls, "_view", lambda x: seen.append(x.data_ptr()) or view(x))
+    out = attention(x, x, x, problem.LAYOUT)
+    assert seen[:3] == [x.data_ptr()] * 3 and out.data_ptr() in seen
+
+
+def test_errors(tensor):
+    x = tensor(np.ones((1, 60, 1, 4), np.float32), requires_grad=True)
+    with pytest.raises(TypeError, match="k must be float32, bfloat16 or float16"):
+        attention(x, x.double(), x, problem.LAYOUT)
+    with pytest.raises(ValueError, match="segment_ids must have shape"):
+        attention(x, x, x, problem.LAYOUT, segment_ids=[[0]])
+    (gradient,) = torch.autograd.grad(
+        attention(x, x, x, problem.LAYOUT).sum(), x, create_graph=True
+    )
+    with pytest.raises(NotImplementedError, match="chain"):
+        gradient.sum().backward()

@@ -1,0 +1,155 @@
+import importlib.util
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from blocksparse import patterns as P
+from blocksparse.keras import BlocksparseAttention
+from tests.support.oracle import assert_close
+from tests.support.processes import python
+from tests.tensorflow_ops.helpers import tensors
+
+WINDOW = P.window(9, 3)
+
+
+def layer_of(pattern=WINDOW, **options):
+    return BlocksparseAttention(4, 8, pattern, **{"block_size": 16, "max_length": 50} | options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"value_dim": 5, "use_bias": False, "output_shape": (2, 3)}]
+)
+def test_cross_attention_equals_that_of_keras(options):
+    query, value, key = tensors(0, (2, 30, 12), (2, 45, 7), (2, 45, 9))
+    real = np.arange(45) < [[45], [33]]
+    stock = keras.layers.MultiHeadAttention(4, 8, bias_initializer="random_normal", **options)
+    want = stock(query, value, key, attention_mask=WINDOW.layout(30, 45).to_mask() & real[:, None])
+    layer = layer_of(**options)
+    layer(query, value, key)
+    layer.set_weights(stock.get_weights())
+    assert_close(layer(query, value, key, value_mask=real), want)
+    assert (
+        layer(*(keras.Input(x.shape[1:]) for x in (query, value, key))).shape[1:] == want.shape[1:]
+    )
+
+
+def test_padding_and_segments():
+    tokens, segments = keras.Input([None], dtype="int32"), keras.Input([None], dtype="int32")
+    x = keras.layers.Embedding(9, 12, mask_zero=True)(tokens)
+    pooled = keras.layers.GlobalAveragePooling1D()(out := layer_of()(x, segment_ids=segments))
+    model = keras.Model([tokens, segments], [out, pooled])
+    both = model([np.int32([[1, 2, 3, 4, 5, 0, 0]]), np.int32([[0, 0, 1, 1, 1, 1, 1]])])
+    first, second = (model([np.int32([x]), np.zeros((1, len(x)))])[0] for x in ([1, 2], [3, 4, 5]))
+    alone = tf.concat([first, second], 1)
+    assert_close([both[0][:, :5], both[1]], [alone, tf.reduce_mean(alone, 1)])
+
+
+class Shifted(BlocksparseAttention):
+    def transform_qk(self, q, k, positions):
+        wave = tf.sin(tf.cast(positions, q.dtype))[..., None, None]
+        return q + wave, k * wave
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_generation_after_a_padded_prompt(jit):
+    layer = Shifted(
+        4, 8, "causal & window(20, 0)", block_size=8, max_length=40, num_key_value_heads=2
+    )
+    (x,), real = tensors(0, (2, 30, 12)), np.arange(30) >= [[0], [6]]
+    want = layer(x, mask=real)
+    out, cache = layer(
+        x[:, :25], mask=real[:, :25], cache=layer.empty_cache(2), cache_update_index=0
+    )
+    assert_close(out, want[:, :25])
+    step = tf.function(
+        lambda x, cache, at: layer(x, cache=cache, cache_update_index=at), jit_compile=jit
+    )
+    for at in range(25, 30):
+        out, cache = step(x[:, at : at + 1], cache, tf.constant(at))
+        assert_close(out, want[:, at : at + 1])
+    rows = tf.constant([[27], [12]])
+    out, _ = step(tf.gather(x, rows, batch_dims=1), cache, rows[:, 0])
+    assert_close(out, tf.gather(want, rows, batch_dims=1))
+
+
+def test_dropout_advances_its_seed_only_in_training():
+    (x,), (first, second) = tensors(0, (1, 20, 12)), (layer_of(dropout=0.5, seed=1) for _ in "ab")
+    plain = first(x)
+    second(x)
+    second.set_weights(first.get_weights())
+    assert_close(first(x), plain, 0)
+    dropped = first(x, training=True)
+    assert_close(second(x, training=True), dropped, 0)
+    assert not np.allclose(first(x, training=True), dropped) and not np.allclose(dropped, plain)
+
+
+def test_mixed_precision():
+    layer, (x,) = layer_of(dtype="mixed_bfloat16"), tensors(0, (1, 5, 12))
+    out, cache = layer(x, cache=layer.empty_cache(1), cache_update_index=0)
+    assert out.dtype == cache[0].dtype == tf.bfloat16
+    assert {weight.dtype for weight in layer.weights} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [WINDOW, WINDOW.layout(50, block_size=16), P.from_function(lambda i, j: i % 3 == j % 3)],
+    ids=type,
+)
+def test_the_config_is_json_and_holds_the_pattern(pattern):
+    layer, (x,) = layer_of(pattern, output_shape=5), tensors(0, (1, 20, 12))
+    copy = BlocksparseAttention.from_config(json.loads(json.dumps(layer.get_config())))
+    want, _ = layer(x), copy(x)
+    copy.set_weights(layer.get_weights())
+    assert_close(copy(x), want, 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda x: layer_of(max_length=None), ValueError, "max_length is required"),
+        (lambda x: layer_of(np.eye(2)), TypeError, "pattern must be"),
+        (lambda x: layer_of("per_head(full, full)"), ValueError, "num_heads=4"),
+        (lambda x: layer_of(num_key_value_heads=3), ValueError, "divide"),
+        (lambda x: layer_of(WINDOW.layout(50, block_size=8)), ValueError, "block_size"),
+        (lambda x: layer_of(max_length=4)(x), ValueError, "at most as long"),
+        (lambda x: layer_of()(x[0]), ValueError, "query must be"),
+        (lambda x: layer_of()(x, cache_update_index=0), ValueError, "go together"),
+        (
+            lambda x: (a := layer_of())(x, cache=a.empty_cache(1), cache_update_index=46),
+            ValueError,
+            "0 to 45",
+        ),
+    ],
+)
+def test_bad_input_is_named(make, error, message):
+    with pytest.raises(error, match=message):
+        make(tf.ones([1, 5, 12]))
+
+
+def test_a_backend_that_is_not_supported_is_named(monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
+    with pytest.raises(NotImplementedError, match="backend 'openvino'"):
+        layer_of()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_other_backends_load_generate_and_train(backend):
+    assert importlib.util.find_spec(backend)
+    python(
+        "import keras, numpy as np, blocksparse.keras\n"
+        "from tests.support.oracle import assert_close\n"
+        "model = keras.saving.load_model('tests/data/model_v1.keras')\n"
+        "x, want = np.load('tests/data/model_v1_io.npz').values()\n"
+        "assert_close(model.predict(x), want, 1e-3)\n"
+        "layer = model.layers[1]\n"
+        "out = layer(x, cache=layer.empty_cache(2), cache_update_index=0)[0]\n"
+        "assert_close(*map(keras.ops.convert_to_numpy, (out, layer(x))), 1e-3)\n"
+        "model.compile('adam', 'mse')\n"
+        "losses = model.fit(x, 0 * want, epochs=20, verbose=0).history['loss']\n"
+        "assert losses[-1] < losses[0]",
+        KERAS_BACKEND=backend,
+    )

@@ -1,0 +1,33 @@
+"""Files of format version 1. They are never written again: every release must open them."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import blocksparse.keras  # noqa: F401 (registers the layer)
+from blocksparse import patterns
+from tests.support import oracle
+from tests.support.inputs import normal
+from tests.support.processes import ROOT
+
+DATA = ROOT / "tests/data"
+
+
+def test_keras_file_version_1():
+    """One layer has a pattern's text and grouped heads, the other a Layout."""
+    x, want = np.load(DATA / "model_v1_io.npz").values()
+    oracle.assert_close(keras.saving.load_model(DATA / "model_v1.keras")(x), want)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_saved_model_version_1(jit):
+    """It holds all seven ops: the chain and the fused op, each with its gradients."""
+    model = tf.saved_model.load(str(DATA / "saved_model_v1"))
+    inputs = normal(0, *[(1, 40, 2, 4)] * 4)
+    mask = patterns.parse("per_head(causal, window(5, 2))").layout(40).to_mask()
+    want = oracle.attention(*inputs, mask, 0.5)[:4]
+    for function in (model.chain, model.fused):
+        oracle.assert_close(
+            tf.function(lambda *x, f=function: f(*x), jit_compile=jit)(*inputs), want
+        )

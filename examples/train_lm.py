@@ -3,85 +3,73 @@
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-import blocksparse as bs
+from blocksparse import patterns
+from blocksparse.keras import BlocksparseAttention
 
 CONTEXT, WIDTH, HEADS, LAYERS = 2048, 128, 4, 2
 # Each byte sees its own run of 128, and the last 32 bytes of every earlier run.
-PATTERN, BLOCK = bs.patterns.causal() & bs.patterns.fixed(128, 32), 32
+PATTERN, BLOCK = patterns.causal() & patterns.fixed(128, 32), 32
 PEAK_LEARNING_RATE = 5e-3
 
-Attend = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]  # on [batch, length, heads, size]
 
+class RotaryAttention(BlocksparseAttention):
+    """Rotates queries and keys, so that a score depends on the distance between them."""
 
-def sparse_attention(length: int) -> Attend:
-    bst = bs.BlocksparseTransformer(PATTERN.layout(length, block_size=BLOCK), heads=HEADS)
+    def transform_qk(self, q: Any, k: Any, positions: Any) -> tuple[Any, Any]:
+        frequencies = np.geomspace(1, 1e-3, q.shape[-1] // 2)
+        angles = tf.cast(positions, tf.float32)[..., None, None] * frequencies
+        cos, sin = tf.cos(angles), tf.sin(angles)
 
-    def attend(*inputs: tf.Tensor) -> tf.Tensor:
-        q, k, v = (tf.reshape(x, [-1, length, WIDTH]) for x in inputs)
-        weights = bst.masked_softmax(bst.query_key_op(q, k), scale=(WIDTH // HEADS) ** -0.5)
-        return tf.reshape(bst.weight_value_op(weights, v), tf.shape(inputs[2]))
+        def rotate(x: tf.Tensor) -> tf.Tensor:
+            first, second = tf.split(x, 2, axis=-1)
+            return tf.concat([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
-    return attend
-
-
-def rotate(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-    """Rotary embeddings, with which scores depend on the distance between two positions."""
-    half = x.shape[-1] // 2
-    angles = tf.cast(positions, tf.float32)[:, None, None] * np.geomspace(1, 1e-3, half)
-    cos, sin = tf.cos(angles), tf.sin(angles)
-    first, second = tf.split(x, 2, axis=-1)
-    return tf.concat([first * cos - second * sin, first * sin + second * cos], axis=-1)
-
-
-class Block(keras.layers.Layer):
-    def __init__(self) -> None:
-        super().__init__()
-        dense = keras.layers.Dense
-        self.norms = [keras.layers.LayerNormalization(epsilon=1e-4) for _ in range(2)]
-        self.project, self.combine = dense(3 * WIDTH), dense(WIDTH)
-        self.expand, self.contract = dense(3 * WIDTH, activation="relu"), dense(WIDTH)
-
-    def call(self, x: tf.Tensor, *, attend: Attend) -> tf.Tensor:
-        heads = tf.reshape(
-            self.project(self.norms[0](x)), [-1, x.shape[1], 3 * HEADS, WIDTH // HEADS]
-        )
-        q, k, v = tf.split(heads, 3, axis=2)
-        positions = tf.range(x.shape[1])
-        mixed = attend(rotate(q, positions), rotate(k, positions), v)
-        x += self.combine(tf.reshape(mixed, tf.shape(x)))
-        return x + self.contract(self.expand(self.norms[1](x)))
+        return rotate(q), rotate(k)
 
 
 class LanguageModel(keras.Model):
     def __init__(self) -> None:
         super().__init__()
-        initializer = keras.initializers.RandomNormal(stddev=0.5)
-        self.embed = keras.layers.Embedding(256, WIDTH, embeddings_initializer=initializer)
-        self.blocks = [Block() for _ in range(LAYERS)]
-        self.norm, self.head = (
-            keras.layers.LayerNormalization(epsilon=1e-4),
-            keras.layers.Dense(256),
-        )
+        layers, initializer = keras.layers, keras.initializers.RandomNormal(stddev=0.5)
+        self.embed = layers.Embedding(256, WIDTH, embeddings_initializer=initializer)
+        self.norms = [layers.LayerNormalization(epsilon=1e-4) for _ in range(2 * LAYERS + 1)]
+        self.attentions = [
+            RotaryAttention(HEADS, WIDTH // HEADS, PATTERN, block_size=BLOCK, max_length=CONTEXT)
+            for _ in range(LAYERS)
+        ]
+        self.mixers = [
+            keras.Sequential([layers.Dense(3 * WIDTH, "relu"), layers.Dense(WIDTH)])
+            for _ in range(LAYERS)
+        ]
+        self.head = layers.Dense(256)
 
-    def call(self, tokens: tf.Tensor, *, attend: Attend) -> tf.Tensor:
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x, attend=attend)
-        return self.head(self.norm(x))
+    def call(self, tokens: tf.Tensor, caches: Any = None, start: Any = None) -> Any:
+        """The logits; with a cache for each layer and the tokens' position, also the new caches."""
+        x, updated = self.embed(tokens), list[Any]()
+        for n, (attention, mixer) in enumerate(zip(self.attentions, self.mixers, strict=True)):
+            if caches is None:
+                x += attention(self.norms[2 * n](x))
+            else:
+                attended, cache = attention(
+                    self.norms[2 * n](x), cache=caches[n], cache_update_index=start
+                )
+                x, updated = x + attended, [*updated, cache]
+            x += mixer(self.norms[2 * n + 1](x))
+        logits = self.head(self.norms[-1](x))
+        return logits if caches is None else (logits, updated)
 
 
-def bits_per_byte(model: LanguageModel, windows: tf.Tensor, attend: Attend) -> tf.Tensor:
-    logits = model(windows[:, :-1], attend=attend)
-    nats = tf.nn.sparse_softmax_cross_entropy_with_logits(windows[:, 1:], logits)
-    return tf.reduce_mean(nats) / math.log(2)
+def bits_per_byte(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return keras.losses.sparse_categorical_crossentropy(targets, logits, True) / math.log(2)
 
 
 def split_text(text: bytes) -> tuple[np.ndarray, np.ndarray]:
@@ -105,51 +93,74 @@ def bigram_bits_per_byte(training: np.ndarray, held_out: np.ndarray) -> float:
     return min(map(bits, np.geomspace(1e-4, 1, 9)))
 
 
+class Clock(keras.callbacks.Callback):
+    """Spends a given time on training, whatever the machine, and reports ten times."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds, self.spent, self.steps, self.reports = seconds, 0.0, 0, 0
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        warm, left = min(1, (self.steps + 1) / 50), max(0, 1 - self.spent / self.seconds)
+        self.model.optimizer.learning_rate = PEAK_LEARNING_RATE * warm * left
+        self.started = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.spent, self.steps = self.spent + time.perf_counter() - self.started, self.steps + 1
+        self.model.stop_training = self.spent >= self.seconds
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.model.stop_training or self.spent >= (self.reports + 1) * self.seconds / 10:
+            self.reports += 1
+            print(
+                f"{self.spent:4.0f} s  step {self.steps:5}  training {logs['loss']:.3f}  "
+                f"held out {logs['val_loss']:.3f} bits per byte  "
+                f"{self.steps * CONTEXT / self.spent:,.0f} tokens/s",
+                flush=True,
+            )
+
+
 def train(
     model: LanguageModel, training: np.ndarray, held_out: np.ndarray, seconds: float
 ) -> float:
     """Returns the held-out bits per byte at the end."""
-    attend, rng = sparse_attention(CONTEXT), np.random.default_rng(0)
+
+    def windows() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        rng = np.random.default_rng(0)
+        while True:
+            window = training[rng.integers(len(training) - CONTEXT) :][None, : CONTEXT + 1]
+            yield window[:, :-1], window[:, 1:]
+
     optimizer = keras.optimizers.AdamW(beta_2=0.98, weight_decay=0.1, global_clipnorm=1.0)
-    evaluate = tf.function(lambda windows: bits_per_byte(model, windows, attend))
-
-    @tf.function
-    def step(windows: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            loss = bits_per_byte(model, windows, attend)
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-        return loss
-
-    steps, spent = 0, 0.0
-    for report_at in np.linspace(0, seconds, 11)[1:]:
-        losses: list[float] = []
-        while spent < report_at or not losses:
-            start, at = time.perf_counter(), rng.integers(len(training) - CONTEXT)
-            warm, left = min(1, (steps + 1) / 50), max(0, 1 - spent / seconds)
-            optimizer.learning_rate = PEAK_LEARNING_RATE * warm * left
-            losses.append(float(step(training[None, at : at + CONTEXT + 1])))
-            steps, spent = steps + 1, spent + time.perf_counter() - start
-        bits = float(np.mean([evaluate(window[None]) for window in held_out]))
-        print(
-            f"{spent:4.0f} s  step {steps:5}  training {np.mean(losses):.3f}  held out {bits:.3f} "
-            f"bits per byte  {steps * CONTEXT / spent:,.0f} tokens/s",
-            flush=True,
-        )
-    return bits
+    model.compile(optimizer, bits_per_byte)
+    history = model.fit(
+        windows(),
+        steps_per_epoch=100,
+        epochs=10**6,
+        shuffle=False,
+        validation_data=(held_out[:, :-1], held_out[:, 1:]),
+        validation_batch_size=1,
+        callbacks=[Clock(seconds)],
+        verbose=0,
+    )
+    return history.history["val_loss"][-1]
 
 
 def sample(model: LanguageModel, prompt: np.ndarray, length: int) -> str:
-    attend, tokens = sparse_attention(length), np.pad(prompt, (0, length - len(prompt)))
-    predict = tf.function(lambda tokens: model(tokens[None], attend=attend)[0])
-    for at in range(len(prompt), length):
-        tokens[at] = tf.random.categorical(predict(tokens)[at - 1 : at] / 0.7, 1)[0, 0]
-    return tokens.astype(np.uint8).tobytes().decode(errors="replace")
+    step = tf.function(lambda tokens, caches, start: model(tokens, caches=caches, start=start))
+    caches = [attention.empty_cache(1) for attention in model.attentions]
+    tokens, start = list(prompt), 0
+    while len(tokens) < length:
+        logits, caches = step(tf.constant([tokens[start:]], tf.int32), caches, tf.constant(start))
+        start = len(tokens)
+        tokens.append(int(tf.random.categorical(logits[:, -1] / 0.7, 1)[0, 0]))
+    return bytes(tokens).decode(errors="replace")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text_file", nargs="?", type=Path, help="default: Python's help topics")
-    parser.add_argument("--seconds", type=float, default=150, help="how long to train")
+    parser.add_argument("--seconds", type=float, default=120, help="how long to train")
     options = parser.parse_args()
     if not 0 < options.seconds < math.inf:
         parser.error(f"--seconds must be positive, got {options.seconds}")

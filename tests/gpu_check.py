@@ -24,6 +24,15 @@ beside_nvcc = [] if dry_run else [str(find_toolkit().nvcc.parent), "/usr/local/c
 sanitizer = shutil.which(
     "compute-sanitizer", path=os.pathsep.join(os.get_exec_path() + beside_nvcc)
 )
+bindings = ["tests/frameworks/test_torch.py", "tests/frameworks/test_jax.py"]
+steps["PyTorch and JAX"] = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    *bindings,
+    f"--torch-device={device}",
+]
 missing = [] if dry_run or sanitizer else ["there is no compute-sanitizer"]
 for tool in [] if dry_run or missing else ["memcheck", "racecheck"]:
     # PyTorch's allocator would hide an overrun inside its own large blocks.
@@ -35,7 +44,11 @@ steps["timing"] = [sys.executable, "-m", "bench", "gpu", "--json", "build/gpu.js
 failed = list(missing)
 for name, command in steps.items():
     print(f"== {name}", flush=True)
-    environment = os.environ | ({"BENCH_DRY_RUN": "1"} if dry_run else {})
+    environment = (
+        os.environ
+        | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        | ({"BENCH_DRY_RUN": "1"} if dry_run else {})
+    )
     if subprocess.run(command, env=environment).returncode != 0:
         failed.append(name)
 if failed:

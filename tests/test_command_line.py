@@ -96,7 +96,7 @@ def test_bad_usage_is_one_line_and_status_2(command, capsys, words, message):
 @pytest.mark.slow
 def test_a_library_built_ahead_serves_where_there_is_no_compiler(tmp_path):
     out = run(sys.executable, "-m", "blocksparse", "build", "--output", tmp_path / "built").stdout
-    assert [f"{path}\n" for path in tmp_path.glob("built/*.so")] == [out]
+    assert [f"{path}\n" for path in tmp_path.glob("built/*tensorflow*.so")] == [out]
     python(
         "import blocksparse as bs, tensorflow as tf; x = tf.ones([1, 8, 3])\n"
         "assert (bs.BlocksparseTransformer([[1]], 8, 1).nt_op(x, x).numpy() == 3).all()",

@@ -17,11 +17,19 @@ assert package.is_relative_to(sys.argv[1]), package
 assert (package / "py.typed").exists() and (package / "_kernels.pyi").exists()
 bst = bs.BlocksparseTransformer(np.tri(2), 8, 1)
 x = tf.ones([1, 16, 4])
-with tf.GradientTape() as tape:
+with tf.GradientTape(persistent=True) as tape:
     tape.watch(x)
     out = bst.nn_op(bst.softmax(bst.nt_op(x, x)), x)
 np.testing.assert_allclose(out, x, 1e-3)
 np.testing.assert_allclose(tape.gradient(out, x)[0, :, 0], [1.5] * 8 + [0.5] * 8, 1e-3)
+
+@tf.function(jit_compile=True)
+def compiled(x):
+    out = bst.attention(x, x, x)
+    return out, tf.gradients(out, x)[0]
+
+np.testing.assert_allclose(compiled(x)[0], x, 1e-3)
+np.testing.assert_allclose(compiled(x)[1], tape.gradient(out, x), 1e-3)
 """
 
 

@@ -134,7 +134,9 @@ class AttentionCase:
 
         # dq and dk are differences, of which this is the second term. With one key they cancel.
         means = (want[0] * oracle.float64(d_out)).sum(axis=3)
-        terms = oracle.attention(q, k, v, 0 * d_out, visible, scale, self.softcap, d_lse=means, **extras)
+        terms = oracle.attention(
+            q, k, v, 0 * d_out, visible, scale, self.softcap, d_lse=means, **extras
+        )
         floors = [max(1.0, np.linalg.norm(x)) for x in terms[:4]]
 
         k[shielded], v[shielded] = np.nan, np.inf

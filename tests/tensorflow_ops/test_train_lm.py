@@ -18,15 +18,25 @@ def test_loss_and_gradients_equal_those_with_dense_attention():
     i, j = np.indices((384, 384))
     visible = (j <= i) & ((j >= i - i % 128) | (j % 128 >= 96))
 
-    def dense(q, k, v):
+    def dense(q, k, v, layout, **options):
         return tf.cast(dense_attention(q, k, v, visible, 32**-0.5), tf.float32)
 
-    def loss_and_gradients(attend):
+    def loss_and_gradients():
         with tf.GradientTape() as tape:
-            loss = train_lm.bits_per_byte(model, windows, attend)
+            loss = tf.reduce_mean(train_lm.bits_per_byte(windows[:, 1:], model(windows[:, :-1])))
         return [loss, *map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_weights))]
 
-    assert_close(loss_and_gradients(train_lm.sparse_attention(384)), loss_and_gradients(dense))
+    sparse = loss_and_gradients()
+    for layer in model.attentions:
+        layer._attention = dense
+    assert_close(sparse, loss_and_gradients())
+
+
+def test_cached_generation_gives_the_logits_of_the_full_pass():
+    model, tokens = train_lm.LanguageModel(), np.arange(200, dtype=np.int32)[None]
+    caches = [layer.empty_cache(1) for layer in model.attentions]
+    _, caches = model(tokens[:, :199], caches=caches, start=0)
+    assert_close(model(tokens[:, 199:], caches=caches, start=199)[0], model(tokens)[:, 199:])
 
 
 def test_bigram_baseline():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.report import Tables, markdown
 
-PARTS = ["layouts", "chain", "fused", "shapes", "long", "counts"]
+PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps", "counts"]
 
 
 def main() -> None:

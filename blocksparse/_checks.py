@@ -18,7 +18,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
     try:
-        number = operator.index(value)
+        # An int may be symbolic under torch.compile, and `index` would pin its value.
+        number = value if isinstance(value, int) else operator.index(value)
     except TypeError:
         number = None
     if number is None or isinstance(value, bool | np.bool_):

@@ -18,7 +18,12 @@ class ArrayConversions(ABC):
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
 
     def _typed(self, name: str, value: Any, kinds: tuple[str, ...], dtype: str) -> Tensor:
-        x = self.convert(value)
+        try:
+            x = self.convert(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"{name} must be a tensor, got {type(value).__name__}: {error}"
+            ) from None
         if not type_name(x).startswith(kinds):
             raise TypeError(f"{name} must have a type of {' or '.join(kinds)}, got {type_name(x)}")
         return self.cast(x, dtype)

@@ -14,6 +14,8 @@ class _Operations(NamedTuple):
     cast: Callable[[Tensor, Any], Tensor]
     constant: Callable[[Tensor], Tensor]
     convert: Callable[[Any], Tensor] = lambda x: x
+    # From a number for each head to a factor of the output.
+    spread: Callable[[Tensor, Tensor], Tensor] = lambda weights, out: weights[..., None]
 
 
 def _operations(x: Tensor) -> _Operations:
@@ -26,7 +28,14 @@ def _operations(x: Tensor) -> _Operations:
         jax = importlib.import_module("jax")
         return _Operations(jax.numpy, jax.numpy.log, jax.numpy.astype, jax.lax.stop_gradient)
     tf = tensorflow_part("arguments").tf
-    return _Operations(tf, tf.math.log, tf.cast, tf.stop_gradient, tf.convert_to_tensor)
+
+    def spread(weights: Tensor, out: Tensor) -> Tensor:
+        # BlocksparseTransformer.attention joins the output's last two axes.
+        if out.shape.rank != 3 or weights.shape.rank != 3:
+            return weights[..., None]
+        return tf.repeat(weights, tf.shape(out)[2] // tf.shape(weights)[2], axis=2)
+
+    return _Operations(tf, tf.math.log, tf.cast, tf.stop_gradient, tf.convert_to_tensor, spread)
 
 
 def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
@@ -38,7 +47,10 @@ def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
         )
 
     for out, lse in pairs:
-        if differ(out.shape, pairs[0][0].shape) or differ(lse.shape, out.shape[:-1]):
+        joined = getattr(out.shape, "rank", None) == 3 == getattr(lse.shape, "rank", None)
+        if differ(out.shape, pairs[0][0].shape) or differ(
+            lse.shape[:2] if joined else lse.shape, out.shape[:-1]
+        ):
             raise ValueError(
                 f"each result must be an out of shape {pairs[0][0].shape} and an lse without its "
                 f"last axis, got {out.shape} and {lse.shape}"
@@ -51,7 +63,7 @@ def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     pairs = list(results)
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("results must be one or more (out, lse) pairs, as return_lse=True gives")
-    module, log, cast, constant, convert = _operations(pairs[0][0])
+    module, log, cast, constant, convert, spread = _operations(pairs[0][0])
     pairs = [(convert(out), cast(convert(lse), module.float32)) for out, lse in pairs]
     _check_shapes(pairs)
 
@@ -60,7 +72,7 @@ def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     weights = [module.exp(lse - module.where(blind, 0.0, top)) for _, lse in pairs]
     total = module.where(blind, 1.0, sum(weights))  # keeps 0 / 0 out of the gradients too
     merged: Tensor = sum(
-        cast(out, module.float32) * (weight / total)[..., None]
+        cast(out, module.float32) * spread(weight / total, out)
         for (out, _), weight in zip(pairs, weights, strict=True)
     )
     return cast(merged, pairs[0][0].dtype), top + log(total)

@@ -39,6 +39,10 @@ def _size(name: str, value: int | None, default: int = 0) -> int:
     return default if value is None and default else _checks.whole_number(name, value, 1, 2**31 - 1)
 
 
+def _positions(start: Tensor, rows: Tensor) -> Tensor:
+    return _ops.expand_dims(start, -1) + _ops.arange(_ops.shape(rows)[1], dtype="int32")
+
+
 @_keras.saving.register_keras_serializable("blocksparse")
 class BlocksparseAttention(_keras.layers.Layer):
     """Multi-head attention under a block-sparse pattern, on `[batch, length, width]`.
@@ -166,11 +170,9 @@ class BlocksparseAttention(_keras.layers.Layer):
         )
         return keys, values, _ops.zeros(shape[:2], "bool")
 
-    def _updated(
-        self, cache: _Cache, k: Tensor, v: Tensor, real: Tensor, positions: Tensor
-    ) -> _Cache:
+    def _updated(self, cache: _Cache, k: Tensor, v: Tensor, real: Tensor, start: Tensor) -> _Cache:
         batch, length = _ops.shape(k)[:2]
-        samples = _ops.arange(batch, dtype="int32")[:, None]
+        samples, positions = _ops.arange(batch, dtype="int32")[:, None], _positions(start, k)
         places = [_ops.broadcast_to(x, (batch, length)) for x in (samples, positions)]
         at = _ops.reshape(_ops.stack(places, axis=-1), (-1, 2))
         real = _ops.ones((batch, length), "bool") if real is None else real
@@ -182,13 +184,25 @@ class BlocksparseAttention(_keras.layers.Layer):
         written = _ops.arange(_ops.shape(are_real)[1], dtype="int32") <= positions[..., -1:]
         return keys, values, _ops.logical_and(are_real, written)
 
-    def _check_index(self, cache: Any, index: Any, length: int | None) -> None:
+    def _check_places(self, keys: Any, cache: Any, index: Any, segment_ids: Any) -> None:
+        if isinstance(keys, int) and keys > self._max_length:
+            raise ValueError(
+                f"the input may have max_length={self._max_length} positions, got {keys}"
+            )
+        if (
+            cache is not None
+            and segment_ids is not None
+            and not isinstance(segment_ids, tuple | list)
+        ):
+            raise ValueError(
+                "with a cache, segment_ids must be a pair: for the queries, and for the cache"
+            )
         if (cache is None) != (index is None):
             raise ValueError("cache and cache_update_index go together, but only one was given")
         if cache is not None and (not isinstance(cache, tuple | list) or len(cache) != 3):
             raise TypeError("cache must come from empty_cache, or from an earlier call")
-        if isinstance(index, int) and isinstance(length, int):
-            _checks.whole_number("cache_update_index", index, 0, self._max_length - length)
+        if isinstance(index, int) and isinstance(keys, int):
+            _checks.whole_number("cache_update_index", index, 0, self._max_length - keys)
 
     def call(
         self,
@@ -206,22 +220,24 @@ class BlocksparseAttention(_keras.layers.Layer):
         key_mask: Tensor = None,
     ) -> Tensor:
         """Returns the output, or `(output, cache)` if given a cache. Keras supplies the masks."""
-        self._check_index(cache, cache_update_index, query.shape[1])
+        attends_to_itself = value is None or value is query
+        if mask is not None and not attends_to_itself:
+            raise ValueError("mask is for one input; with several, pass query_mask and value_mask")
         query_mask = mask if query_mask is None else query_mask
-        if value is None:
+        if attends_to_itself:
             value, value_mask = query, query_mask if value_mask is None else value_mask
+        self._check_places(value.shape[1], cache, cache_update_index, segment_ids)
         masks = [_ops.cast(x, "bool") for x in (value_mask, key_mask) if x is not None]
         real = _ops.logical_and(masks[0], masks[-1]) if masks else None
 
         start = _ops.cast(0 if cache is None else cache_update_index, "int32")
-        positions = _ops.expand_dims(start, -1) + _ops.arange(_ops.shape(query)[1], dtype="int32")
         v = self._value_dense(value)
         q, k = self._query_dense(query), self._key_dense(value if key is None else key)
-        q, k = (_ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
+        q, k = (_ops.cast(x, v.dtype) for x in self.transform_qk(q, k, _positions(start, q)))
         if cache is not None:
-            k, v, real = cache = self._updated(cache, k, v, real, positions)
+            k, v, real = cache = self._updated(cache, k, v, real, start)
         options = {"key_mask": real, "segment_ids": segment_ids}
-        if cache is not None or value is not query:
+        if cache is not None or not attends_to_itself:
             options["q_offset"] = start
         if training and self._dropout:
             options |= {"dropout": self._dropout, "seed": self._seed_generator.next()}

@@ -24,6 +24,8 @@ beside_nvcc = [] if dry_run else [str(find_toolkit().nvcc.parent), "/usr/local/c
 sanitizer = shutil.which(
     "compute-sanitizer", path=os.pathsep.join(os.get_exec_path() + beside_nvcc)
 )
+on_gpu = "" if dry_run else "; assert jax.default_backend() == 'gpu', 'JAX sees no GPU'"
+steps["JAX's device"] = [sys.executable, "-c", f"import jax{on_gpu}"]
 bindings = ["tests/frameworks/test_torch.py", "tests/frameworks/test_jax.py"]
 steps["PyTorch and JAX"] = [
     sys.executable,
@@ -34,7 +36,7 @@ steps["PyTorch and JAX"] = [
     f"--torch-device={device}",
 ]
 missing = [] if dry_run or sanitizer else ["there is no compute-sanitizer"]
-for tool in [] if dry_run or missing else ["memcheck", "racecheck"]:
+for tool in [] if dry_run or missing else ["memcheck", "racecheck", "synccheck"]:
     # PyTorch's allocator would hide an overrun inside its own large blocks.
     steps[tool] = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--tool", tool]
     steps[tool] += ["--error-exitcode", "1", "--launch-timeout", "0", "--report-api-errors", "no"]

@@ -17,6 +17,8 @@ def examples(page):
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
+    for optional in re.findall(r"^import (torch|jax)$", page.read_text(), re.MULTILINE):
+        pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # a file, since AutoGraph reads source
     script.write_text("\n".join(examples(page)))

@@ -43,14 +43,12 @@ def real(name: str, value: Any) -> tf.Tensor:
 
 
 def integers(name: str, value: Any) -> tf.Tensor:
-    """int64."""
+    """int64. A uint64 keeps its bits, so that ids stay distinct."""
     if isinstance(value, numbers.Integral):
         value = np.int64(_checks.whole_number(name, value, -(2**63), 2**63 - 1))
     x = tensor(name, value)
     if not x.dtype.is_integer:
         raise TypeError(f"{name} must have an integer type, got {x.dtype.name}")
-    if x.dtype == tf.uint64:
-        x = tf.minimum(x, 2**63 - 1)  # or it would turn negative
     return tf.cast(x, tf.int64)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from blocksparse._checks import whole_number
+from blocksparse._checks import MAX_LENGTH, whole_number
 from blocksparse._layout import Layout
 from blocksparse._tables import layout_attributes, mask_inputs, table_inputs, tables_of
 from blocksparse._tf import arguments
@@ -48,6 +48,10 @@ class Ops:
         self, x: Any, scale: Any, dtype: Any, autoregress_at_key: Any, key_mask: Any
     ) -> tf.Tensor:
         masks = constants(self._layout, mask_inputs)
+        if tf.is_tensor(autoregress_at_key) and autoregress_at_key.dtype == tf.uint64:
+            autoregress_at_key = tf.minimum(
+                autoregress_at_key, MAX_LENGTH
+            )  # or it may turn negative
         if autoregress_at_key is not None:
             masks["autoregress_at_key"] = arguments.integers(
                 "autoregress_at_key", autoregress_at_key

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from blocksparse import _layout
 from blocksparse._attention_arguments import LABELS, NO_SECOND_DERIVATIVE, Options, prepare
@@ -21,6 +22,8 @@ class _Conversions(ArrayConversions):
     def convert(self, value: Any) -> torch.Tensor:
         if isinstance(value, torch.Tensor):
             return value
+        if isinstance(value, int):  # keeps it symbolic under torch.compile
+            return torch.full((), value, dtype=torch.int64, device=self._device)
         return torch.tensor(value, device=self._device)
 
     def cast(self, x: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -106,7 +109,14 @@ def attend(q: Any, k: Any, v: Any, layout: _layout.Layout, options: Options) -> 
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if torch.is_autocast_enabled(q.device.type):
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     inputs, attributes = prepare(_Conversions(q.device), q, k, v, layout, options)
+    # An operator would drop a tangent silently.
+    if not torch.compiler.is_compiling() and any(
+        unpack_dual(x).tangent is not None for x in inputs.values()
+    ):
+        _refuse()
     tensors = [*inputs.values(), *_tables(layout._serial, q.device)]
     names = " ".join([*inputs, _table_names(layout._serial)])
     *sizes, softcap, dropout = (attributes[name] for name in _ATTRIBUTES)

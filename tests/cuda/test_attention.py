@@ -11,8 +11,7 @@ from blocksparse import patterns as P
 from blocksparse._group_tables import attention_inputs
 from blocksparse._kernel_costs import attention_calls
 from tests import emulator
-from tests.kernels.test_attention import EVERY_OPTION
-from tests.support.attention_cases import AttentionCase, fused
+from tests.support.attention_cases import EVERY_OPTION, AttentionCase, fused
 from tests.support.inputs import BLOCK_SIZES, TYPES, normal
 from tests.support.oracle import assert_same_bits
 

@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 SITE = ROOT / "build" / "emulated"
 
 
-def emulated_units(compiler):
+def emulated_units(command, *more_flags):
     """The kernel library, whose CPU entry leads to the emulated CUDA kernels."""
     # The emulator's headers come first, and so hide the real ptx.h. Fortified jumps refuse fibers.
     flags = [
@@ -20,11 +20,11 @@ def emulated_units(compiler):
         "-U_FORTIFY_SOURCE",
         "-fcf-protection=none",
     ]
-    emulating = [*compile_command([*compiler, *flags]), "-xc++"]
+    emulating = [*host_compiler(), *flags, *command[len(host_compiler()) :], *more_flags, "-xc++"]
     sources = [*SOURCE.glob("kernels/cuda/*.cu"), *HERE.glob("*.cc"), HERE / "planted.cu"]
     return [
         *(Unit(path, emulating) for path in sorted(sources) if path.name != "controls.cc"),
-        *(unit for unit in cpu_units(compile_command(compiler)) if unit.source.name != "run.cc"),
+        *(unit for unit in cpu_units(command) if unit.source.name != "run.cc"),
     ]
 
 
@@ -32,5 +32,5 @@ def emulated_units(compiler):
 def build():
     """The path of the module."""
     bindings = [binding_unit(), binding_unit(HERE / "controls.cc", f"-I{HERE.parent}")]
-    link_package(SITE / MODULE_FILE, bindings, emulated_units(host_compiler()))
+    link_package(SITE / MODULE_FILE, bindings, emulated_units(compile_command(host_compiler())))
     return SITE / MODULE_FILE

@@ -58,6 +58,22 @@ def test_a_compiled_function_follows_its_layout_length_and_offset(tensor):
         assert_close([compiled(tensor(x[:, at:]), tensor(x), layout, at)], want[:1])
 
 
+def test_a_changing_int_is_compiled_once_or_twice(tensor):
+    x = tensor(np.ones((1, 60, 1, 4), np.float32))
+
+    def attend(at):
+        return attention(x[:, :1], x, x, problem.LAYOUT, q_offset=at, dropout=0.5, seed=at)
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert all(torch.equal(compiled(at), attend(at)) for at in range(20))  # 8 would be its limit
+
+
+def test_autocast(tensor):
+    x = tensor(np.ones((1, 60, 1, 4), np.float32))
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert attention(x, x, x.bfloat16(), problem.LAYOUT).dtype == torch.bfloat16
+
+
 def test_merge_of_strided_bfloat16_tensors(tensor):
     (x,) = normal(0, (1, 2, 40, 8), dtype="bfloat16")
     own = tensor(x.astype(np.float32)).bfloat16().transpose(1, 2)
@@ -90,3 +106,5 @@ def test_errors(tensor):
     )
     with pytest.raises(NotImplementedError, match="chain"):
         gradient.sum().backward()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="chain"):
+        attention(torch.autograd.forward_ad.make_dual(x, x), x, x, problem.LAYOUT)

@@ -10,13 +10,8 @@ from blocksparse import patterns as P
 from blocksparse._group_tables import attention_inputs
 from tests.kernels.strategies import attention_cases
 from tests.support import oracle
-from tests.support.attention_cases import TOLERANCES, AttentionCase, fused
+from tests.support.attention_cases import EVERY_OPTION, TOLERANCES, AttentionCase, fused
 from tests.support.inputs import BLOCK_SIZES, TYPES, normal
-
-EVERY_OPTION = {
-    **{"q_offset": "each", "spare_queries": 40, "spare_keys": 9, "scale": 0.8, "softcap": 3.0},
-    **{"key_mask": True, "segments": True, "alibi": True, "dropout": 0.25, "batch": 2},
-}
 
 
 @settings(max_examples=250)
@@ -65,6 +60,18 @@ def test_extreme_and_nan_scores(run):
     out, lse = fused(run, layout, q, k, v)
     assert np.isnan(out[0, 50:]).all() and np.isnan(lse[0, 50:]).all()
     assert np.isfinite(out[0, :50]).all()
+
+
+def test_huge_scores_give_bounded_gradients(run):
+    q, k, v = normal(0, *[(1, 32, 2, 8)] * 3)
+    dv = fused(run, P.causal().layout(32), 1e5 * q, 1e5 * k, v, np.ones_like(v))[4]
+    assert 0 <= dv.min() <= dv.mean() <= 1
+
+
+def test_float16_weights_of_a_long_row_do_not_underflow(run):
+    q, k, v = np.zeros((1, 1, 1, 8), np.float16), *np.zeros((2, 1, 150_000, 1, 8), np.float16)
+    dv = fused(run, P.full().layout(1, 150_000), q, k, v, q + 1500)[4]
+    oracle.assert_close(dv, np.full(dv.shape, 0.01), 1e-3)
 
 
 def test_dropout_draws_are_independent(run):

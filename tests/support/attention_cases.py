@@ -11,6 +11,10 @@ from tests.support import oracle
 from tests.support.inputs import normal, random_mask
 
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+EVERY_OPTION = {
+    **{"q_offset": "each", "spare_queries": 40, "spare_keys": 9, "scale": 0.8, "softcap": 3.0},
+    **{"key_mask": True, "segments": True, "alibi": True, "dropout": 0.25, "batch": 2},
+}
 
 
 def fused(run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0, **options):
@@ -27,7 +31,7 @@ def fused(run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0
 
 
 def kept_by_dropout(rate, seed, heads, positions, k_len):
-    """bool [batch, heads, q_len, k_len], by the hash that docs/attention.md describes."""
+    """bool [batch, heads, q_len, k_len], by the hash of common/dropout.h, written anew."""
 
     def mix_64(x):
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

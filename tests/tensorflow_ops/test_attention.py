@@ -40,7 +40,12 @@ def test_spellings_of_a_seed_and_of_segments():
         bs.attention(*inputs, LAYOUT, dropout=0.5, seed=s) for s in (3, [3, 0], tf.constant(3))
     ]
     assert_close(seeded, seeded[:1] * 3, 0)
-    spellings = ids, ids.tolist(), (ids, ids.tolist()), list(tf.constant(ids))
+    spellings = (
+        ids,
+        ids.tolist(),
+        (ids.astype(np.uint64) + np.uint64(2**63),) * 2,
+        list(tf.constant(ids)),
+    )
     want = dense_attention(*inputs, MASK & (ids[:, None, :, None] == ids[:, None, None]), 8**-0.5)
     assert_close([bs.attention(*inputs, LAYOUT, segment_ids=x) for x in spellings], [want] * 4)
 
@@ -55,6 +60,7 @@ def test_the_method_takes_joined_heads():
     joined = [tf.reshape(x, [2, 60, -1]) for x in (q, k, v)]
     out, lse = attend(*joined)
     assert_close(out, tf.reshape(dense_attention(q, k, v, MASK, 0.3), [2, 60, 24]))
+    assert_close(bs.merge([(out, lse), (3 * out, lse)]), [2 * out, lse + np.log(2)])
     assert lse.shape == (2, 60, 4) and attend(*(x[:0] for x in joined))[0].shape == (0, 60, 24)
     with pytest.raises(ValueError, match="v must be a multiple of the 4 heads"):
         bst.attention(*joined[:2], joined[2][..., 1:])

@@ -86,6 +86,15 @@ def test_dropout_advances_its_seed_only_in_training():
     assert not np.allclose(first(x, training=True), dropped) and not np.allclose(dropped, plain)
 
 
+def test_one_tensor_given_twice_and_a_cache_of_other_keys():
+    layer, (x,), real = layer_of("full"), tensors(0, (1, 6, 12)), np.arange(6)[None] < 3
+    assert_close(layer(x, x, mask=real)[:, :3], layer(x[:, :3]))
+    cached, _ = layer(x[:, :1], x, cache=layer.empty_cache(1), cache_update_index=0)
+    assert_close(cached, layer(x)[:, :1])
+    with pytest.raises(ValueError, match="query_mask and value_mask"):
+        layer(x, -x, mask=real)
+
+
 def test_mixed_precision():
     layer, (x,) = layer_of(dtype="mixed_bfloat16"), tensors(0, (1, 5, 12))
     out, cache = layer(x, cache=layer.empty_cache(1), cache_update_index=0)
@@ -114,7 +123,7 @@ def test_the_config_is_json_and_holds_the_pattern(pattern):
         (lambda x: layer_of("per_head(full, full)"), ValueError, "num_heads=4"),
         (lambda x: layer_of(num_key_value_heads=3), ValueError, "divide"),
         (lambda x: layer_of(WINDOW.layout(50, block_size=8)), ValueError, "block_size"),
-        (lambda x: layer_of(max_length=4)(x), ValueError, "at most as long"),
+        (lambda x: layer_of(max_length=4)(x), ValueError, "max_length=4"),
         (lambda x: layer_of()(x[0]), ValueError, "query must be"),
         (lambda x: layer_of()(x, cache_update_index=0), ValueError, "go together"),
         (

@@ -89,18 +89,4 @@ struct AttentionGrad {
   float* d_scale;  // [batch, q_len, heads]: each query's term of the scale's gradient
 };
 
-// What the backward pass knows of a query: weight = 2^(score - lse_bits), and the gradient of its
-// score is weight * (the weight's gradient - mean).
-struct QueryStatistics {
-  float lse_bits, mean;
-
-  // For a query that sees no key or does not exist, so that its weights come out as 0.
-  static BS_INLINE QueryStatistics blind() { return {kInfinity, 0}; }
-  BS_INLINE bool is_blind() const { return lse_bits == kInfinity; }
-
-  static BS_INLINE QueryStatistics of(float lse, float d_lse, float out_dot_d_out) {
-    return lse == -kInfinity ? blind() : QueryStatistics{lse * kLog2E, out_dot_d_out - d_lse};
-  }
-};
-
 }  // namespace blocksparse

@@ -1,4 +1,4 @@
-// From a dot product to a score: the scale, the soft cap and ALiBi, for every device.
+// From a dot product to a score: the scale, the soft cap and ALiBi; and back to its weight.
 //
 // `Real` is float or a vector of them. Scores are in bits, so that a weight is a power of 2.
 #pragma once
@@ -43,6 +43,27 @@ struct ScoreRule {
     }
     score.bits = (score.bits - alibi * (distance < 0 ? -distance : distance)) * kLog2E;
     return score;
+  }
+};
+
+// What the backward pass knows of a query: weight = 2^(score - lse_bits), and the gradient of its
+// score is weight * (the weight's gradient - mean).
+struct QueryStatistics {
+  float lse_bits, mean;
+
+  // For a query that sees no key or does not exist, so that its weights come out as 0.
+  static BS_INLINE QueryStatistics blind() { return {kInfinity, 0}; }
+  BS_INLINE bool is_blind() const { return lse_bits == kInfinity; }
+
+  // The exponent of a weight. Huge scores could take it far past 0, since the lse has been rounded.
+  template <class Real>
+  static BS_INLINE Real exponent(Real score_bits, Real lse_bits) {
+    const Real difference = score_bits - lse_bits;
+    return difference > 0 ? Real{} : difference;
+  }
+
+  static BS_INLINE QueryStatistics of(float lse, float d_lse, float out_dot_d_out) {
+    return lse == -kInfinity ? blind() : QueryStatistics{lse * kLog2E, out_dot_d_out - d_lse};
   }
 };
 

@@ -42,9 +42,9 @@ class Worker {
     queries_.load(tile);
     RowWalk walk(op_, tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
     for (bool started = false; walk.advance(); started = true) {
-      products_.dots(walk, tile, keys_, queries_.tile(), values_, panel_);
+      products_.dots(walk, tile, keys_, queries_.tile(), panel_);
       kernels_.weigh(walk.panel(), panel_, {top, sum, rescale});
-      products_.sum_over_keys(walk, tile, panel_, values_, keys_, sums_.tile(), started, rescale);
+      products_.sum_over_keys(walk, tile, panel_, values_, sums_.tile(), started, rescale);
     }
     for (int r = 0; r < tile.run.count; ++r) {
       rescale[r] = sum[r] == 0 ? 0 : 1 / sum[r];

@@ -56,20 +56,17 @@ class TileGradients {
     RowWalk walk(op_, tile, kernels_.lanes, keys_across.slots());
     bool started = false;
     for (; walk.advance(); started = true) {
-      products_.dots(walk, tile, keys_, q_transposed_.tile(), values_, weights_);
-      products_.dots(walk, tile, values_, d_out_transposed_.tile(), keys_across, d_scores_);
+      products_.dots(walk, tile, keys_, q_transposed_.tile(), weights_);
+      products_.dots(walk, tile, values_, d_out_transposed_.tile(), d_scores_);
       kernels_.weigh_backward(walk.panel(), weights_, d_scores_, lse_bits, means);
-      products_.sum_over_keys(walk, tile, d_scores_, keys_across, keys_, dq_.tile(), started,
-                              nullptr);
+      products_.sum_over_keys(walk, tile, d_scores_, keys_across, dq_.tile(), started, nullptr);
       bool had_sums[kPanelKeys / 8];
       products_.sum_over_queries(walk, tile, d_scores_, q_.tile(), op_.k.size, [&](int n) {
         had_sums[n] = gradients.has(walk.key_block(n));
-        const KeyGradients::Sums sums = gradients.open(walk.key_block(n));
-        return std::tuple{sums.keys, had_sums[n], sums.values.data};
+        return std::pair{gradients.open(walk.key_block(n)).keys, had_sums[n]};
       });
       products_.sum_over_queries(walk, tile, weights_, d_out_.tile(), op_.v.size, [&](int n) {
-        return std::tuple{gradients.sums(walk.key_block(n)).values, had_sums[n],
-                          gradients.sums(walk.upcoming_block(n)).keys.data};
+        return std::pair{gradients.sums(walk.key_block(n)).values, had_sums[n]};
       });
     }
 

@@ -43,7 +43,7 @@ class KeyGradients {
     if (!has(block)) std::fill_n(open(block).keys.data, area_, 0.f);
   }
 
-  // Only for a prefetch, unless the block has them.
+  // Not to be read, unless the block has them.
   Sums sums(uint32_t block) const {
     float* first = memory_ + (has(block) ? slots_[block] : 0) * area_;
     return {{first, key_stride_}, {first + op_.dk.axis.block_size * key_stride_, value_stride_}};

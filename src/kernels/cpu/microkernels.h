@@ -27,7 +27,7 @@ struct Product {
     const float* a;  // [rows, depth], or [depth, rows] if `a_transposed`
     const float* b;  // [depth, columns]
     int64_t depth;
-    const void* upcoming;  // `upcoming_bytes` to prefetch meanwhile; may be any address
+    const void* upcoming = nullptr;  // `upcoming_bytes` to prefetch meanwhile; may be any address
   };
 
   const Term* terms;

@@ -1,4 +1,6 @@
 // The three shapes of product that the fused op makes with a panel of scores [keys, queries].
+//
+// None of them prefetches: their operands are mostly in the L2 cache, and it cost up to 6%.
 #pragma once
 
 #include "kernels/cpu/row_walk.h"
@@ -38,14 +40,14 @@ class PanelProducts {
   PanelProducts(const Arithmetic& arithmetic, int lanes, Executor& executor)
       : arithmetic_(arithmetic), lanes_(lanes), paired_(executor.scratch<float>(kPanelScores)) {}
 
-  // panel = keys queriesᵀ. `later` is what the walk will want next for these blocks.
+  // panel = keys queriesᵀ.
   void dots(const RowWalk& walk, const QueryTile& tile, TileCache& keys, Tile transposed_queries,
-            const TileCache& later, float* panel) const {
+            float* panel) const {
     const int size = walk.panel().block_size, width = walk.panel().width;
     for (int n = 0; n < walk.panel().count; ++n) {
       const uint32_t block = walk.key_block(n);
       const Product::Term term{keys.tile(tile.sample, tile.key_head, block),
-                               transposed_queries.data, words(keys.columns()), later.place(block)};
+                               transposed_queries.data, words(keys.columns())};
       arithmetic_.multiply({&term,
                             1,
                             size,
@@ -53,7 +55,7 @@ class PanelProducts {
                             false,
                             keys.stride(),
                             transposed_queries.stride,
-                            later.tile_bytes(),
+                            0,
                             {panel + n * size * width, width},
                             false});
     }
@@ -61,24 +63,22 @@ class PanelProducts {
 
   // sums = panelᵀ keys, plus what `sums` held times `rescale` if `accumulate`.
   void sum_over_keys(const RowWalk& walk, const QueryTile& tile, float* panel, TileCache& keys,
-                     const TileCache& later, Tile sums, bool accumulate,
-                     const float* rescale) const {
+                     Tile sums, bool accumulate, const float* rescale) const {
     const int size = walk.panel().block_size, width = walk.panel().width,
               count = walk.panel().count;
     const Tile weights = as_operand(arithmetic_.load_across, panel, count * size, width, width);
     Product::Term terms[kPanelKeys / 8];
     for (int n = 0; n < count; ++n) {
       terms[n] = {weights.data + n * words(size) * width,
-                  keys.tile(tile.sample, tile.key_head, walk.key_block(n)), words(size),
-                  later.place(walk.upcoming_block(n))};
+                  keys.tile(tile.sample, tile.key_head, walk.key_block(n)), words(size)};
     }
     arithmetic_.multiply({terms, count, static_cast<int>(round_up(tile.run.count, 8)),
-                          round_up(keys.columns(), lanes_), true, width, keys.stride(),
-                          later.tile_bytes(), sums, accumulate, rescale});
+                          round_up(keys.columns(), lanes_), true, width, keys.stride(), 0, sums,
+                          accumulate, rescale});
   }
 
   // For each block n, target(n) += its rows of the panel times `queries`, which has `columns`.
-  // A target gives its tile, whether that holds a sum yet, and something of its size to prefetch.
+  // A target gives its tile, and whether that holds a sum yet.
   template <class Target>
   void sum_over_queries(const RowWalk& walk, const QueryTile& tile, float* panel, Tile queries,
                         int64_t columns, Target target) const {
@@ -87,12 +87,11 @@ class PanelProducts {
     const Tile weights = as_operand(arithmetic_.load_along, panel, count * size, width,
                                     round_up(words(width), lanes_));
     for (int n = 0; n < count; ++n) {
-      const auto [sums, accumulate, upcoming] = target(n);
+      const auto [sums, accumulate] = target(n);
       const Product::Term term{weights.data + n * size * weights.stride, queries.data,
-                               words(tile.run.count), upcoming};
+                               words(tile.run.count)};
       arithmetic_.multiply({&term, 1, size, round_up(columns, lanes_), false, weights.stride,
-                            queries.stride, static_cast<int>(size * sums.stride * sizeof(float)),
-                            sums, accumulate});
+                            queries.stride, 0, sums, accumulate});
     }
   }
 

@@ -40,10 +40,6 @@ class RowWalk {
 
   const ScorePanel& panel() const { return panel_; }
   uint32_t key_block(int n) const { return blocks_[n].first_key >> shift_; }
-  // What the next panel's block `n` probably is.
-  uint32_t upcoming_block(int n) const {
-    return next_ + n < end_ ? tile_.table.cross(next_ + n) : key_block(n);
-  }
 
  private:
   enum class Sight { kNone, kSome, kAll };

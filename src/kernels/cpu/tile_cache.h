@@ -71,19 +71,16 @@ class TileCache {
 
   int64_t columns() const { return source_.size; }
   int64_t stride() const { return shape_.stride; }
-  int tile_bytes() const { return std::min<int64_t>(shape_.area * sizeof(float), 1 << 16); }
   // Tiles of one head whose blocks are less than this far apart never displace each other.
   int64_t slots() const { return held_.size(); }
 
-  // Where the block's tile is or will be.
-  float* place(uint32_t block) const { return tiles_ + (block & (slots() - 1)) * shape_.area; }
-
   const float* tile(int64_t sample, int64_t head, uint32_t block) {
     const int64_t identity = (sample * source_.heads + head) * source_.axis.blocks + block;
-    if (std::exchange(held_[block & (slots() - 1)], identity) != identity) {
-      shape_.fill(patch(sample, head, block), place(block));
-    }
-    return place(block);
+    const int64_t slot = block & (slots() - 1);
+    float* tile = tiles_ + slot * shape_.area;
+    if (std::exchange(held_[slot], identity) != identity)
+      shape_.fill(patch(sample, head, block), tile);
+    return tile;
   }
 
  private:

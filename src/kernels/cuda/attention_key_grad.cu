@@ -18,6 +18,11 @@ struct KeyGradKernel {
   const QueryStatistics* all_statistics;
   Tiles tiles;
 
+  // The weights of a long row would be denormal in float16, so they are lifted for their product.
+  BS_DEVICE float lift() const {
+    return kDTypeOf<T> == DType::kFloat16 ? 16384 * (1 - grad.forward.dropout_rate) : 1;
+  }
+
   BS_DEVICE void operator()(int64_t index) const {
     const Attention& op = grad.forward;
     const HeadTask task(index, op.k.heads, op.column_groups.groups * kPerGroup);
@@ -65,6 +70,7 @@ struct KeyGradKernel {
           return QueryStatistics{float_of_bits(i % 2 ? pair.z : pair.x),
                                  float_of_bits(i % 2 ? pair.w : pair.y)};
         });
+        view.for_each([&](int n, int i) { x.at[n][i] *= lift(); });
         tiles.accumulate(dv, x, stage, 1, first_column, op.v.size, view);
         tiles.accumulate(dk, dx, stage, 0, first_column, op.k.size, view);
       };
@@ -75,7 +81,7 @@ struct KeyGradKernel {
     Tiles::write(dk, grad.dk, sample, key_head, first_column, group,
                  [&](int half, float x) { return own.at[half].exists ? x * op.scale() : 0; });
     Tiles::write(dv, grad.dv, sample, key_head, first_column, group,
-                 [&](int half, float x) { return own.at[half].exists ? x : 0; });
+                 [&](int half, float x) { return own.at[half].exists ? x / lift() : 0; });
   }
 };
 

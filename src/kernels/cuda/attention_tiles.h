@@ -53,7 +53,7 @@ struct AttentionTiles {
 
   static BS_DEVICE void fill_gathered(int step, int stage, const Dense& first, const Dense& second,
                                       int64_t sample, int64_t head, const Gather& gather) {
-    BS_UNROLL
+    BS_NO_UNROLL
     for (int which = 0; which < 2; ++which) {
       const Dense& dense = which ? second : first;
       fill<kThreads>(gathered(stage, which), kGathered, source_of(dense), [&](int row, int column) {

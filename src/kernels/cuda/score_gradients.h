@@ -19,14 +19,14 @@ BS_DEVICE void to_score_gradients(const Attention& op, const View<kWidth, kOwnsK
   }
   view.for_each_score(x, scale, [&](int n, int i, Score<float> score) {
     const QueryStatistics query = statistics(n, i);
-    const float weight = fast_exp2(score.bits - query.lse_bits);
+    const float weight = fast_exp2(QueryStatistics::exponent(score.bits, query.lse_bits));
     dx.at[n][i] = weight * (dx.at[n][i] - query.mean) * score.slope;
     if (kOwnsKeys) x.at[n][i] = weight;
   });
   view.hide(dx, 0);
-  if (!kOwnsKeys) return;
   view.hide(x, 0);
-  if (op.dropout_rate > 0) view.for_each([&](int n, int i) { x.at[n][i] *= kept(n, i); });
+  if (kOwnsKeys && op.dropout_rate > 0)
+    view.for_each([&](int n, int i) { x.at[n][i] *= kept(n, i); });
 }
 
 }  // namespace blocksparse::cuda

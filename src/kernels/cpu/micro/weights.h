@@ -83,7 +83,8 @@ void weigh_backward(const ScorePanel& panel, float* dots, float* d_weights, cons
     const Floats lse = load(lse_bits + queries.lane), mean = load(means + queries.lane);
     queries.for_each_key([&](int at, int key, auto hide) {
       const Score<Floats> score = queries.score(load(dots + at), key);
-      const Floats weight = exp2(score.bits - lse), kept = queries.kept(key);
+      const Floats weight = exp2(QueryStatistics::exponent(score.bits, lse)),
+                   kept = queries.kept(key);
       store(dots + at, hide(weight * kept, 0));
       store(d_weights + at, hide(weight * (load(d_weights + at) * kept - mean) * score.slope, 0));
     });

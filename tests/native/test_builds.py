@@ -1,0 +1,86 @@
+"""The kernels under sanitizers, and on other processors through qemu."""
+
+import platform
+import shutil
+from functools import partial
+
+import pytest
+
+from buildtools.sources import compile_command, cpu_units, host_compiler
+from tests.emulator.build import emulated_units
+from tests.native.program import build, running
+from tests.support.attention_cases import EVERY_OPTION, AttentionCase
+from tests.support.chain_cases import ChainCase
+from tests.support.fuzz import fuzz
+from tests.support.inputs import TYPES
+
+pytestmark = pytest.mark.slow
+
+SHAPES = [(8, 21, 64), (16, 64, 7), (32, 130, 48), (64, 40, 80)]
+CASES = [
+    case
+    for dtype in TYPES
+    for size, d, dv in SHAPES
+    for case in (
+        ChainCase(size, 70, 90, d, dv, dtype, dtype, key_mask=True),
+        AttentionCase(size, 70, 90, d, dv, dtype, **(EVERY_OPTION if size in (8, 64) else {})),
+    )
+] + [AttentionCase(16, 2, 600, **EVERY_OPTION), AttentionCase(8, 9, 0), AttentionCase(8, 0, 9)]
+
+
+def sanitized(kinds):
+    return [
+        *compile_command(host_compiler()),
+        f"-fsanitize={kinds}",
+        "-fno-sanitize-recover=all",
+        "-O1",
+        "-w",
+    ]
+
+
+def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
+    command = sanitized("address,undefined")
+    with running(build(command, cpu_units(command))) as run:
+        for isa in run.instruction_sets:
+            for case in CASES:
+                case.check(partial(run, isa=isa))
+        fuzz(run, 3000)
+
+
+def test_the_emulated_cuda_kernels_under_the_same():
+    command = sanitized("address,undefined")
+    # The fibers switch stacks behind AddressSanitizer's back; UBSan still checks arrays there.
+    with running(build(command, emulated_units(command, "--param=asan-stack=0"))) as run:
+        for case in CASES:
+            case.check(run)
+        fuzz(run, 500)
+
+
+def test_the_threads_under_thread_sanitizer():
+    command = sanitized("thread")
+    # ThreadSanitizer needs addresses that recent kernels randomise too widely.
+    with running("setarch", "-R", build(command, cpu_units(command))) as run:
+        ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
+        for kv_heads in (1, 3):
+            AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+
+
+@pytest.mark.parametrize(
+    ("machine", "processor", "best"),
+    [
+        ("x86_64", "Nehalem", "generic"),
+        ("x86_64", "Haswell", "avx2"),
+        ("aarch64", "cortex-a72", "neon"),
+    ],
+)
+def test_other_processors(machine, processor, best):
+    native = machine == platform.machine()
+    compiler = host_compiler() if native else [f"{machine}-linux-gnu-g++"]
+    if not (shutil.which(compiler[0]) and shutil.which(f"qemu-{machine}")):
+        pytest.skip(f"this needs {compiler[0]} and qemu-{machine}")
+    command = compile_command(compiler)
+    program = build([*command, "-static"], cpu_units(command, machine))
+    with running(f"qemu-{machine}", "-cpu", processor, program) as run:
+        assert run.instruction_sets[-1] == best
+        for case in CASES:
+            case.check(run)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import sys
 from pathlib import Path
 
 from bench.report import Tables, markdown
@@ -20,6 +21,7 @@ def main() -> None:
     options.json.parent.mkdir(parents=True, exist_ok=True)
     results: Tables = {}
     for part in options.parts or PARTS:
+        print(f"Measuring {part}, which may take some minutes.", file=sys.stderr)
         for title, rows in importlib.import_module(f"bench.{part}").measure().items():
             print(markdown(title, rows), flush=True)
             results[title] = rows

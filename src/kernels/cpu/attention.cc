@@ -25,14 +25,17 @@ class Worker {
   void operator()(int64_t index) {
     const int parts = op_.query_blocks();
     const HeadTask task(index, op_.q.heads, parts);
+    const auto tile_at = [&](int part) { return QueryTile(op_, task.sample, task.head, part); };
     // From the end that has the longer row, so that the threads finish together.
-    const auto length = [&](int part) {
-      return QueryTile(op_, task.sample, task.head, part).entries.count;
-    };
-    const bool backwards = length(std::max(0, parts - 2)) > length(0);
-    const QueryTile tile(op_, task.sample, task.head,
-                         backwards ? parts - 1 - task.part : task.part);
-    if (tile.run.count > 0) attend(tile);
+    const bool backwards = tile_at(std::max(0, parts - 2)).entries.count > tile_at(0).entries.count;
+    const int part = backwards ? parts - 1 - task.part : task.part;
+    const QueryTile tile = tile_at(part);
+    if (tile.run.count == 0) return;
+    if (task.part + 1 < parts) {
+      const QueryTile next = tile_at(backwards ? part - 1 : part + 1);
+      products_.look_ahead({next.patch(op_.q), tile.patch(op_.out)}, next, keys_, values_);
+    }
+    attend(tile);
   }
 
  private:

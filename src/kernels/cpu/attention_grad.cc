@@ -38,6 +38,12 @@ class TileGradients {
     }
   }
 
+  void look_ahead(const QueryTile& tile, const QueryTile& next) {
+    products_.look_ahead(
+        {next.patch(op_.q), next.patch(op_.out), next.patch(grad_.d_out), tile.patch(grad_.dq)},
+        next, keys_, values_);
+  }
+
   void add(const QueryTile& tile, KeyGradients& gradients) {
     float lse_bits[64], means[64], factors[64], dots[64];
     const auto row = [&](int r) { return op_.q.row(tile.sample, tile.head, tile.run.row + r); };
@@ -115,8 +121,11 @@ class Worker {
     }
     for (int64_t step = first; step < end; ++step) {
       const QueryTile tile = tile_at(task, step);
-      if (tile.run.count > 0) tiles_.add(tile, gradients);
-      for_each_block(tile, [&](uint32_t block) {
+      if (tile.run.count > 0) {
+        if (step + 1 < end) tiles_.look_ahead(tile, tile_at(task, step + 1));
+        tiles_.add(tile, gradients);
+      }
+      tile.for_each_block([&](uint32_t block) {
         if (uses_[block].last != step) return;
         if (uses_[block].first < first) {
           gradients.open_as_zero(block);  // so that the final sum writes it
@@ -139,12 +148,6 @@ class Worker {
     return {op_, task.sample, task.head * heads + step % heads, step / heads};
   }
 
-  template <class Visit>
-  static void for_each_block(const QueryTile& tile, Visit visit) {
-    for (int64_t n = 0; n < tile.entries.count; ++n)
-      visit(tile.table.cross(tile.entries.offset + n));
-  }
-
   // Notes the steps that use each key block, and returns where this task's steps begin and end.
   std::pair<int64_t, int64_t> survey(const HeadTask& task) {
     const int64_t steps = op_.query_blocks() * op_.heads_per_key_head();
@@ -153,8 +156,8 @@ class Worker {
     for (int64_t step = 0; step < steps; ++step) {
       const QueryTile tile = tile_at(task, step);
       total += tile.entries.count + 1;
-      for_each_block(
-          tile, [&](uint32_t block) { uses_[block] = {std::min(uses_[block].first, step), step}; });
+      tile.for_each_block(
+          [&](uint32_t block) { uses_[block] = {std::min(uses_[block].first, step), step}; });
     }
     if (shares_ == 1) return {0, steps};
     int64_t first = 0, end = 0;

@@ -21,6 +21,19 @@ struct Tile {
   int64_t stride;
 };
 
+// Rows that will soon be read or written. A product prefetches one with each of its register tiles,
+// so that the wait for memory hides behind the arithmetic.
+struct Lookahead {
+  struct Rows {
+    const void* first;
+    int64_t stride, bytes, count, done;
+  };
+
+  static constexpr int kCapacity = 16;
+  Rows pending[kCapacity];
+  int count = 0;
+};
+
 // c (+)= the sum over the terms of a b. The operands, their depth and their strides count words.
 struct Product {
   struct Term {
@@ -40,6 +53,7 @@ struct Product {
   Tile c;
   bool accumulate;
   const float* rescale = nullptr;  // a factor for each row of what is accumulated to
+  Lookahead* lookahead = nullptr;
 };
 
 // The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.

@@ -1,6 +1,7 @@
 // The three shapes of product that the fused op makes with a panel of scores [keys, queries].
 //
-// None of them prefetches: their operands are mostly in the L2 cache, and it cost up to 6%.
+// They prefetch what the next tile of queries needs from the tensors, which gains up to 12%. They
+// do not prefetch their own operands, which are mostly in the L2 cache: that cost up to 6%.
 #pragma once
 
 #include "kernels/cpu/row_walk.h"
@@ -40,9 +41,20 @@ class PanelProducts {
   PanelProducts(const Arithmetic& arithmetic, int lanes, Executor& executor)
       : arithmetic_(arithmetic), lanes_(lanes), paired_(executor.scratch<float>(kPanelScores)) {}
 
+  // Replaces what the products prefetch: `patches`, and the new keys and values of the tile `next`.
+  void look_ahead(std::initializer_list<Patch> patches, const QueryTile& next, TileCache& keys,
+                  TileCache& values) {
+    lookahead_.count = 0;
+    for (const Patch& patch : patches) expect(lookahead_, patch);
+    next.for_each_block([&](uint32_t block) {
+      keys.announce(next.sample, next.key_head, block, lookahead_);
+      values.announce(next.sample, next.key_head, block, lookahead_);
+    });
+  }
+
   // panel = keys queriesᵀ.
   void dots(const RowWalk& walk, const QueryTile& tile, TileCache& keys, Tile transposed_queries,
-            float* panel) const {
+            float* panel) {
     const int size = walk.panel().block_size, width = walk.panel().width;
     for (int n = 0; n < walk.panel().count; ++n) {
       const uint32_t block = walk.key_block(n);
@@ -57,13 +69,15 @@ class PanelProducts {
                             transposed_queries.stride,
                             0,
                             {panel + n * size * width, width},
-                            false});
+                            false,
+                            nullptr,
+                            &lookahead_});
     }
   }
 
   // sums = panelᵀ keys, plus what `sums` held times `rescale` if `accumulate`.
   void sum_over_keys(const RowWalk& walk, const QueryTile& tile, float* panel, TileCache& keys,
-                     Tile sums, bool accumulate, const float* rescale) const {
+                     Tile sums, bool accumulate, const float* rescale) {
     const int size = walk.panel().block_size, width = walk.panel().width,
               count = walk.panel().count;
     const Tile weights = as_operand(arithmetic_.load_across, panel, count * size, width, width);
@@ -74,14 +88,14 @@ class PanelProducts {
     }
     arithmetic_.multiply({terms, count, static_cast<int>(round_up(tile.run.count, 8)),
                           round_up(keys.columns(), lanes_), true, width, keys.stride(), 0, sums,
-                          accumulate, rescale});
+                          accumulate, rescale, &lookahead_});
   }
 
   // For each block n, target(n) += its rows of the panel times `queries`, which has `columns`.
   // A target gives its tile, and whether that holds a sum yet.
   template <class Target>
   void sum_over_queries(const RowWalk& walk, const QueryTile& tile, float* panel, Tile queries,
-                        int64_t columns, Target target) const {
+                        int64_t columns, Target target) {
     const int size = walk.panel().block_size, width = walk.panel().width,
               count = walk.panel().count;
     const Tile weights = as_operand(arithmetic_.load_along, panel, count * size, width,
@@ -91,7 +105,7 @@ class PanelProducts {
       const Product::Term term{weights.data + n * size * weights.stride, queries.data,
                                words(tile.run.count)};
       arithmetic_.multiply({&term, 1, size, round_up(columns, lanes_), false, weights.stride,
-                            queries.stride, 0, sums, accumulate});
+                            queries.stride, 0, sums, accumulate, nullptr, &lookahead_});
     }
   }
 
@@ -107,6 +121,7 @@ class PanelProducts {
   const Arithmetic& arithmetic_;
   int lanes_;
   float* paired_;
+  Lookahead lookahead_;
 };
 
 }  // namespace blocksparse::cpu

@@ -20,6 +20,11 @@ struct QueryTile {
     return {dense.elements + dense.offset(sample, head, run.row), dense.row_stride(), run.count,
             dense.size};
   }
+
+  template <class Visit>
+  void for_each_block(Visit visit) const {
+    for (int64_t n = 0; n < entries.count; ++n) visit(table.cross(entries.offset + n));
+  }
 };
 
 // Throws at a bad offset, or a fault in the rows that the call reads; decoding must not pay for the

@@ -26,6 +26,14 @@ inline Patch block_patch(const Dense& dense, int64_t sample, int64_t head, int64
           dense.row_stride(), dense.axis.extent(block), dense.size};
 }
 
+// A full lookahead ignores it.
+inline void expect(Lookahead& lookahead, const Patch& patch) {
+  if (patch.rows == 0 || lookahead.count == Lookahead::kCapacity) return;
+  const int size = size_of(patch.elements.dtype);
+  lookahead.pending[lookahead.count++] = {patch.elements.data, patch.stride * size,
+                                          patch.columns * size, patch.rows, 0};
+}
+
 // Where a product's depth runs in the source, as in Arithmetic.
 enum class Form { kAlong, kAcross, kTransposed };
 
@@ -66,6 +74,7 @@ class TileCache {
         shape_(shape),
         real_(real),
         held_(slots_within(budget), -1),
+        announced_(held_),
         tiles_(executor.scratch<float>(slots() * shape.area)),
         masked_(real ? executor.scratch<char>(shape.rows * row_bytes()) : nullptr) {}
 
@@ -75,15 +84,30 @@ class TileCache {
   int64_t slots() const { return held_.size(); }
 
   const float* tile(int64_t sample, int64_t head, uint32_t block) {
-    const int64_t identity = (sample * source_.heads + head) * source_.axis.blocks + block;
-    const int64_t slot = block & (slots() - 1);
-    float* tile = tiles_ + slot * shape_.area;
-    if (std::exchange(held_[slot], identity) != identity)
-      shape_.fill(patch(sample, head, block), tile);
-    return tile;
+    const int64_t wanted = identity(sample, head, block);
+    if (std::exchange(held_[slot(block)], wanted) != wanted) {
+      shape_.fill(patch(sample, head, block), place(block));
+    }
+    return place(block);
+  }
+
+  // Has the source and the place of a tile prefetched, once, if it is still to be made.
+  void announce(int64_t sample, int64_t head, uint32_t block, Lookahead& lookahead) {
+    const int64_t wanted = identity(sample, head, block);
+    if (held_[slot(block)] == wanted || std::exchange(announced_[slot(block)], wanted) == wanted) {
+      return;
+    }
+    constexpr int kRun = 256;  // floats at a time
+    expect(lookahead, {{place(block), DType::kFloat32}, kRun, shape_.area / kRun, kRun});
+    expect(lookahead, block_patch(source_, sample, head, block));
   }
 
  private:
+  int64_t identity(int64_t sample, int64_t head, uint32_t block) const {
+    return (sample * source_.heads + head) * source_.axis.blocks + block;
+  }
+  int64_t slot(uint32_t block) const { return block & (slots() - 1); }
+  float* place(uint32_t block) const { return tiles_ + slot(block) * shape_.area; }
   int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
 
   int64_t slots_within(int64_t budget) const {
@@ -108,7 +132,7 @@ class TileCache {
   const Dense& source_;
   TileShape shape_;
   const uint8_t* real_;
-  std::vector<int64_t> held_;
+  std::vector<int64_t> held_, announced_;  // for each slot
   float* tiles_;
   char* masked_;
 };

@@ -7,6 +7,15 @@
 namespace blocksparse::cpu {
 namespace {
 
+BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
+  if (lookahead.count == 0) return;
+  Lookahead::Rows& rows = lookahead.pending[lookahead.count - 1];
+  const int64_t start = rows.done * rows.stride;
+  const int64_t into_line = (reinterpret_cast<uintptr_t>(rows.first) + start) % kCacheLine;
+  for (int64_t at = -into_line; at < rows.bytes; at += kCacheLine) prefetch(rows.first, start + at);
+  if (++rows.done == rows.count) --lookahead.count;
+}
+
 template <class Step, class Sums, bool kTransposed>
 __attribute__((noinline)) void multiply_panel(const Product& product, int64_t column) {
   const int64_t a_row = kTransposed ? 1 : product.a_stride;
@@ -14,6 +23,7 @@ __attribute__((noinline)) void multiply_panel(const Product& product, int64_t co
   // The first panel spreads the prefetches over its tiles.
   const int share = column == 0 ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
   for (int row = 0; row < product.rows; row += Sums::kRows) {
+    if (product.lookahead) prefetch_a_row(*product.lookahead);
     Sums sums;
     for (int t = 0; t < product.term_count; ++t) {
       const Product::Term& term = product.terms[t];

@@ -57,12 +57,14 @@ BS_INLINE void for_each_query_vector(const ScorePanel& panel, Body body) {
 void weigh(const ScorePanel& panel, float* dots, RunningSoftmax running) {
   for_each_query_vector(panel, [=](const auto queries) {
     const Floats old_top = load(running.top + queries.lane);
-    Floats top = old_top;
+    Floats tops[] = {old_top, old_top, old_top};  // in turn, so that no max waits for the last
     queries.for_each_key([&](int at, int key, auto hide) {
       const Floats score = hide(queries.score(load(dots + at), key).bits, -kInfinity);
       store(dots + at, score);
-      top = max(score, top);  // passes over NaN, which then spoils the sum
+      const Floats larger = max(score, tops[0]);  // passes over NaN, which then spoils the sum
+      tops[0] = tops[1], tops[1] = tops[2], tops[2] = larger;
     });
+    const Floats top = max(max(tops[0], tops[1]), tops[2]);
     const Floats shift = top == -kInfinity ? Floats{} : top;  // nothing has been visible yet
     Floats sum{};
     queries.for_each_key([&](int at, int key, auto) {

@@ -28,6 +28,8 @@ def _training() -> list[Row]:
         tensor = 4 * length * HEADS * HEAD_SIZE
         # Against q, k, v, the output and their gradients, of which four exist before the step.
         extra = (peak_bytes(partial(_training_step, length)) - 4 * tensor) / (8 * tensor)
+        if extra < 0:
+            raise AssertionError("the step seems to take less memory than its results")
         time = 1e6 * seconds[length] / length
         rows.append({"tokens": length, "µs a token": time, "extra memory, %": 100 * extra})
     return list(rows)

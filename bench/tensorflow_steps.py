@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import blocksparse as bs
@@ -42,4 +43,7 @@ def step(
         return [out, *tf.gradients(out, [q, k, v], upstream)] if train else [out]
 
     tensors = [tf.constant(array) for array in arrays]
+    # TensorFlow frees the copies that it made of the arrays at its next conversion. Were that
+    # during a run, it would hide as much of the run's memory.
+    tf.constant(np.zeros(1))
     return lambda: run(*tensors)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.report import Tables, markdown
 
-PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps", "counts"]
+PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps", "unfavorable", "counts"]
 
 
 def main() -> None:

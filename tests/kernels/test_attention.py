@@ -39,6 +39,13 @@ def test_decoding_against_a_long_cache(run, size, q_len, group, shared):
     AttentionCase(size, q_len, 1500, 32, 16, "float16", **options).check(run)
 
 
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("size", "q_len", "d", "dv"), [(8, 2, 21, 70), (64, 1, 130, 3)])
+def test_few_queries_whose_keys_the_cpu_reads_in_place(cpu, size, q_len, d, dv, dtype, options):
+    AttentionCase(size, q_len, 701, d, dv, dtype, **options | {"kv_heads": 2}).check(cpu)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("size", BLOCK_SIZES)
 def test_strided_rows_which_a_gpu_groups_out_of_order(run, size, dtype):

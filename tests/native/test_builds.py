@@ -25,7 +25,9 @@ CASES = [
         ChainCase(size, 70, 90, d, dv, dtype, dtype, key_mask=True),
         AttentionCase(size, 70, 90, d, dv, dtype, **(EVERY_OPTION if size in (8, 64) else {})),
     )
-] + [AttentionCase(16, 2, 600, **EVERY_OPTION), AttentionCase(8, 9, 0), AttentionCase(8, 0, 9)]
+]
+CASES += [AttentionCase(64, 1, 301, 21, 70, dtype) for dtype in TYPES]
+CASES += [AttentionCase(16, 2, 600, **EVERY_OPTION), AttentionCase(8, 9, 0), AttentionCase(8, 0, 9)]
 
 
 def sanitized(kinds):

@@ -3,22 +3,19 @@
 
 #include <cmath>
 
-#include "kernels/cpu/panel_products.h"
+#include "kernels/cpu/forward_products.h"
 #include "kernels/cpu/parallel.h"
 
 namespace blocksparse::cpu {
 namespace {
 
+template <class Products>
 class Worker {
  public:
   Worker(const Attention& op, const Microkernels& kernels, Executor& executor)
       : op_(op),
         kernels_(kernels),
-        arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
-        products_(arithmetic_, kernels.lanes, executor),
-        keys_(key_tiles(op, op.k, Form::kAlong, arithmetic_, kernels.lanes, executor)),
-        values_(key_tiles(op, op.v, Form::kAcross, arithmetic_, kernels.lanes, executor)),
-        queries_(op.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
+        products_(op, kernels, executor),
         sums_(op.out, Form::kAlong, kernels.floats, kernels.lanes, executor),
         panel_(executor.scratch<float>(kPanelScores)) {}
 
@@ -31,10 +28,7 @@ class Worker {
     const int part = backwards ? parts - 1 - task.part : task.part;
     const QueryTile tile = tile_at(part);
     if (tile.run.count == 0) return;
-    if (task.part + 1 < parts) {
-      const QueryTile next = tile_at(backwards ? part - 1 : part + 1);
-      products_.look_ahead({next.patch(op_.q), tile.patch(op_.out)}, next, keys_, values_);
-    }
+    if (task.part + 1 < parts) products_.look_ahead(tile, tile_at(backwards ? part - 1 : part + 1));
     attend(tile);
   }
 
@@ -42,12 +36,12 @@ class Worker {
   void attend(const QueryTile& tile) {
     float top[64], sum[64] = {}, rescale[64];
     std::fill_n(top, 64, -kInfinity);
-    queries_.load(tile);
-    RowWalk walk(op_, tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
+    products_.begin(tile);
+    RowWalk walk(op_, tile, kernels_.lanes, products_.reach());
     for (bool started = false; walk.advance(); started = true) {
-      products_.dots(walk, tile, keys_, queries_.tile(), panel_);
+      products_.dots(walk, tile, panel_);
       kernels_.weigh(walk.panel(), panel_, {top, sum, rescale});
-      products_.sum_over_keys(walk, tile, panel_, values_, sums_.tile(), started, rescale);
+      products_.sum_values(walk, tile, panel_, sums_.tile(), started, rescale);
     }
     for (int r = 0; r < tile.run.count; ++r) {
       rescale[r] = sum[r] == 0 ? 0 : 1 / sum[r];
@@ -59,10 +53,8 @@ class Worker {
 
   const Attention& op_;
   const Microkernels& kernels_;
-  const Arithmetic& arithmetic_;
-  PanelProducts products_;
-  TileCache keys_, values_;
-  QueryOperand queries_, sums_;
+  Products products_;
+  QueryOperand sums_;
   float* panel_;
 };
 
@@ -72,9 +64,15 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   // Even one query fills a vector, and costs as much as its keys take to load.
   const double scores =
       check_rows(op) * op.block_size() * clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
-  parallel_for(executor, op.batch * op.q.heads * op.query_blocks(),
-               scores * (op.k.size + op.v.size),
-               [&] { return Worker(op, *set.kernels, executor); });
+  const int64_t tasks = op.batch * op.q.heads * op.query_blocks();
+  const double work = scores * (op.k.size + op.v.size);
+  if (op.q.axis.length <= DirectProducts::kMostQueries) {
+    parallel_for(executor, tasks, work,
+                 [&] { return Worker<DirectProducts>(op, *set.kernels, executor); });
+  } else {
+    parallel_for(executor, tasks, work,
+                 [&] { return Worker<TiledProducts>(op, *set.kernels, executor); });
+  }
 }
 
 }  // namespace blocksparse::cpu

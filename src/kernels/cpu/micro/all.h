@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/micro/multiply.h"
+#include "kernels/cpu/micro/rows.h"
 #include "kernels/cpu/micro/softmax.h"
 #include "kernels/cpu/micro/tiles.h"
 #include "kernels/cpu/micro/weights.h"
@@ -14,8 +15,8 @@ constexpr Arithmetic kFloats{1, load_tile, load_tile, load_transposed_tile,
 
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
-  return {kLanes,  kFloats,      bfloat16, store_tile,    row_dots,
-          softmax, softmax_grad, weigh,    weigh_backward};
+  return {kLanes,   kFloats, bfloat16,     store_tile, row_dots,
+          add_rows, softmax, softmax_grad, weigh,      weigh_backward};
 }
 
 }  // namespace

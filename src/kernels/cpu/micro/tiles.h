@@ -55,20 +55,5 @@ void store_tile(Tile from, const Patch& to, const float* factors) {
   });
 }
 
-void row_dots(const Patch& a, const Patch& b, float* dots) {
-  with_type(a.elements, [=](const auto* left) {
-    with_type(b.elements, [=](const auto* right) {
-      for (int64_t r = 0; r < a.rows; ++r) {
-        Floats sum{};
-        for (int64_t c = 0; c < a.columns; c += kLanes) {
-          sum += load_up_to(left + r * a.stride + c, a.columns - c) *
-                 load_up_to(right + r * b.stride + c, a.columns - c);
-        }
-        dots[r] = sum_of_lanes(sum)[0];
-      }
-    });
-  });
-}
-
 }  // namespace
 }  // namespace blocksparse::cpu

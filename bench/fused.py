@@ -8,17 +8,12 @@ from typing import Any
 from bench import tensorflow_steps as tf_steps
 from bench import torch_steps
 from bench.agreement import check_agreement, normal_inputs
-from bench.machine import fma_peak, peak_bytes
-from bench.report import Row, Tables
-from bench.workloads import HEAD_SIZE, HEADS, forward_gflop, standard
+from bench.memory import peak_bytes
+from bench.peak import fma_peak
+from bench.report import Row, Tables, milliseconds
+from bench.workloads import HEAD_SIZE, HEADS, forward_gflop, standard, training_gflop
 from blocksparse import Layout, _kernels
 from blocksparse._timing import median_seconds
-
-_TRAINING = 3.5  # times the work of the forward pass
-
-
-def _milliseconds(seconds: Mapping[str, float]) -> Row:
-    return {f"{name}, ms": 1e3 * value for name, value in seconds.items()}
 
 
 def forward(
@@ -33,7 +28,7 @@ def forward(
     check_agreement(runs, 2e-5 if dtype == "float32" else 1.5e-2)
     seconds = median_seconds(runs)
     rate = forward_gflop(layout, heads, size) / seconds["ours"]
-    row = {**_milliseconds(seconds), "Flex's block": flex_block, "GFLOP/s": rate}
+    row = {**milliseconds(seconds), "Flex's block": flex_block, "GFLOP/s": rate}
     if dense:
         row["% of peak"] = 100 * rate / fma_peak(_kernels.default_instruction_set())
     return {**row, "× Flex": seconds["Flex"] / seconds["ours"]}
@@ -62,10 +57,10 @@ def _training(layout: Layout, causal: Layout) -> Row:
     causal_arrays = normal_inputs((1, causal.shape[1], HEADS, HEAD_SIZE))
     runs["causal"] = torch_steps.step(torch_steps.causal, causal_arrays, train=True)
     seconds = median_seconds(runs, rounds=11)
-    rate = _TRAINING * forward_gflop(layout) / seconds["ours"]
-    causal_rate = _TRAINING * forward_gflop(causal) / seconds["causal"]
+    rate = training_gflop(layout) / seconds["ours"]
+    causal_rate = training_gflop(causal) / seconds["causal"]
     return {
-        **_milliseconds({"ours": seconds["ours"], **dense}),
+        **milliseconds({"ours": seconds["ours"], **dense}),
         **memory,
         "GFLOP/s": rate,
         "× causal SDPA's rate": rate / causal_rate,

@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import torch_steps
 from bench.agreement import check_agreement, normal_inputs
-from bench.report import Row, Tables
-from bench.workloads import HEAD_SIZE, HEADS, forward_gflop, standard
+from bench.report import Row, Tables, milliseconds
+from bench.workloads import HEAD_SIZE, HEADS, standard, training_gflop
 from blocksparse import Layout, patterns
 from blocksparse._kernel_costs import chain_calls
 from blocksparse._timing import median_seconds
@@ -34,7 +34,7 @@ def _kernel_rates(layout: Layout) -> Row:
             inputs[key] = torch.cat([inputs[key]] * BATCH)
         runs[name] = partial(calls.run, call.op, inputs, call.attributes)
     rows = BATCH * HEADS * layout._grid.q_blocks
-    packed = inputs["y"].flatten()
+    packed = calls.from_numpy(kernels["softmax"].inputs["x"], DEVICE).flatten().repeat(BATCH)
     length = packed.numel() // (rows * layout.block_size) // 8 * 8
     packed = packed[: rows * layout.block_size * length].view(BATCH * HEADS, -1, length)
     values = torch.randn(BATCH * HEADS, length, HEAD_SIZE, dtype=packed.dtype, device=DEVICE)
@@ -67,8 +67,8 @@ def _fused(layout: Layout, batch: int) -> Row:
     check_agreement(runs, 2e-2)
     seconds = _timed(runs | {"causal flash": torch_steps.step(flash, arrays, True, DEVICE)})
     return {
-        **{f"{name}, ms": 1e3 * value for name, value in seconds.items()},
-        "TFLOP/s": 3.5e-3 * batch * forward_gflop(layout) / seconds["ours"],
+        **milliseconds(seconds),
+        "TFLOP/s": 1e-3 * batch * training_gflop(layout) / seconds["ours"],
         **{f"× {name}": seconds[name] / seconds["ours"] for name in ("Flex", "causal flash")},
     }
 

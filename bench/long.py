@@ -8,7 +8,7 @@ import tensorflow as tf
 import blocksparse as bs
 from bench import tensorflow_steps as steps
 from bench.agreement import normal_inputs
-from bench.machine import peak_bytes
+from bench.memory import peak_bytes
 from bench.report import Row, Tables
 from bench.workloads import HEAD_SIZE, HEADS
 from blocksparse._timing import median_seconds

@@ -6,6 +6,10 @@ Row = Mapping[str, str | float]
 Tables = dict[str, Sequence[Row]]
 
 
+def milliseconds(seconds: Mapping[str, float]) -> Row:
+    return {f"{name}, ms": 1e3 * value for name, value in seconds.items()}
+
+
 def _cell(value: str | float) -> str:
     if isinstance(value, str):
         return value

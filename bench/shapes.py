@@ -3,7 +3,7 @@
 from functools import partial
 
 from bench.fused import forward
-from bench.machine import fma_peak
+from bench.peak import fma_peak
 from bench.report import Row, Tables
 from bench.workloads import HEAD_SIZE, HEADS, standard
 from blocksparse import Layout, _arrays, _kernels

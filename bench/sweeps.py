@@ -1,5 +1,6 @@
 """Training speed against length and against density, beside dense attention; and their chart."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ def _milliseconds(
         name: tf_steps.step(tf_steps.fused(x), arrays, train=True) for name, x in layouts.items()
     }
     runs["dense SDPA"] = torch_steps.step(dense, arrays, train=True)
-    return {name: 1e3 * seconds for name, seconds in median_seconds(runs, rounds=3).items()}
+    return {name: 1e3 * seconds for name, seconds in median_seconds(runs, rounds=9).items()}
 
 
 def _at_length(length: int) -> Row:
@@ -45,12 +46,15 @@ def _at_density(density: float) -> Row:
 
 def _dense_wins_above(rows: list[Row]) -> Row:
     def crossing(name: str) -> str | float:
-        ratios = [float(row[name]) / float(row["dense SDPA"]) for row in rows]
-        return (
-            "never"
-            if ratios[-1] < 1
-            else float(np.interp(1, ratios, [float(row["density"]) for row in rows]))
-        )
+        points = [
+            (float(row[name]) / float(row["dense SDPA"]), float(row["density"])) for row in rows
+        ]
+        if points[0][0] >= 1:
+            return f"below {points[0][1]}"
+        for low, high in pairwise(points):
+            if high[0] >= 1:
+                return float(np.interp(1, [low[0], high[0]], [low[1], high[1]]))
+        return "never"
 
     return {name: crossing(name) for name in rows[0] if name.startswith("block")}
 

@@ -4,7 +4,7 @@ import blocksparse as bs
 from bench import tensorflow_steps as tf_steps
 from bench import torch_steps
 from bench.agreement import check_agreement, normal_inputs
-from bench.report import Row, Tables
+from bench.report import Row, Tables, milliseconds
 from bench.workloads import HEAD_SIZE, HEADS
 from blocksparse._timing import median_seconds
 
@@ -29,7 +29,7 @@ def _compare(length: int, heads: int, block_size: int, train: bool, rounds: int)
         "tokens": length,
         "heads": heads,
         "block": block_size,
-        **{f"{name}, ms": 1e3 * value for name, value in median_seconds(runs, rounds).items()},
+        **milliseconds(median_seconds(runs, rounds)),
     }
 
 

@@ -45,3 +45,8 @@ def standard() -> dict[str, bs.Layout]:
 def forward_gflop(layout: bs.Layout, heads: int = HEADS, size: int = HEAD_SIZE) -> float:
     """The useful work: two matmuls over the live blocks."""
     return 4e-9 * size * live_scores(layout, heads)
+
+
+def training_gflop(layout: bs.Layout) -> float:
+    """The backward pass has five more, one of which recomputes the scores."""
+    return 3.5 * forward_gflop(layout)

@@ -34,6 +34,7 @@ class Options(NamedTuple):
     seed: Any
 
 
+ATTRIBUTES = ("version", "block_size", "q_len", "k_len", "softcap", "dropout")
 LABELS = {"q_segments": "segment_ids", "k_segments": "segment_ids"}
 NO_SECOND_DERIVATIVE = (
     "fused attention has no second or forward-mode derivative. BlocksparseTransformer's three-op "

@@ -17,19 +17,22 @@ class ArrayConversions(ABC):
     @abstractmethod
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
 
-    def _typed(self, name: str, value: Any, kinds: tuple[str, ...], dtype: str) -> Tensor:
+    def _tensor(self, name: str, value: Any) -> Tensor:
         try:
-            x = self.convert(value)
+            return self.convert(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"{name} must be a tensor, got {type(value).__name__}: {error}"
             ) from None
+
+    def _typed(self, name: str, value: Any, kinds: tuple[str, ...], dtype: str) -> Tensor:
+        x = self._tensor(name, value)
         if not type_name(x).startswith(kinds):
             raise TypeError(f"{name} must have a type of {' or '.join(kinds)}, got {type_name(x)}")
         return self.cast(x, dtype)
 
     def floats(self, name: str, value: Any) -> Tensor:
-        x = self.convert(value)
+        x = self._tensor(name, value)
         _checks.float_type(name, type_name(x))
         return x
 

@@ -23,7 +23,6 @@ _TARGETS = [
 
 class Toolkit(NamedTuple):
     nvcc: Path
-    version: str
     runtime: Path  # libcudart_static.a
 
     def command(self) -> list[str]:
@@ -57,8 +56,7 @@ def _output(*command: str | Path) -> str:
 
 
 def _inspect(nvcc: Path) -> Toolkit:
-    version = re.search(r"release (1[23]\.\d+)", _output(nvcc, "--version"))
-    if not version:
+    if not re.search(r"release 1[23]\.", _output(nvcc, "--version")):
         raise LookupError(f"{nvcc} is not version 12 or 13")
     # Only nvcc knows where its toolkit is, since what is on the PATH may be a script.
     plan = _output(nvcc, "--dryrun", "kernel.cu")
@@ -66,7 +64,7 @@ def _inspect(nvcc: Path) -> Toolkit:
     folders = [*re.findall(r'"-L([^"]+)"', plan), *(f"{top}/lib" for top in tops)]
     for folder in [*folders, f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"]:
         if (runtime := Path(folder) / "libcudart_static.a").exists():
-            return Toolkit(nvcc, version[1], runtime.resolve())
+            return Toolkit(nvcc, runtime.resolve())
     raise LookupError(f"the toolkit of {nvcc} has no libcudart_static.a")
 
 

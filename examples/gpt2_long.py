@@ -1,7 +1,7 @@
 """Runs distilgpt2 on our Keras layer, with causal attention and with a window and sinks.
 
 The weights are those of distilbert/distilgpt2 on the Hugging Face hub (Apache 2.0).
-Needs `pip install ".[examples]"`.
+Needs `pip install ".[tensorflow,examples]"`.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""All that imports TensorFlow. Reach it through `_frameworks.tensorflow_part`."""
+"""The ops in TensorFlow. Reach them through `_frameworks.tensorflow_part`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from blocksparse._attention_arguments import NO_SECOND_DERIVATIVE
+from blocksparse._attention_arguments import ATTRIBUTES, NO_SECOND_DERIVATIVE
 from blocksparse._tf.calls import SIGNATURES, call
 from blocksparse._tf.chain import Chain
 
@@ -102,11 +102,9 @@ def _softmax_grad(op: Any, inputs: Inputs, u: tf.Tensor) -> Gradients:
 
 @_gradient_of("BlocksparseAttention")
 def _attention(op: Any, inputs: Inputs, d_out: tf.Tensor, d_lse: tf.Tensor) -> Gradients:
-    names = ("version", "block_size", "q_len", "k_len", "softcap", "dropout")
+    attributes = {name: op.get_attr(name) for name in ATTRIBUTES}
     results = {"out": op.outputs[0], "lse": op.outputs[1], "d_out": d_out, "d_lse": d_lse}
-    dq, dk, dv, d_scale = call(
-        "BlocksparseAttentionGrad", inputs | results, {name: op.get_attr(name) for name in names}
-    )
+    dq, dk, dv, d_scale = call("BlocksparseAttentionGrad", inputs | results, attributes)
     return {
         "q": lambda: dq,
         "k": lambda: dk,

@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from blocksparse._checks import MAX_LENGTH, whole_number
+from blocksparse._kernel_costs import live_scores
 from blocksparse._layout import Layout
-from blocksparse._tables import layout_attributes, mask_inputs, table_inputs, tables_of
+from blocksparse._tables import layout_attributes, mask_inputs, table_inputs
 from blocksparse._tf import arguments
 from blocksparse._tf.chain import Chain
 from blocksparse._tf.constants import constants
@@ -83,6 +84,5 @@ class Ops:
                 run()
         tf.test.experimental.sync_devices()
         seconds = (time.perf_counter() - start) / runs
-        live = tables_of(self._layout).used.sum(axis=1).mean()
-        flops = 2 * depth * live * self._layout.block_size**2
+        flops = 2 * depth * live_scores(self._layout, heads=1)
         print(f"{label}: {seconds * 1e3:.3f} ms, {flops / seconds / 1e9:.1f} GFLOP/s")

@@ -1,1 +1,1 @@
-"""All that imports PyTorch."""
+"""The ops in PyTorch."""

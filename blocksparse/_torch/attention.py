@@ -7,12 +7,17 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from blocksparse import _layout
-from blocksparse._attention_arguments import LABELS, NO_SECOND_DERIVATIVE, Options, prepare
-from blocksparse._conversions import ArrayConversions
+from blocksparse._attention_arguments import (
+    ATTRIBUTES,
+    LABELS,
+    NO_SECOND_DERIVATIVE,
+    Options,
+    prepare,
+)
+from blocksparse._checks import FLOAT_TYPES
+from blocksparse._conversions import ArrayConversions, type_name
 from blocksparse._group_tables import attention_inputs
 from blocksparse._torch import calls
-
-_ATTRIBUTES = ("version", "block_size", "q_len", "k_len", "softcap", "dropout")
 
 
 class _Conversions(ArrayConversions):
@@ -38,7 +43,7 @@ def _run(
     sizes: Sequence[int],
     rates: Sequence[float],
 ) -> list[torch.Tensor]:
-    attributes = dict(zip(_ATTRIBUTES, [*sizes, *rates], strict=True))
+    attributes = dict(zip(ATTRIBUTES, [*sizes, *rates], strict=True))
     return calls.run(op, dict(zip(names.split(), tensors, strict=True)), attributes, LABELS)
 
 
@@ -110,7 +115,8 @@ def attend(q: Any, k: Any, v: Any, layout: _layout.Layout, options: Options) -> 
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
     if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (x.to(dtype) if type_name(x) in FLOAT_TYPES else x for x in (q, k, v))
     inputs, attributes = prepare(_Conversions(q.device), q, k, v, layout, options)
     # An operator would drop a tangent silently.
     if not torch.compiler.is_compiling() and any(
@@ -119,5 +125,5 @@ def attend(q: Any, k: Any, v: Any, layout: _layout.Layout, options: Options) -> 
         _refuse()
     tensors = [*inputs.values(), *_tables(layout._serial, q.device)]
     names = " ".join([*inputs, _table_names(layout._serial)])
-    *sizes, softcap, dropout = (attributes[name] for name in _ATTRIBUTES)
+    *sizes, softcap, dropout = (attributes[name] for name in ATTRIBUTES)
     return _forward(tensors, names, sizes, softcap, dropout)

@@ -54,6 +54,8 @@ def test_errors():
     x = np.ones((1, 60, 1, 4), np.float32)
     with pytest.raises(TypeError, match="v must be float32, bfloat16 or float16"):
         attention(x, x, x.astype(float), problem.LAYOUT)
+    with pytest.raises(TypeError, match="q must be a tensor"):
+        attention([[1.0], []], x, x, problem.LAYOUT)
     with pytest.raises(ValueError, match="key_mask must have shape"):
         attention(x, x, x, problem.LAYOUT, key_mask=[[1]])
     with pytest.raises(NotImplementedError, match="chain"):

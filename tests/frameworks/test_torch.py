@@ -72,6 +72,8 @@ def test_autocast(tensor):
     x = tensor(np.ones((1, 60, 1, 4), np.float32))
     with torch.autocast(x.device.type, torch.bfloat16):
         assert attention(x, x, x.bfloat16(), problem.LAYOUT).dtype == torch.bfloat16
+        with pytest.raises(TypeError, match="k must be float32, bfloat16 or float16"):
+            attention(x, x.int(), x, problem.LAYOUT)
 
 
 def test_merge_of_strided_bfloat16_tensors(tensor):

@@ -75,6 +75,20 @@ def test_huge_scores_give_bounded_gradients(run):
     assert 0 <= dv.min() <= dv.mean() <= 1
 
 
+def test_extreme_and_nan_scores_in_a_decoding_step(run):
+    step = partial(fused, run, P.causal().layout(100, block_size=16), q_offset=[60])
+    q, k, v = normal(0, (1, 1, 1, 16), *[(1, 100, 1, 16)] * 2)
+    for size in (-1e15, 1e15):
+        out = step(np.full_like(q, size), np.ones_like(k), v)[0]
+        oracle.assert_close(out, v[:, :61].mean(axis=1, keepdims=True))
+    dv = step(1e5 * q, 1e5 * k, v, np.ones_like(q))[4]
+    assert 0 <= dv.min() <= dv.max() <= 1
+    k[0, 61, 0, 3] = np.nan
+    assert np.isfinite(step(q, k, v)[0]).all()
+    k[0, 60, 0, 3] = np.nan
+    assert np.isnan(step(q, k, v)[0]).all()
+
+
 def test_float16_weights_of_a_long_row_do_not_underflow(run):
     q, k, v = np.zeros((1, 1, 1, 8), np.float16), *np.zeros((2, 1, 150_000, 1, 8), np.float16)
     dv = fused(run, P.full().layout(1, 150_000), q, k, v, q + 1500)[4]

@@ -61,7 +61,7 @@ class Worker {
 }  // namespace
 
 void run(const Attention& op, const InstructionSet& set, Executor& executor) {
-  // Even one query fills a vector, and costs as much as its keys take to load.
+  // Even one query costs as much as its keys take to load.
   const double scores =
       check_rows(op) * op.block_size() * clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
   const int64_t tasks = op.batch * op.q.heads * op.query_blocks();

@@ -12,7 +12,7 @@ namespace blocksparse::cpu {
 // One worker's operand tiles of keys or of values.
 inline TileCache key_tiles(const Attention& op, const Dense& source, Form form,
                            const Arithmetic& arithmetic, int lanes, Executor& executor) {
-  // A decoding step uses a tile for the few heads that share it, and must not pay for a long cache.
+  // One block of queries uses a tile for the few heads that share it, and must not pay for more.
   const int64_t budget = op.q.axis.length <= op.block_size() ? 256 << 10 : TileCache::kManyTiles;
   return {source, TileShape(form, op.block_size(), source.size, arithmetic, lanes), budget,
           executor, op.key_mask};

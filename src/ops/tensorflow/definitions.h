@@ -38,7 +38,8 @@ inline absl::Status define(const Op& op, tf::OpRegistrationData* definition) {
   const auto declaration = [&](const Operand& operand) {
     const auto* variable = std::get_if<std::string>(&operand.type);
     if (variable) variables.insert(*variable);
-    if (operand.optional) builder.Attr(count_attribute(operand) + ": int >= 0");
+    // The default lets a stored model lack an optional input that is added later.
+    if (operand.optional) builder.Attr(count_attribute(operand) + ": int >= 0 = 0");
     return operand.name + ": " + (operand.optional ? count_attribute(operand) + " * " : "") +
            (variable ? *variable : tensorflow_name(std::get<DType>(operand.type)));
   };

@@ -3,7 +3,6 @@
 import argparse
 import math
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -125,16 +124,16 @@ def train(
 ) -> float:
     """Returns the held-out bits per byte at the end."""
 
-    def windows() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        rng = np.random.default_rng(0)
-        while True:
-            window = training[rng.integers(len(training) - CONTEXT) :][None, : CONTEXT + 1]
-            yield window[:, :-1], window[:, 1:]
+    tokens = tf.constant(training)
+
+    def window_at(draw: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        window = tf.gather(tokens, draw % (len(training) - CONTEXT) + np.arange(CONTEXT + 1))
+        return window[None, :-1], window[None, 1:]
 
     optimizer = keras.optimizers.AdamW(beta_2=0.98, weight_decay=0.1, global_clipnorm=1.0)
     model.compile(optimizer, bits_per_byte)
     history = model.fit(
-        windows(),
+        tf.data.Dataset.random(seed=0).map(window_at),
         steps_per_epoch=100,
         epochs=10**6,
         shuffle=False,

@@ -60,7 +60,9 @@ def test_the_sdist_holds_no_binary(distributions):
         assert not [name for name in sdist.getnames() if name.endswith((".so", ".a", ".o"))]
 
 
-def test_from_a_git_url(repository, tmp_path):
+def test_from_a_git_url_with_clang_if_there_is_one(repository, tmp_path, monkeypatch):
+    if shutil.which("clang++"):
+        monkeypatch.setenv("CXX", "clang++")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site"]
     run(*pip, f"git+file://{repository}", cwd=tmp_path, BLOCKSPARSE_CUDA=0)
     environment = {"PYTHONPATH": tmp_path / "site", "BLOCKSPARSE_CACHE_DIR": tmp_path / "cache"}

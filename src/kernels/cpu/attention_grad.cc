@@ -5,6 +5,7 @@
 // shares use is then summed afterwards, in their order.
 #include <numeric>
 #include <optional>
+#include <tuple>
 
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/key_gradients.h"
@@ -115,7 +116,8 @@ class Worker {
   void operator()(int64_t index) {
     const HeadTask task(index, op_.k.heads, shares_);
     KeyGradients& gradients = own_ ? *own_ : kept_[index];
-    const auto [first, end] = survey(task);
+    int64_t first, end;  // in C++17, a lambda may not capture a structured binding
+    std::tie(first, end) = survey(task);
     for (uint32_t block = 0; block < uses_.size() && task.part == 0; ++block) {
       if (uses_[block].last < 0) gradients.write(task.sample, task.head, block);
     }

@@ -4,7 +4,7 @@ from functools import partial
 
 from bench import tensorflow_steps as steps
 from bench.agreement import check_agreement, normal_inputs
-from bench.report import Row, Tables
+from bench.report import Row, Tables, milliseconds
 from bench.workloads import HEAD_SIZE, HEADS, standard
 from blocksparse import Layout, _arrays
 from blocksparse._kernel_costs import chain_calls
@@ -21,7 +21,7 @@ def _against_keras(layout: Layout) -> Row:
     check_agreement(runs, 2e-5)
     seconds = median_seconds(runs, rounds=5)
     ratio = min(seconds["Keras"], seconds["Keras with XLA"]) / seconds["chain"]
-    return {**{name: 1e3 * value for name, value in seconds.items()}, "speed-up": ratio}
+    return {**milliseconds(seconds), "speed-up": ratio}
 
 
 def _kernel_rates(layout: Layout) -> Row:
@@ -33,7 +33,7 @@ def _kernel_rates(layout: Layout) -> Row:
 def measure() -> Tables:
     layouts = standard()
     return {
-        "The chain, forward and backward in float32, in ms": [
+        "The chain, forward and backward in float32": [
             {"workload": name, **_against_keras(layouts[name])} for name in ("fixed", "bigbird")
         ],
         "The chain's kernels in float32": [

@@ -53,7 +53,8 @@ class DirectProducts {
       : op_(op),
         kernels_(kernels),
         queries_(op.q, Form::kAlong, kernels.floats, kernels.lanes, executor),
-        sum_(executor.scratch<float>(round_up(op.v.size, kernels.lanes))) {}
+        sum_length_(round_up(op.v.size, kernels.lanes)),
+        sum_(executor.scratch<float>(sum_length_)) {}
 
   int64_t reach() const { return op_.keys.blocks; }
   void look_ahead(const QueryTile&, const QueryTile&) {}
@@ -78,7 +79,7 @@ class DirectProducts {
                   bool accumulate, const float* rescale) {
     const int size = walk.panel().block_size, width = walk.panel().width;
     for (int r = 0; r < tile.run.count; ++r) {
-      std::fill_n(sum_, round_up(op_.v.size, kernels_.lanes), 0.f);
+      std::fill_n(sum_, sum_length_, 0.f);
       for (int n = 0; n < walk.panel().count; ++n) {
         const uint32_t block = walk.key_block(n);
         kernels_.add_rows(block_patch(op_.v, tile.sample, tile.key_head, block),
@@ -86,7 +87,7 @@ class DirectProducts {
                           {panel + n * size * width + r, width}, sum_);
       }
       float* total = sums.data + r * sums.stride;
-      for (int64_t c = 0; c < round_up(op_.v.size, kernels_.lanes); ++c) {
+      for (int64_t c = 0; c < sum_length_; ++c) {
         total[c] = accumulate ? total[c] * rescale[r] + sum_[c] : sum_[c];
       }
     }
@@ -96,6 +97,7 @@ class DirectProducts {
   const Attention& op_;
   const Microkernels& kernels_;
   QueryOperand queries_;
+  int64_t sum_length_;
   float* sum_;  // of one panel, apart from the total so that a long row loses fewer bits
 };
 

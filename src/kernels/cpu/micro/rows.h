@@ -16,16 +16,6 @@ BS_INLINE void prefetch_later_row(const T* row, const Patch& patch) {
   }
 }
 
-// Calls visit(first column, count) for each vector of a row. For the whole ones, the compiler sees
-// the count.
-template <class Visit>
-BS_INLINE void for_each_vector(int64_t columns, Visit visit) {
-  int64_t c = 0;
-  _Pragma("GCC unroll 4") for (; c + kLanes <= columns; c += kLanes)
-      visit(c, std::integral_constant<int, kLanes>{});
-  if (c < columns) visit(c, columns - c);
-}
-
 // Lane i is the sum of the lanes of x[i].
 BS_INLINE Floats sums_of_lanes(Floats (&x)[kLanes]) {
   BS_UNROLL

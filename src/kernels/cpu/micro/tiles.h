@@ -10,10 +10,9 @@ namespace {
 void load_tile(const Patch& from, Tile to) {
   with_type(from.elements, [=](const auto* source) {
     for (int64_t r = 0; r < from.rows; ++r) {
-      for (int64_t c = 0; c < from.columns; c += kLanes) {
-        store(to.data + r * to.stride + c,
-              load_up_to(source + r * from.stride + c, from.columns - c));
-      }
+      for_each_vector(from.columns, [=](int64_t c, auto count) {
+        store(to.data + r * to.stride + c, load_up_to(source + r * from.stride + c, count));
+      });
     }
   });
 }
@@ -47,10 +46,10 @@ void store_tile(Tile from, const Patch& to, const float* factors) {
   with_type(to.elements, [=](auto* target) {
     for (int64_t r = 0; r < to.rows; ++r) {
       const float factor = factors ? factors[r] : 1;
-      for (int64_t c = 0; c < to.columns; c += kLanes) {
+      for_each_vector(to.columns, [=](int64_t c, auto count) {
         const Floats x = factor == 0 ? Floats{} : load(from.data + r * from.stride + c) * factor;
-        store_up_to(target + r * to.stride + c, x, to.columns - c);
-      }
+        store_up_to(target + r * to.stride + c, x, count);
+      });
     }
   });
 }

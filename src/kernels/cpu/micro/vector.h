@@ -93,6 +93,16 @@ BS_INLINE void store_up_to(T* to, Floats x, int64_t count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
+// Calls visit(first column, count) for each vector of a row. For the whole ones, the compiler sees
+// the count.
+template <class Visit>
+BS_INLINE void for_each_vector(int64_t columns, Visit visit) {
+  int64_t c = 0;
+  _Pragma("GCC unroll 4") for (; c + kLanes <= columns; c += kLanes)
+      visit(c, std::integral_constant<int, kLanes>{});
+  if (c < columns) visit(c, columns - c);
+}
+
 // Calls `body` with a pointer of the elements' own type.
 template <class Body>
 BS_INLINE void with_type(Elements elements, Body body) {

@@ -7,7 +7,7 @@ _Attributes = Mapping[str, float | str]
 FORMAT_VERSION: int
 
 # The name and rank of each input, and whether it is optional.
-_Operand = tuple[str, str, list[str], bool]
+_Operand = tuple[str, str, list[str], bool, bool]
 
 # The fields of `_backends.ops.Op`.
 def describe_ops() -> list[

@@ -18,6 +18,7 @@ class Operand(NamedTuple):
     type: str  # a type's name, or a variable such as "T"
     axes: tuple[str, ...]  # "_" has no name, and "batch?" has the size of "batch" or 1
     optional: bool
+    may_have_strides: bool  # else it must be contiguous
 
 
 class Op(NamedTuple):
@@ -56,8 +57,8 @@ class Op(NamedTuple):
         }
 
 
-def _operands(described: Sequence[tuple[str, str, list[str], bool]]) -> dict[str, Operand]:
-    return {name: Operand(kind, tuple(axes), optional) for name, kind, axes, optional in described}
+def _operands(described: Sequence[tuple[str, str, list[str], bool, bool]]) -> dict[str, Operand]:
+    return {name: Operand(kind, tuple(axes), *flags) for name, kind, axes, *flags in described}
 
 
 OPS = {

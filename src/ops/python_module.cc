@@ -75,10 +75,10 @@ void run_cuda(const std::string& op, const ByName<View>& inputs, const Attribute
 
 py::list describe(const std::vector<Operand>& operands) {
   py::list all;
-  for (const auto& [name, type, axes, optional] : operands) {
+  for (const auto& [name, type, axes, optional, may_have_strides] : operands) {
     const DType* fixed = std::get_if<DType>(&type);
     all.append(py::make_tuple(name, fixed ? dtype_name(*fixed) : std::get<std::string>(type), axes,
-                              optional));
+                              optional, may_have_strides));
   }
   return all;
 }

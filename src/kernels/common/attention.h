@@ -4,45 +4,59 @@
 #include "kernels/common/dense.h"
 #include "kernels/common/group_table.h"
 #include "kernels/common/mask.h"
+#include "kernels/common/placement.h"
 #include "kernels/common/scores.h"
 
 namespace blocksparse {
 
 struct Attention {
   int64_t batch, heads_per_key_head;
-  Dense q, k, v, out;
-  float* lse;  // [batch, q_len, heads], a natural logarithm
+  int64_t sequences;   // the samples of the batch, unless they are packed into one
+  Dense q, k, v, out;  // with pages, the "samples" of k and v are those
+  float* lse;          // [batch, q_len, heads], a natural logarithm
 
   Axis queries, keys;                    // of the layout, which may be longer than the tensors
   GroupTable rows;                       // one member each, in order
   GroupTable row_groups, column_groups;  // the longest first
   MaskBits masks;
+  Side q_side, k_side;
+  Pages pages;
 
   // Null or 0 where an option is off.
   float default_scale, dropout_rate;
   const float* given_scale;
   ScoreOptions scores;
-  const uint8_t* key_mask;                 // [batch, k_len]
+  const uint8_t* key_mask;                 // [batch, k_len], or [pages, page_size]
   const int64_t *q_segments, *k_segments;  // [batch, q_len] and [batch, k_len]
-  const int64_t *q_offsets, *seed;
+  const int64_t* seed;
   const int64_t *batch_indices, *heads_indices;  // in a larger call, of which this is a piece
-  int64_t q_offset_count, seed_count;
+  int64_t seed_count;
 
   BS_INLINE int block_size() const { return queries.block_size; }
   BS_INLINE float scale() const { return given_scale ? *given_scale : default_scale; }
 
-  BS_INLINE int64_t q_offset(int64_t sample) const {
-    return q_offsets ? q_offsets[q_offset_count > 1 ? sample : 0] : 0;
-  }
-  BS_INLINE bool fits(int64_t offset) const {
-    return 0 <= offset && offset <= queries.length - q.axis.length;
+  BS_INLINE bool is_packed() const { return q_side.bounds; }
+  BS_INLINE bool is_paged() const { return pages.size != 0; }
+  BS_INLINE bool has_k_offset() const { return k_side.offsets.values; }
+  // Whether a row may belong to no sequence. Its results are 0, and its lse is -inf.
+  BS_INLINE bool may_have_padding() const { return is_packed() || has_k_offset(); }
+
+  BS_INLINE Placement placement(int64_t sequence) const {
+    const Side::Claim of_q = q_side.claim(sequence), of_k = k_side.claim(sequence);
+    const bool fits = q_side.has_rows(of_q, sequence) && k_side.has_rows(of_k, sequence) &&
+                      q_side.has_positions(of_q, has_k_offset()) &&
+                      k_side.has_positions(of_k, true);
+    if (fits) return {Side::extent(of_q), Side::extent(of_k), true};
+    const bool fills_rows = !may_have_padding();
+    return {{0, fills_rows ? q_side.rows : 0, 0},
+            {0, fills_rows && !is_paged() ? k_side.rows : 0, 0},
+            false};
   }
 
-  // The most blocks of the layout that a sample's queries can lie in.
+  // The most blocks of the layout that a sequence's queries can lie in.
   BS_INLINE int query_blocks() const {
-    return q.axis.length == 0
-               ? 0
-               : ceil_div(q.axis.length + (q_offsets ? block_size() - 1 : 0), block_size());
+    const int shifted = q_side.rows + (q_side.offsets.values ? block_size() - 1 : 0);
+    return q_side.rows == 0 ? 0 : clamp(ceil_div(shifted, block_size()), 0, queries.blocks);
   }
 };
 

@@ -52,6 +52,12 @@ void check_operand(const Call& call, const Operand& operand) {
     fail(ErrorCode::kBadValue, label, " must have ", operand.rank(), " dimensions, got shape ",
          to_string(tensor.shape));
   }
+  const Shape& strides = tensor.strides;
+  if (strides.empty()) return;
+  require(operand.may_have_strides && strides.size() == tensor.shape.size() &&
+              *std::min_element(strides.begin(), strides.end()) >= 0 &&
+              (strides.back() == 1 || tensor.shape.back() <= 1),
+          label, " cannot be read with the strides ", to_string(strides));
 }
 
 }  // namespace
@@ -64,6 +70,12 @@ Operand::Operand(std::string name, std::variant<DType, std::string> type, const 
     : Operand(std::move(name), std::move(type), 0, optional) {
   std::istringstream names(axes);
   for (std::string axis; names >> axis;) this->axes.push_back(axis);
+}
+
+Operand Operand::with_strides() const {
+  Operand strided = *this;
+  strided.may_have_strides = true;
+  return strided;
 }
 
 const Tensor& Call::input(std::string_view name) const {
@@ -113,7 +125,7 @@ void check_complete(const Call& call) {
   }
   const std::vector<Tensor> expected = infer_outputs(call);
   const auto alike = [](const Tensor& a, const Tensor& b) {
-    return a.dtype == b.dtype && a.shape == b.shape;
+    return a.dtype == b.dtype && a.shape == b.shape && b.strides.empty();
   };
   require(
       std::equal(expected.begin(), expected.end(), call.outputs.begin(), call.outputs.end(), alike),

@@ -23,6 +23,7 @@ struct Operand {
   std::variant<DType, std::string> type;
   std::vector<std::string> axes;  // their names; "_" where none is given
   bool optional;
+  bool may_have_strides = false;  // any that are not negative, and 1 along the last axis
 
   Operand(std::string name, std::variant<DType, std::string> type, int rank, bool optional = false);
   // Names between spaces. Axes of one name have one size, or also 1 where "?" follows the name.
@@ -33,6 +34,7 @@ struct Operand {
           bool optional = false);
 
   int rank() const { return axes.size(); }
+  Operand with_strides() const;
 };
 
 enum class AttributeKind { kInt, kFloat, kType };

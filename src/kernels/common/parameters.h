@@ -1,7 +1,7 @@
 // Hands a call to the overload of a device's kernel that takes its parameters.
 #pragma once
 
-#include "kernels/common/attention_ops.h"
+#include "kernels/common/attention_arguments.h"
 #include "kernels/common/chain_ops.h"
 
 namespace blocksparse {

@@ -1,4 +1,4 @@
-// A view of a contiguous, row-major tensor that a framework owns.
+// A view of a tensor that a framework owns.
 #pragma once
 
 #include <string>
@@ -18,6 +18,7 @@ struct Tensor {
   DType dtype;
   Shape shape;
   void* data = nullptr;  // null while only shapes are inferred
+  Shape strides = {};    // in elements; none if it is contiguous and row-major
 
   Elements elements() const { return {data, dtype}; }
   int64_t size() const;

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/forward_products.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/sequence_checks.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -61,8 +62,8 @@ class Worker {
 
 void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   // Even one query costs as much as its keys take to load.
-  const double scores =
-      check_rows(op) * op.block_size() * clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
+  const double scores = check_sequences(op) * op.block_size() *
+                        clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
   const int64_t tasks = op.batch * op.q.heads * op.query_blocks();
   const double work = scores * (op.k.size + op.v.size);
   if (op.q.axis.length <= DirectProducts::kMostQueries) {

@@ -11,6 +11,7 @@
 #include "kernels/cpu/key_gradients.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/sequence_checks.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -228,7 +229,7 @@ int shares_for(int64_t key_heads, double work, int threads) {
 void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor) {
   const Attention& op = grad.forward;
   const double work =
-      check_rows(op) * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
+      check_sequences(op) * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
   const int64_t key_heads = op.batch * op.k.heads, blocks = op.k.axis.blocks;
   const int shares = shares_for(key_heads, work, executor.threads());
   std::vector<KeyGradients> kept;

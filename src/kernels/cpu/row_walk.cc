@@ -2,44 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/common/error.h"
-
 namespace blocksparse::cpu {
-namespace {
-
-int64_t check_row(const Attention& op, int64_t head, int64_t row) {
-  const GroupTable table = op.rows.of_head(head);
-  const LineTable::Span span = table.span(row);
-  require(table.is_sound(span, op.keys.blocks), "rows[", head, ", ", row,
-          "] must point into the table, got the offset ", span.offset, " and the count ",
-          span.count);
-  for (int64_t at = span.offset, least = 0; at < int64_t{span.offset} + span.count; ++at) {
-    const int64_t cross = table.cross(at), id = table.mask_id(at, 0);
-    require(least <= cross && cross < op.keys.blocks && id <= op.masks.count, "rows[", head, ", ",
-            at, "] must have a key block from ", least, " to ", op.keys.blocks - 1,
-            " and a mask id up to ", op.masks.count, ", got ", cross, " and ", id);
-    least = cross + 1;
-  }
-  return span.count;
-}
-
-}  // namespace
-
-double check_rows(const Attention& op) {
-  const int64_t samples = op.q_offset_count > 1 ? op.batch : 1, length = op.q.axis.length;
-  double blocks = 0;
-  for (int64_t sample = 0; sample < samples; ++sample) {
-    const int64_t offset = op.q_offset(sample);
-    require(op.fits(offset), "q_offset must be from 0 to ", op.queries.length - length, " for ",
-            length, " queries under a layout of ", op.queries.length, ", got ", offset);
-    for (int64_t head = 0; head < op.rows.heads; ++head) {
-      for (int64_t row = offset / op.block_size(); row * op.block_size() < offset + length; ++row) {
-        if (length > 0) blocks += check_row(op, head, row);
-      }
-    }
-  }
-  return blocks * (op.batch / samples) * (op.q.heads / op.rows.heads);
-}
 
 QueryTile::QueryTile(const Attention& op, int64_t sample, int64_t head, int64_t part)
     : sequence(op, sample, head), table(sequence.table(op.rows)), entries{} {

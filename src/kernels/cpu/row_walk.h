@@ -29,10 +29,6 @@ struct QueryTile {
   }
 };
 
-// Throws at a bad offset, or a fault in the rows that the call reads; decoding must not pay for the
-// others. Returns how many live blocks those hold.
-double check_rows(const Attention& op);
-
 constexpr int kPanelScores = 64 * 64;  // 16 KB, which leaves room in the L1 cache for the operands
 constexpr int kPanelKeys = 256;
 

@@ -1,0 +1,90 @@
+#include "kernels/cpu/sequence_checks.h"
+
+#include "kernels/common/error.h"
+#include "kernels/common/sequence.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+int64_t check_row(const Attention& op, int64_t head, int64_t row) {
+  const GroupTable table = op.rows.of_head(head);
+  const LineTable::Span span = table.span(row);
+  require(table.is_sound(span, op.keys.blocks), "rows[", head, ", ", row,
+          "] must point into the table, got the offset ", span.offset, " and the count ",
+          span.count);
+  for (int64_t at = span.offset, least = 0; at < int64_t{span.offset} + span.count; ++at) {
+    const int64_t cross = table.cross(at), id = table.mask_id(at, 0);
+    require(least <= cross && cross < op.keys.blocks && id <= op.masks.count, "rows[", head, ", ",
+            at, "] must have a key block from ", least, " to ", op.keys.blocks - 1,
+            " and a mask id up to ", op.masks.count, ", got ", cross, " and ", id);
+    least = cross + 1;
+  }
+  return span.count;
+}
+
+// `rows` is "queries" or "keys", and `offset` the name of their offset.
+void check_side(const Attention& op, const Side& side, int64_t sequence, const char* rows,
+                const char* offset) {
+  const Side::Claim claim = side.claim(sequence);
+  if (side.lengths) {
+    require(side.has_rows(claim, sequence), "k_lengths must be from 0 to ", side.limit,
+            ", as many keys as both the layout and a row of page_table hold, got ", claim.end);
+  }
+  require(side.has_rows(claim, sequence), "cu_seqlens must ascend from 0 to at most the ",
+          side.rows, " ", rows, ", but sequence ", sequence, " runs from ", claim.begin, " to ",
+          claim.end);
+  const int64_t length = claim.end - claim.begin;
+  require(!side.bounds || length <= side.limit, "cu_seqlens gives sequence ", sequence, " ", length,
+          " ", rows, ", but the layout has ", side.limit);
+  require(side.has_positions(claim, op.has_k_offset()), offset,
+          op.has_k_offset() ? " must be at most " : " must be from 0 to ", side.limit - length,
+          " for ", length, " ", rows, " under a layout of ", side.limit, ", got ", claim.offset);
+}
+
+void check_pages(const Sequence& sequence, int64_t row) {
+  const Attention& op = sequence.op();
+  const GroupTable table = sequence.table(op.rows);
+  const LineTable::Span span = table.span(row);
+  for (uint32_t at = span.offset; at < span.offset + span.count; ++at) {
+    const int key = table.cross(at) * op.block_size();
+    if (key >= sequence.keys.end()) return;
+    const int64_t page = sequence.key_place(key).sample;
+    require(page < op.pages.count, "page_table[", sequence.sample, ", ", key / op.pages.size,
+            "] must be one of the ", op.pages.count, " pages of k, or negative for none, got ",
+            page);
+  }
+}
+
+// For the heads that have their own tables.
+double check_sequence(const Attention& op, int64_t index) {
+  check_side(op, op.q_side, index, "queries", "q_offset");
+  check_side(op, op.k_side, index, "keys", "k_offset");
+  const int size = op.block_size();
+  double blocks = 0;
+  for (int64_t head = 0; head < op.rows.heads; ++head) {
+    const Sequence sequence(op, index, head);
+    const Extent queries = sequence.queries;
+    for (int row = queries.first / size; queries.count > 0 && row * size < queries.end(); ++row) {
+      blocks += check_row(op, head, row);
+      if (op.is_paged()) check_pages(sequence, row);
+    }
+  }
+  return blocks;
+}
+
+}  // namespace
+
+double check_sequences(const Attention& op) {
+  if (op.is_packed()) {
+    for (const Side* side : {&op.q_side, &op.k_side})
+      require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);
+  }
+  const bool are_alike =
+      !op.is_packed() && !op.is_paged() && !op.q_side.offsets.varies && !op.k_side.offsets.varies;
+  double blocks = 0;
+  for (int64_t index = 0; index < (are_alike ? 1 : op.sequences); ++index)
+    blocks += check_sequence(op, index);
+  return blocks * (are_alike ? op.sequences : 1) * (op.q.heads / op.rows.heads);
+}
+
+}  // namespace blocksparse::cpu

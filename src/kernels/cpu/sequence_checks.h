@@ -1,0 +1,12 @@
+// Checks what a call of the fused op holds in its offsets, bounds, pages and rows of the layout.
+#pragma once
+
+#include "kernels/common/attention.h"
+
+namespace blocksparse::cpu {
+
+// Throws at the first fault. Of the tables it checks only what the call reads, since decoding must
+// not pay for the rest. Returns how many live blocks the rows of all heads hold.
+double check_sequences(const Attention& op);
+
+}  // namespace blocksparse::cpu

@@ -1,7 +1,8 @@
 from collections.abc import Callable, Mapping, Sequence
 
-# A contiguous tensor: NumPy's name for its type, its shape (-1 where unknown) and its address.
-_View = tuple[str, Sequence[int], int]
+# A tensor: NumPy's name for its type, its shape (-1 where unknown), its address, and then its
+# strides in elements, unless it is contiguous.
+_View = tuple[str, Sequence[int], int] | tuple[str, Sequence[int], int, Sequence[int]]
 _Attributes = Mapping[str, float | str]
 
 FORMAT_VERSION: int

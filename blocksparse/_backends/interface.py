@@ -21,6 +21,13 @@ def untraced(function: _Function) -> _Function:
     return function
 
 
+def _is_plain(value: Any) -> bool:
+    """Made of Python's or NumPy's numbers, with no tensor among them."""
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain, value))
+    return isinstance(value, (int, range, np.integer, np.ndarray))
+
+
 class Backend(ABC):
     math: Any  # a module with where, maximum, exp and log
 
@@ -52,6 +59,12 @@ class Backend(ABC):
 
     def can_warn(self) -> bool:
         return True
+
+    def known_integers(self, value: Any) -> int | np.ndarray | None:
+        """An argument that `integers` takes, as an int or in int64, if it lies on the host."""
+        if isinstance(value, int):
+            return value
+        return np.asarray(value).astype(np.int64, copy=False) if _is_plain(value) else None
 
     def type_name(self, x: Tensor) -> str:
         return x.dtype.name

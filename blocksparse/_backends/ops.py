@@ -8,9 +8,18 @@ from blocksparse import _kernels
 from blocksparse._backends.interface import Tensor
 from blocksparse._layout import Layout
 
+# The fused op's three forms.
+IN_SAMPLES = "BlocksparseAttention"
+PACKED = "BlocksparsePackedAttention"
+PAGED = "BlocksparsePagedAttention"
+
 NO_SECOND_DERIVATIVE = (
     "fused attention has no second or forward-mode derivative. BlocksparseTransformer's three-op "
     "chain has both: query_key_op, masked_softmax and weight_value_op."
+)
+NO_GRADIENT_THROUGH_PAGES = (
+    "attention with page_table is forward only. To train, gather each sample's pages into k and v "
+    "of [batch, k_len, kv_heads, size]; otherwise stop the gradients of its inputs."
 )
 
 
@@ -26,8 +35,13 @@ class Op(NamedTuple):
     inputs: dict[str, Operand]
     outputs: dict[str, Operand]
     attributes: tuple[str, ...]
+    strided_inputs: frozenset[str]  # those that may have strides
     gradient_op: str  # empty unless one op computes all of the gradient
     gradient_outputs: dict[str, str]  # of that op, by the input that each belongs to
+
+    @property
+    def why_no_derivative(self) -> str:
+        return NO_GRADIENT_THROUGH_PAGES if self.name == PAGED else NO_SECOND_DERIVATIVE
 
     def output_specs(self, inputs: Mapping[str, tuple[str, Sequence[Any]]]) -> list[Any]:
         """Each output's (type, shape) from the inputs', whose sizes may be symbolic. No checks."""
@@ -61,10 +75,13 @@ def _operands(described: Sequence[tuple[str, str, list[str], bool, bool]]) -> di
     return {name: Operand(kind, tuple(axes), *flags) for name, kind, axes, *flags in described}
 
 
-OPS = {
-    name: Op(name, _operands(inputs), _operands(outputs), tuple(attributes), gradient, of_inputs)
-    for name, inputs, outputs, attributes, gradient, of_inputs in _kernels.describe_ops()
-}
+def _op(name: str, inputs: Any, outputs: Any, attributes: list[str], *gradient: Any) -> Op:
+    operands = _operands(inputs)
+    strided = frozenset(key for key, x in operands.items() if x.may_have_strides)
+    return Op(name, operands, _operands(outputs), tuple(attributes), strided, *gradient)
+
+
+OPS = {described[0]: _op(*described) for described in _kernels.describe_ops()}
 
 
 def layout_attributes(layout: Layout, heads: int | None = None) -> dict[str, int]:

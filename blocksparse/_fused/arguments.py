@@ -1,12 +1,11 @@
 """Checks of the fused op's arguments that the op cannot make itself, or not as helpfully."""
 
-import numbers
 import warnings
 from typing import Any
 
 import numpy as np
 
-from blocksparse._checks import finite_number, whole_number
+from blocksparse._checks import finite_number
 from blocksparse._layout import Layout
 from blocksparse._structure.from_arrays import ELEMENT_MASK_ADVICE
 
@@ -65,17 +64,3 @@ def segment_pair(ids: Any) -> tuple[Any, Any]:
 
     is_pair = isinstance(ids, (list, tuple)) and len(ids) == 2 and all(map(is_matrix, ids))
     return (ids[0], ids[1]) if is_pair else (ids, ids)
-
-
-def check_known_offset(offset: Any, q_shape: list[Any] | None, layout: Layout) -> None:
-    """On a GPU, the op itself could only answer with NaN."""
-    q_len = [*(q_shape or []), None, None][1]
-    values = [offset] if isinstance(offset, numbers.Integral) else offset
-    if (
-        isinstance(q_len, int)
-        and q_len <= layout.shape[1]
-        and isinstance(values, (list, tuple, np.ndarray))
-    ):
-        for value in values.ravel() if isinstance(values, np.ndarray) else values:
-            if isinstance(value, numbers.Integral):
-                whole_number("q_offset", value, 0, layout.shape[1] - q_len)

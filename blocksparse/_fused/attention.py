@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
-from blocksparse._backends.ops import layout_attributes
+from blocksparse._backends.ops import IN_SAMPLES, layout_attributes
 from blocksparse._checks import finite_number
-from blocksparse._fused import arguments
+from blocksparse._fused import arguments, known_places
+from blocksparse._fused.places import BOUNDS, Places
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
-_LABELS = {"q_segments": "segment_ids", "k_segments": "segment_ids"}
+_SEGMENTS = ("q_segments", "k_segments")
+_LABELS = dict.fromkeys(_SEGMENTS, "segment_ids") | dict.fromkeys(BOUNDS, "cu_seqlens")
 
 
 def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., Tensor]:
@@ -27,6 +29,10 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         key_mask: Tensor = None,
         segment_ids: Tensor = None,
         q_offset: Tensor = None,
+        k_offset: Tensor = None,
+        cu_seqlens: Tensor = None,
+        page_table: Tensor = None,
+        k_lengths: Tensor = None,
         softcap: float | None = None,
         alibi_slopes: Tensor = None,
         dropout: float = 0.0,
@@ -46,6 +52,15 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
             segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
             q_offset: an int, a scalar tensor or `[batch]`: the position of the first query.
+            k_offset: likewise, of the first key. It needs `q_offset`. Both may then be negative,
+                and a row at a negative position is padding.
+            cu_seqlens: int `[n + 1]`, ascending from 0: the bounds of `n` sequences that lie end to
+                end in a batch of 1, each with its own positions. Or a pair for queries and keys,
+                which needs `q_offset`, a scalar or `[n]`.
+            page_table: int `[batch, pages of a sample]`, negative for a missing page. `k` and `v`
+                are then pools `[pages, page_size, kv_heads, size]`, and `key_mask` is
+                `[pages, page_size]`. It needs `k_lengths` and `q_offset`, and has no gradient.
+            k_lengths: int `[batch]`: how many keys each sample has in its pages.
             softcap: turns a scaled score `s` into `softcap * tanh(s / softcap)`.
             alibi_slopes: `[heads]`; `slope * abs(i - j)` is then taken off the score.
             dropout: the share of weights to drop, after the softmax.
@@ -61,9 +76,11 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             "softcap": arguments.softcap_attribute(softcap),
             "dropout": finite_number("dropout", dropout),
         }
+        places = Places(q_offset, k_offset, cu_seqlens, page_table, k_lengths)
+        op = places.op(has_segments=segment_ids is not None)
         to = choose(q, k, v)
         inputs = {"q": to.floats("q", q), "k": to.floats("k", k), "v": to.floats("v", v)}
-        if to.can_warn():
+        if op == IN_SAMPLES and to.can_warn():
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), layout)
         if scale is not None:
             inputs["scale"] = to.real("scale", scale)
@@ -71,19 +88,16 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)
         if segment_ids is not None:
-            for name, ids in zip(_LABELS, arguments.segment_pair(segment_ids), strict=True):
+            for name, ids in zip(_SEGMENTS, arguments.segment_pair(segment_ids), strict=True):
                 inputs[name] = to.integers("segment_ids", ids)
-        if q_offset is not None:
-            arguments.check_known_offset(q_offset, to.shape(inputs["q"]), layout)
-            inputs["q_offset"] = to.vector("q_offset", to.integers("q_offset", q_offset))
+        inputs.update(places.inputs(to))
+        known_places.check(to, places.by_input(), inputs, layout)
         if alibi_slopes is not None:
             inputs["alibi_slopes"] = to.real("alibi_slopes", alibi_slopes)
         if seed is not None and attributes["dropout"] > 0:
             inputs["seed"] = to.vector("seed", to.integers("seed", seed))
 
-        out, lse = to.run(
-            "BlocksparseAttention", inputs, attributes, layout, attention_inputs, _LABELS
-        )
+        out, lse = to.run(op, inputs, attributes, layout, attention_inputs, _LABELS)
         if poison is not None:
             out = out * to.cast(poison, to.type_name(out))[:, None, None, None]
             lse = lse * poison[:, None, None]

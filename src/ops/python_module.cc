@@ -14,12 +14,14 @@ namespace {
 
 namespace py = pybind11;
 
-using View = std::tuple<std::string, Shape, uintptr_t>;  // type, shape, address
+// Type, shape and address, and then the strides in elements, unless it is contiguous.
+using View = py::tuple;
 using Attributes = ByName<std::variant<int64_t, float, std::string>>;
 
 Tensor tensor_of(const View& view) {
-  const auto& [dtype, shape, address] = view;
-  return {dtype_named(dtype), shape, reinterpret_cast<void*>(address)};
+  return {dtype_named(view[0].cast<std::string_view>()), view[1].cast<Shape>(),
+          reinterpret_cast<void*>(view[2].cast<uintptr_t>()),
+          view.size() > 3 ? view[3].cast<Shape>() : Shape{}};
 }
 
 Call call_of(const std::string& op, const ByName<View>& inputs, const Attributes& attributes) {
@@ -59,9 +61,10 @@ Call complete_call(const std::string& op, const ByName<View>& inputs, const Attr
 
 void run_cpu(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
              const std::vector<View>& outputs, int threads, const std::optional<std::string>& isa) {
+  const Call call = complete_call(op, inputs, attributes, outputs);
+  const py::gil_scoped_release unlocked;
   cpu::ThreadExecutor executor(threads);
-  cpu::run(complete_call(op, inputs, attributes, outputs),
-           isa ? cpu::instruction_set_named(*isa) : cpu::default_instruction_set(), executor);
+  cpu::run(call, isa ? cpu::instruction_set_named(*isa) : cpu::default_instruction_set(), executor);
 }
 
 void run_cuda(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
@@ -123,7 +126,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("describe_ops", describe_ops);
   module.def("infer", infer, "op"_a, "inputs"_a, "attributes"_a, "labels"_a);
   module.def("run_cpu", run_cpu, "op"_a, "inputs"_a, "attributes"_a, "outputs"_a, "threads"_a,
-             "isa"_a, py::call_guard<py::gil_scoped_release>());
+             "isa"_a);
   module.def("run_cuda", run_cuda, "op"_a, "inputs"_a, "attributes"_a, "outputs"_a, "device"_a,
              "stream"_a, "allow_tf32"_a, "allocate"_a);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });

@@ -47,6 +47,13 @@ class PyTorch(Backend):
             return None
         return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
+    def known_integers(self, value: Any) -> int | np.ndarray | None:
+        if torch.compiler.is_dynamo_compiling():  # which would trace NumPy too
+            return value if isinstance(value, int) else None
+        if isinstance(value, torch.Tensor) and self._device.type != "cpu":
+            value = self.readable(value)
+        return super().known_integers(value)
+
     def can_warn(self) -> bool:
         """A warning would break the graph, and its conditions would pin the lengths."""
         return not torch.compiler.is_compiling()

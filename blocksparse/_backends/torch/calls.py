@@ -1,12 +1,13 @@
 """Runs an op on PyTorch's tensors, with its threads or its stream and allocator."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from blocksparse import _kernels
-from blocksparse._backends.ops import Op
+from blocksparse._backends.ops import OPS, Op
 
 Attributes = Mapping[str, float | str]
 _UNKNOWN = -1  # as a size
@@ -42,8 +43,13 @@ def check(
     _kernels.infer(op, views, attributes, labels)
 
 
-def _view(x: torch.Tensor) -> tuple[str, torch.Size, int]:
-    return type_name(x), x.shape, x.data_ptr()
+def _view(x: torch.Tensor) -> tuple[Any, ...]:
+    whole = type_name(x), x.shape, x.data_ptr()
+    return whole if x.is_contiguous() else (*whole, x.stride())
+
+
+def _has_contiguous_rows(x: torch.Tensor) -> bool:
+    return x.ndim > 0 and (x.stride(-1) == 1 or x.shape[-1] == 1)
 
 
 def _allows_tf32() -> bool:
@@ -59,7 +65,11 @@ def run(
     attributes: Attributes,
     labels: Mapping[str, str] | None = None,
 ) -> list[torch.Tensor]:
-    tensors = {name: x.contiguous() for name, x in inputs.items()}
+    strided = OPS[op].strided_inputs
+    tensors = {
+        name: x if name in strided and _has_contiguous_rows(x) else x.contiguous()
+        for name, x in inputs.items()
+    }
     first, device = next((name, x.device) for name, x in tensors.items())
     for name, x in tensors.items():
         if x.device != device:

@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from blocksparse._backends.ops import NO_SECOND_DERIVATIVE, OPS, Op
+from blocksparse._backends.ops import IN_SAMPLES, OPS, PACKED, PAGED, Op
 from blocksparse._backends.torch import batching, calls, tracers
 
 _SCHEMA = "(Tensor[] tensors, str names, SymInt[] sizes, float softcap, float dropout) -> Tensor[]"
 _RATES = ("softcap", "dropout")
-_FORWARD = OPS["BlocksparseAttention"]
-_SIZES = tuple(name for name in _FORWARD.attributes if name not in _RATES)
+_SIZES = tuple(name for name in OPS[IN_SAMPLES].attributes if name not in _RATES)
 
 Tensors = list[torch.Tensor]
 
@@ -88,7 +87,7 @@ def _remember(op: Op, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Te
 def _gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
     op, saved = ctx.op, ctx.saved_tensors
     if not op.gradient_op:
-        raise NotImplementedError(NO_SECOND_DERIVATIVE)
+        raise NotImplementedError(op.why_no_derivative)
     inputs = _by_name(saved[: -len(upstream)], ctx.names)
     given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
     results = _call(op.gradient_op, list(given.values()), " ".join(given), *ctx.attributes)
@@ -110,8 +109,14 @@ def _define(name: str, op: Op) -> Any:
 
 
 _OPERATORS = {
-    _FORWARD.name: _define("attention", _FORWARD),
-    _FORWARD.gradient_op: _define("attention_grad", OPS[_FORWARD.gradient_op]),
+    op: _define(name, OPS[op])
+    for name, op in {
+        "attention": IN_SAMPLES,
+        "attention_grad": OPS[IN_SAMPLES].gradient_op,
+        "packed_attention": PACKED,
+        "packed_attention_grad": OPS[PACKED].gradient_op,
+        "paged_attention": PAGED,
+    }.items()
 }
 
 
@@ -142,8 +147,8 @@ class _Transformable(torch.autograd.Function):
         return None, *_gradients(ctx, upstream)
 
     @staticmethod
-    def jvp(*_: Any) -> None:
-        raise NotImplementedError(NO_SECOND_DERIVATIVE)
+    def jvp(ctx: Any, *_: Any) -> None:
+        raise NotImplementedError(ctx.op.why_no_derivative)
 
 
 @torch.compiler.allow_in_graph
@@ -160,7 +165,7 @@ def _call(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
     if not torch.compiler.is_compiling() and any(
         unpack_dual(x).tangent is not None for x in tensors
     ):
-        raise NotImplementedError(NO_SECOND_DERIVATIVE)
+        raise NotImplementedError(OPS[op].why_no_derivative)
     return _OPERATORS[op](tensors, *arguments)
 
 

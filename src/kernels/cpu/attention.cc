@@ -3,33 +3,41 @@
 
 #include <cmath>
 
-#include "kernels/cpu/forward_products.h"
+#include "kernels/cpu/padding.h"
+#include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/sequence_checks.h"
 
 namespace blocksparse::cpu {
 namespace {
 
-template <class Products>
 class Worker {
  public:
-  Worker(const Attention& op, const Microkernels& kernels, Executor& executor)
+  Worker(const Attention& op, const TilePlan& plan, const Microkernels& kernels, Executor& executor)
       : op_(op),
+        plan_(plan),
         kernels_(kernels),
-        products_(op, kernels, executor),
+        arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
+        products_(arithmetic_, kernels.lanes, executor),
+        keys_(key_tiles(op, op.k, Form::kAlong, arithmetic_, kernels.lanes, executor)),
+        values_(key_tiles(op, op.v, Form::kAcross, arithmetic_, kernels.lanes, executor)),
+        queries_(op.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
         sums_(op.out, Form::kAlong, kernels.floats, kernels.lanes, executor),
         panel_(executor.scratch<float>(kPanelScores)) {}
 
-  void operator()(int64_t index) {
-    const int parts = op_.query_blocks();
-    const auto task = HeadTask::numbered(index, op_.q.heads, parts);
-    const auto tile_at = [&](int part) { return QueryTile(op_, task.sample, task.head, part); };
+  void operator()(int64_t number) {
+    const HeadTask task = plan_.task(number);
+    const Sequence sequence(op_, task.sample, task.head);
+    const int tiles = plan_.tiles(sequence.index);
+    const auto tile_at = [&](int part) { return QueryTile(sequence, plan_, part); };
     // From the end that has the longer row, so that the threads finish together.
-    const bool backwards = tile_at(std::max(0, parts - 2)).entries.count > tile_at(0).entries.count;
-    const int part = backwards ? parts - 1 - task.part : task.part;
+    const bool backwards = tile_at(std::max(0, tiles - 2)).cost() > tile_at(0).cost();
+    const int part = backwards ? tiles - 1 - task.part : task.part;
     const QueryTile tile = tile_at(part);
-    if (tile.run.count == 0) return;
-    if (task.part + 1 < parts) products_.look_ahead(tile, tile_at(backwards ? part - 1 : part + 1));
+    if (task.part + 1 < tiles) {
+      const QueryTile next = tile_at(backwards ? part - 1 : part + 1);
+      products_.look_ahead({next.patch(op_.q), tile.patch(op_.out)}, next, keys_, values_);
+    }
     attend(tile);
   }
 
@@ -37,12 +45,12 @@ class Worker {
   void attend(const QueryTile& tile) {
     float top[64], sum[64] = {}, rescale[64];
     std::fill_n(top, 64, -kInfinity);
-    products_.begin(tile);
-    RowWalk walk(op_, tile, kernels_.lanes, products_.reach());
+    queries_.load(tile);
+    RowWalk walk(op_, tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
     for (bool started = false; walk.advance(); started = true) {
-      products_.dots(walk, tile, panel_);
+      products_.dots(walk, tile, keys_, queries_.tile(), panel_);
       kernels_.weigh(walk.panel(), panel_, {top, sum, rescale});
-      products_.sum_values(walk, tile, panel_, sums_.tile(), started, rescale);
+      products_.sum_over_keys(walk, tile, panel_, values_, sums_.tile(), started, rescale);
     }
     for (int r = 0; r < tile.run.count; ++r) {
       rescale[r] = sum[r] == 0 ? 0 : 1 / sum[r];
@@ -52,9 +60,12 @@ class Worker {
   }
 
   const Attention& op_;
+  const TilePlan& plan_;
   const Microkernels& kernels_;
-  Products products_;
-  QueryOperand sums_;
+  const Arithmetic& arithmetic_;
+  PanelProducts products_;
+  KeyTiles keys_, values_;
+  QueryOperand queries_, sums_;
   float* panel_;
 };
 
@@ -64,15 +75,10 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   // Even one query costs as much as its keys take to load.
   const double scores = check_sequences(op) * op.block_size() *
                         clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
-  const int64_t tasks = op.batch * op.q.heads * op.query_blocks();
-  const double work = scores * (op.k.size + op.v.size);
-  if (op.q.axis.length <= DirectProducts::kMostQueries) {
-    parallel_for(executor, tasks, work,
-                 [&] { return Worker<DirectProducts>(op, *set.kernels, executor); });
-  } else {
-    parallel_for(executor, tasks, work,
-                 [&] { return Worker<TiledProducts>(op, *set.kernels, executor); });
-  }
+  const TilePlan plan(op);
+  write_padding(op);
+  parallel_for(executor, plan.tasks(), scores * (op.k.size + op.v.size),
+               [&] { return Worker(op, plan, *set.kernels, executor); });
 }
 
 }  // namespace blocksparse::cpu

@@ -1,14 +1,14 @@
 // The fused backward pass: five products for each live block, with the weights recomputed.
 //
-// One task owns a key head, and adds to its gradients in a fixed order. When key heads are too few
-// for the threads, the rows of each are cut into shares of equal work. A key block that several
-// shares use is then summed afterwards, in their order.
-#include <numeric>
+// A key block that several shares of a key head use is summed afterwards, in their order.
+#include <atomic>
 #include <optional>
 #include <tuple>
 
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/grad_tasks.h"
 #include "kernels/cpu/key_gradients.h"
+#include "kernels/cpu/padding.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/sequence_checks.h"
@@ -63,7 +63,7 @@ class TileGradients {
     float corrections[64];
     const bool is_coarse = find_corrections(tile, lse_bits, means, corrections);
 
-    TileCache& keys_across = keys_across_ ? *keys_across_ : keys_;
+    KeyTiles& keys_across = keys_across_ ? *keys_across_ : keys_;
     RowWalk walk(op_, tile, kernels_.lanes, keys_across.slots());
     bool started = false;
     for (; walk.advance(); started = true) {
@@ -132,45 +132,55 @@ class TileGradients {
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;
-  TileCache keys_, values_;
-  std::optional<TileCache> keys_across_;  // where that form differs
+  KeyTiles keys_, values_;
+  std::optional<KeyTiles> keys_across_;  // where that form differs
   QueryOperand q_transposed_, q_, d_out_transposed_, d_out_, dq_;
   float *weights_, *d_scores_;
 };
 
+// What the workers of one call share.
+struct Job {
+  const AttentionGrad& grad;
+  TilePlan plan;
+  std::vector<GradTask> tasks;
+  std::vector<KeyGradients> kept;  // the sums of the first tasks, whose key heads have shares
+  std::atomic<int64_t> next_task{0};
+};
+
 class Worker {
  public:
-  // `kept` has the sums of each task if a key head has several shares, and is empty otherwise.
-  Worker(const AttentionGrad& grad, int shares, std::vector<KeyGradients>& kept,
-         const Microkernels& kernels, Executor& executor)
-      : op_(grad.forward),
-        shares_(shares),
-        kept_(kept),
-        tiles_(grad, kernels, executor),
-        uses_(op_.k.axis.blocks) {
-    if (kept.empty()) own_.emplace(grad, kernels, executor);
+  Worker(Job& job, const Microkernels& kernels, Executor& executor)
+      : op_(job.grad.forward),
+        job_(job),
+        tiles_(job.grad, kernels, executor),
+        uses_(most_key_blocks(op_)) {
+    if (job.kept.size() < job.tasks.size()) own_.emplace(job.grad, uses_.size(), kernels, executor);
   }
 
-  void operator()(int64_t index) {
-    const auto task = HeadTask::numbered(index, op_.k.heads, shares_);
-    KeyGradients& gradients = own_ ? *own_ : kept_[index];
+  // Takes the longest task that is left, whichever it is asked for.
+  void operator()(int64_t) {
+    const int64_t number = job_.next_task.fetch_add(1, std::memory_order_relaxed);
+    const GradTask& task = job_.tasks[number];
+    const Sequence sequence(op_, task.sequence, task.key_head * op_.heads_per_key_head);
+    const BlockRange keys(sequence.keys, op_.block_size());
+    KeyGradients& gradients = task.shares > 1 ? job_.kept[number] : *own_;
+    gradients.begin(sequence);
     int64_t first, end;  // in C++17, a lambda may not capture a structured binding
-    std::tie(first, end) = survey(task);
-    for (uint32_t block = 0; block < uses_.size() && task.part == 0; ++block) {
-      if (uses_[block].last < 0) gradients.write(task.sample, task.head, block);
+    std::tie(first, end) = survey(task, sequence, keys);
+    for (int block = keys.first; block < keys.end && task.share == 0; ++block) {
+      if (uses_[block - keys.first].last < 0) gradients.write(sequence, block);
     }
     for (int64_t step = first; step < end; ++step) {
-      const QueryTile tile = tile_at(task, step);
-      if (tile.run.count > 0) {
-        if (step + 1 < end) tiles_.look_ahead(tile, tile_at(task, step + 1));
-        tiles_.add(tile, gradients);
-      }
+      const QueryTile tile = tile_at(sequence, step);
+      if (step + 1 < end) tiles_.look_ahead(tile, tile_at(sequence, step + 1));
+      tiles_.add(tile, gradients);
       tile.for_each_block([&](uint32_t block) {
-        if (uses_[block].last != step) return;
-        if (uses_[block].first < first) {
+        const Steps& uses = uses_[block - keys.first];
+        if (uses.last != step) return;
+        if (uses.first < first) {
           gradients.open_as_zero(block);  // so that the final sum writes it
         } else {
-          gradients.write(task.sample, task.head, block);
+          gradients.write(sequence, block);
           gradients.close(block);
         }
       });
@@ -182,46 +192,58 @@ class Worker {
     int64_t first, last;
   };
 
-  // Row by row, and in each row the heads that share the key head, so that a key block's uses end.
-  QueryTile tile_at(const HeadTask& task, int64_t step) const {
+  // Tile by tile, and for each the heads that share the key head, so that a key block's uses end.
+  QueryTile tile_at(const Sequence& sequence, int64_t step) const {
     const int64_t heads = op_.heads_per_key_head;
-    return {op_, task.sample, task.head * heads + step % heads, step / heads};
+    return {sequence.sharer(step % heads), job_.plan, step / heads};
   }
 
   // Notes the steps that use each key block, and returns where this task's steps begin and end.
-  std::pair<int64_t, int64_t> survey(const HeadTask& task) {
-    const int64_t steps = op_.query_blocks() * op_.heads_per_key_head;
-    std::fill(uses_.begin(), uses_.end(), Steps{steps, -1});
+  std::pair<int64_t, int64_t> survey(const GradTask& task, const Sequence& sequence,
+                                     BlockRange keys) {
+    const int64_t steps = job_.plan.tiles(sequence.index) * op_.heads_per_key_head;
+    std::fill_n(uses_.begin(), keys.count(), Steps{steps, -1});
     int64_t total = 0;
     for (int64_t step = 0; step < steps; ++step) {
-      const QueryTile tile = tile_at(task, step);
-      total += tile.entries.count + 1;
-      tile.for_each_block(
-          [&](uint32_t block) { uses_[block] = {std::min(uses_[block].first, step), step}; });
+      const QueryTile tile = tile_at(sequence, step);
+      total += tile.cost();
+      tile.for_each_block([&](uint32_t block) {
+        Steps& uses = uses_[block - keys.first];
+        uses = {std::min(uses.first, step), step};
+      });
     }
-    if (shares_ == 1) return {0, steps};
+    if (task.shares == 1) return {0, steps};
     int64_t first = 0, end = 0;
     for (int64_t step = 0, before = 0; step < steps; ++step) {
-      const int64_t share = before * shares_ / total;
-      first += share < task.part;
-      end += share <= task.part;
-      before += tile_at(task, step).entries.count + 1;
+      const int64_t share = before * task.shares / total;
+      first += share < task.share;
+      end += share <= task.share;
+      before += tile_at(sequence, step).cost();
     }
     return {first, end};
   }
 
   const Attention& op_;
-  int shares_;
-  std::vector<KeyGradients>& kept_;
-  std::optional<KeyGradients> own_;
+  Job& job_;
   TileGradients tiles_;
-  std::vector<Steps> uses_;
+  std::vector<Steps> uses_;  // for each block of the sequence's keys
+  std::optional<KeyGradients> own_;
 };
 
-int shares_for(int64_t key_heads, double work, int threads) {
-  if (key_heads >= 4 * threads) return 1;
-  return clamp<int64_t>(work / key_heads / kWorkPerThread, 1,
-                        threads / std::gcd<int64_t>(key_heads, threads));
+// Adds up the shares that begin with task `first`, for the `nth` block of their keys.
+void sum_shares(Job& job, int64_t first, int nth) {
+  const Attention& op = job.grad.forward;
+  const GradTask& task = job.tasks[first];
+  const Sequence sequence(op, task.sequence, task.key_head * op.heads_per_key_head);
+  const BlockRange keys(sequence.keys, op.block_size());
+  if (nth >= keys.count()) return;
+  const int block = keys.first + nth;
+  KeyGradients* total = nullptr;
+  for (int share = 0; share < task.shares; ++share) {
+    KeyGradients& own = job.kept[first + share];
+    if (own.has(block)) total ? total->add(block, own) : void(total = &own);
+  }
+  if (total) total->write(sequence, block);
 }
 
 }  // namespace
@@ -230,27 +252,22 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const Attention& op = grad.forward;
   const double work =
       check_sequences(op) * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
-  const int64_t key_heads = op.batch * op.k.heads, blocks = op.k.axis.blocks;
-  const int shares = shares_for(key_heads, work, executor.threads());
-  std::vector<KeyGradients> kept;
-  kept.reserve(shares > 1 ? key_heads * shares : 0);
-  for (int64_t task = 0; shares > 1 && task < key_heads * shares; ++task)
-    kept.emplace_back(grad, *set.kernels, executor);
-  parallel_for(executor, key_heads * shares, work,
-               [&] { return Worker(grad, shares, kept, *set.kernels, executor); });
-  if (shares == 1) return;
+  Job job{grad, TilePlan(op), {}, {}};
+  job.tasks = grad_tasks(op, job.plan, work, executor.threads());
+  std::vector<int64_t> first_shares;
+  for (const GradTask& task : job.tasks) {
+    if (task.shares == 1) break;
+    if (task.share == 0) first_shares.push_back(job.kept.size());
+    const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
+    job.kept.emplace_back(grad, keys.count(), *set.kernels, executor);
+  }
+  write_padding(grad);
+  parallel_for(executor, job.tasks.size(), work,
+               [&] { return Worker(job, *set.kernels, executor); });
 
-  const auto sum_shares = [&](int64_t index) {
-    const auto task = HeadTask::numbered(index, op.k.heads, blocks);
-    KeyGradients* total = nullptr;
-    for (int share = 0; share < shares; ++share) {
-      KeyGradients& own = kept[index / blocks * shares + share];
-      if (!own.has(task.part)) continue;
-      total ? total->add(task.part, own) : void(total = &own);
-    }
-    if (total) total->write(task.sample, task.head, task.part);
-  };
-  parallel_for(executor, key_heads * blocks, work / 8, [&] { return sum_shares; });
+  const int64_t blocks = most_key_blocks(op);
+  const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
+  parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
 }
 
 }  // namespace blocksparse::cpu

@@ -6,8 +6,9 @@
 
 #include <vector>
 
-#include "kernels/common/attention.h"
+#include "kernels/common/sequence.h"
 #include "kernels/cpu/tile_cache.h"
+#include "kernels/cpu/tile_plan.h"
 
 namespace blocksparse::cpu {
 
@@ -17,23 +18,29 @@ class KeyGradients {
     Tile keys, values;
   };
 
-  KeyGradients(const AttentionGrad& op, const Microkernels& kernels, Executor& executor)
+  // For sequences that have keys in up to `blocks` blocks.
+  KeyGradients(const AttentionGrad& op, int blocks, const Microkernels& kernels, Executor& executor)
       : op_(op),
         kernels_(kernels),
         key_stride_(tile_stride(op.dk.size, kernels.lanes)),
         value_stride_(tile_stride(op.dv.size, kernels.lanes)),
         area_(op.dk.axis.block_size * (key_stride_ + value_stride_)),
-        memory_(executor.scratch<float>(op.dk.axis.blocks * area_)),
-        slots_(op.dk.axis.blocks, kNone) {
+        memory_(executor.scratch<float>(blocks * area_)),
+        slots_(blocks, kNone) {
     free_.reserve(slots_.size());
   }
 
-  bool has(uint32_t block) const { return slots_[block] != kNone; }
+  // Turns to a sequence, while no block has sums.
+  void begin(const Sequence& sequence) {
+    first_block_ = BlockRange(sequence.keys, op_.forward.block_size()).first;
+  }
+
+  bool has(uint32_t block) const { return slots_[block - first_block_] != kNone; }
 
   // They hold anything if the block had none.
   Sums open(uint32_t block) {
     if (!has(block)) {
-      slots_[block] = free_.empty() ? used_++ : free_.back();
+      slots_[block - first_block_] = free_.empty() ? used_++ : free_.back();
       if (!free_.empty()) free_.pop_back();
     }
     return sums(block);
@@ -45,7 +52,7 @@ class KeyGradients {
 
   // Not to be read, unless the block has them.
   Sums sums(uint32_t block) const {
-    float* first = memory_ + (has(block) ? slots_[block] : 0) * area_;
+    float* first = memory_ + (has(block) ? slots_[block - first_block_] : 0) * area_;
     return {{first, key_stride_}, {first + op_.dk.axis.block_size * key_stride_, value_stride_}};
   }
 
@@ -56,16 +63,23 @@ class KeyGradients {
   }
 
   // Writes the block's gradients, which are 0 if it has no sums.
-  void write(int64_t sample, int64_t key_head, uint32_t block) const {
-    float factors[64];
-    std::fill_n(factors, 64, has(block) ? op_.forward.scale() : 0);
-    kernels_.store(sums(block).keys, block_patch(op_.dk, sample, key_head, block), factors);
-    kernels_.store(sums(block).values, block_patch(op_.dv, sample, key_head, block),
-                   has(block) ? nullptr : factors);
+  void write(const Sequence& sequence, uint32_t block) const {
+    const int size = op_.forward.block_size(), start = block * size;
+    const Extent keys = sequence.keys.within(start, size);
+    const auto store = [&](Tile from, const Dense& to, float factor) {
+      float factors[64];
+      std::fill_n(factors, 64, has(block) ? factor : 0);
+      const Rows rows = sequence.key_rows(to);
+      kernels_.store({from.data + (keys.first - start) * from.stride, from.stride},
+                     {rows.at(keys.row_of(keys.first)), rows.stride(), keys.count, rows.size},
+                     factors);
+    };
+    store(sums(block).keys, op_.dk, op_.forward.scale());
+    store(sums(block).values, op_.dv, 1);
   }
 
   void close(uint32_t block) {
-    if (has(block)) free_.push_back(std::exchange(slots_[block], kNone));
+    if (has(block)) free_.push_back(std::exchange(slots_[block - first_block_], kNone));
   }
 
  private:
@@ -76,7 +90,7 @@ class KeyGradients {
   int64_t key_stride_, value_stride_, area_;
   float* memory_;
   std::vector<int> slots_, free_;
-  int used_ = 0;
+  int first_block_ = 0, used_ = 0;
 };
 
 }  // namespace blocksparse::cpu

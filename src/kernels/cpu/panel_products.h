@@ -4,18 +4,16 @@
 // do not prefetch their own operands, which are mostly in the L2 cache: that cost up to 6%.
 #pragma once
 
+#include "kernels/cpu/key_tiles.h"
 #include "kernels/cpu/row_walk.h"
-#include "kernels/cpu/tile_cache.h"
 
 namespace blocksparse::cpu {
 
 // One worker's operand tiles of keys or of values.
-inline TileCache key_tiles(const Attention& op, const Dense& source, Form form,
-                           const Arithmetic& arithmetic, int lanes, Executor& executor) {
-  // One block of queries uses a tile for the few heads that share it, and must not pay for more.
-  const int64_t budget = op.q.axis.length <= op.block_size() ? 256 << 10 : TileCache::kManyTiles;
-  return {source, TileShape(form, op.block_size(), source.size, arithmetic, lanes), budget,
-          executor, op.key_mask};
+inline KeyTiles key_tiles(const Attention& op, const Dense& source, Form form,
+                          const Arithmetic& arithmetic, int lanes, Executor& executor) {
+  return {op, source, TileShape(form, op.block_size(), source.size, arithmetic, lanes),
+          most_key_blocks(op), executor};
 }
 
 // One operand tile for queries or their output gradients, or float32 sums of that shape.
@@ -42,24 +40,24 @@ class PanelProducts {
       : arithmetic_(arithmetic), lanes_(lanes), paired_(executor.scratch<float>(kPanelScores)) {}
 
   // Replaces what the products prefetch: `patches`, and the new keys and values of the tile `next`.
-  void look_ahead(std::initializer_list<Patch> patches, const QueryTile& next, TileCache& keys,
-                  TileCache& values) {
+  void look_ahead(std::initializer_list<Patch> patches, const QueryTile& next, KeyTiles& keys,
+                  KeyTiles& values) {
     lookahead_.count = 0;
     for (const Patch& patch : patches) expect(lookahead_, patch);
     next.for_each_block([&](uint32_t block) {
-      keys.announce(next.sequence.sample, next.sequence.key_head, block, lookahead_);
-      values.announce(next.sequence.sample, next.sequence.key_head, block, lookahead_);
+      keys.announce(next.sequence, block, lookahead_);
+      values.announce(next.sequence, block, lookahead_);
     });
   }
 
   // panel = keys queriesᵀ.
-  void dots(const RowWalk& walk, const QueryTile& tile, TileCache& keys, Tile transposed_queries,
+  void dots(const RowWalk& walk, const QueryTile& tile, KeyTiles& keys, Tile transposed_queries,
             float* panel) {
     const int size = walk.panel().block_size, width = walk.panel().width;
     for (int n = 0; n < walk.panel().count; ++n) {
       const uint32_t block = walk.key_block(n);
-      const Product::Term term{keys.tile(tile.sequence.sample, tile.sequence.key_head, block),
-                               transposed_queries.data, words(keys.columns())};
+      const Product::Term term{keys.tile(tile.sequence, block), transposed_queries.data,
+                               words(keys.columns())};
       arithmetic_.multiply({&term,
                             1,
                             size,
@@ -76,7 +74,7 @@ class PanelProducts {
   }
 
   // sums = panelᵀ keys, plus what `sums` held times `rescale` if `accumulate`.
-  void sum_over_keys(const RowWalk& walk, const QueryTile& tile, float* panel, TileCache& keys,
+  void sum_over_keys(const RowWalk& walk, const QueryTile& tile, float* panel, KeyTiles& keys,
                      Tile sums, bool accumulate, const float* rescale) {
     const int size = walk.panel().block_size, width = walk.panel().width,
               count = walk.panel().count;
@@ -84,8 +82,7 @@ class PanelProducts {
     Product::Term terms[kPanelKeys / 8];
     for (int n = 0; n < count; ++n) {
       terms[n] = {weights.data + n * words(size) * width,
-                  keys.tile(tile.sequence.sample, tile.sequence.key_head, walk.key_block(n)),
-                  words(size)};
+                  keys.tile(tile.sequence, walk.key_block(n)), words(size)};
     }
     arithmetic_.multiply({terms, count, static_cast<int>(round_up(tile.run.count, 8)),
                           round_up(keys.columns(), lanes_), true, width, keys.stride(), 0, sums,

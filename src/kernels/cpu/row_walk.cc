@@ -4,13 +4,13 @@
 
 namespace blocksparse::cpu {
 
-QueryTile::QueryTile(const Attention& op, int64_t sample, int64_t head, int64_t part)
-    : sequence(op, sample, head), table(sequence.table(op.rows)), entries{} {
-  const int size = op.block_size(), block = sequence.queries.first / size + part;
-  run = sequence.queries.within(block * size, size);
-  if (run.count == 0) return;
-  entries = table.span(block);
-  entries.count = table.lower_bound(entries, ceil_div(sequence.keys.end(), size)) - entries.offset;
+QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
+    : sequence(sequence), table(sequence.table(plan.table())) {
+  const int size = sequence.op().block_size(), row = plan.group(sequence.index, number);
+  run = sequence.queries.within(row * size, size);
+  const BlockRange keys(sequence.keys, size);
+  entries.offset = table.lower_bound(table.span(row), keys.first);
+  entries.count = table.lower_bound(table.span(row), keys.end) - entries.offset;
 }
 
 RowWalk::RowWalk(const Attention& op, const QueryTile& tile, int lanes, int64_t reach)
@@ -62,10 +62,9 @@ RowWalk::Sight RowWalk::find_visible(int key, uint32_t mask_id, uint32_t* words)
           (r == 0 || sequence.query_segment(row) != sequence.query_segment(row - 1))) {
         const int64_t segment = sequence.query_segment(row);
         in_segment = 0;
-        for (int c = 0; c < std::min(size, sequence.keys.end() - key); ++c) {
-          in_segment |= uint64_t{sequence.key_segment(sequence.keys.row_of(key + c)) == segment}
-                        << c;
-        }
+        const Extent keys = sequence.keys.within(key, size);
+        for (int at = keys.first; at < keys.end(); ++at)
+          in_segment |= uint64_t{sequence.key_segment(keys.row_of(at)) == segment} << (at - key);
       }
       word = real & in_segment & op_.masks.word(mask_id, tile_.run.first + r, 0, size);
       some |= word;

@@ -3,6 +3,7 @@
 
 #include "kernels/common/sequence.h"
 #include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/tile_plan.h"
 
 namespace blocksparse::cpu {
 
@@ -13,9 +14,10 @@ struct QueryTile {
   GroupTable table;
   LineTable::Span entries;  // as far as the keys reach
 
-  // `part` counts blocks from that of the sample's first query.
-  QueryTile(const Attention& op, int64_t sample, int64_t head, int64_t part);
+  QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number);
 
+  // In proportion to its time, roughly.
+  int64_t cost() const { return entries.count + 1; }
   int row(int r) const { return sequence.queries.row_of(run.first + r); }
 
   Patch patch(const Dense& dense) const {

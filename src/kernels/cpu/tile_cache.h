@@ -63,79 +63,62 @@ struct TileShape {
   }
 };
 
-// One worker's tiles of one tensor, made when they are first asked for.
+// Room for one worker's tiles of `blocks` adjacent blocks, or for fewer within a budget of bytes.
+class TileSlots {
+ public:
+  TileSlots(TileShape shape, int64_t blocks, int64_t budget, Executor& executor)
+      : shape_(shape),
+        held_(slots_within(blocks, budget), -1),
+        tiles_(executor.scratch<float>(count() * shape.area)) {}
+
+  const TileShape& shape() const { return shape_; }
+  // Tiles whose blocks are less than this far apart never displace each other.
+  int64_t count() const { return held_.size(); }
+  int64_t slot(uint32_t block) const { return block & (count() - 1); }
+  float* place(uint32_t block) const { return tiles_ + slot(block) * shape_.area; }
+
+  // An identity tells a tile from all others of its tensor.
+  bool holds(int64_t identity, uint32_t block) const { return held_[slot(block)] == identity; }
+
+  // Makes it from source(), unless it is there.
+  template <class Source>
+  const float* tile(int64_t identity, uint32_t block, Source source) {
+    if (std::exchange(held_[slot(block)], identity) != identity)
+      shape_.fill(source(), place(block));
+    return place(block);
+  }
+
+ private:
+  int64_t slots_within(int64_t blocks, int64_t budget) const {
+    int64_t slots = 1;
+    while (slots < blocks && 2 * slots * shape_.area * 4 <= budget) slots *= 2;
+    return slots;
+  }
+
+  TileShape shape_;
+  std::vector<int64_t> held_;
+  float* tiles_;
+};
+
+// One worker's tiles of one tensor of the chain, made when they are first asked for.
 class TileCache {
  public:
   static constexpr int64_t kOneTile = 0, kManyTiles = 4 << 20;  // budgets, in bytes
 
-  // Positions that `real` [batch, length] hides are 0.
-  TileCache(const Dense& source, TileShape shape, int64_t budget, Executor& executor,
-            const uint8_t* real = nullptr)
-      : source_(source),
-        shape_(shape),
-        real_(real),
-        held_(slots_within(budget), -1),
-        announced_(held_),
-        tiles_(executor.scratch<float>(slots() * shape.area)),
-        masked_(real ? executor.scratch<char>(shape.rows * row_bytes()) : nullptr) {}
+  TileCache(const Dense& source, TileShape shape, int64_t budget, Executor& executor)
+      : source_(source), slots_(shape, source.axis.blocks, budget, executor) {}
 
-  int64_t columns() const { return source_.size; }
-  int64_t stride() const { return shape_.stride; }
-  // Tiles of one head whose blocks are less than this far apart never displace each other.
-  int64_t slots() const { return held_.size(); }
+  int64_t stride() const { return slots_.shape().stride; }
+  int64_t slots() const { return slots_.count(); }
 
   const float* tile(int64_t sample, int64_t head, uint32_t block) {
-    const int64_t wanted = identity(sample, head, block);
-    if (std::exchange(held_[slot(block)], wanted) != wanted) {
-      shape_.fill(patch(sample, head, block), place(block));
-    }
-    return place(block);
-  }
-
-  // Has the source and the place of a tile prefetched, once, if it is still to be made.
-  void announce(int64_t sample, int64_t head, uint32_t block, Lookahead& lookahead) {
-    const int64_t wanted = identity(sample, head, block);
-    if (held_[slot(block)] == wanted || std::exchange(announced_[slot(block)], wanted) == wanted) {
-      return;
-    }
-    constexpr int kRun = 256;  // floats at a time
-    expect(lookahead, {{place(block), DType::kFloat32}, kRun, shape_.area / kRun, kRun});
-    expect(lookahead, block_patch(source_, sample, head, block));
+    return slots_.tile((sample * source_.heads + head) * source_.axis.blocks + block, block,
+                       [&] { return block_patch(source_, sample, head, block); });
   }
 
  private:
-  int64_t identity(int64_t sample, int64_t head, uint32_t block) const {
-    return (sample * source_.heads + head) * source_.axis.blocks + block;
-  }
-  int64_t slot(uint32_t block) const { return block & (slots() - 1); }
-  float* place(uint32_t block) const { return tiles_ + slot(block) * shape_.area; }
-  int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
-
-  int64_t slots_within(int64_t budget) const {
-    int64_t slots = 1;
-    while (slots < source_.axis.blocks && 2 * slots * shape_.area * 4 <= budget) slots *= 2;
-    return slots;
-  }
-
-  Patch patch(int64_t sample, int64_t head, uint32_t block) const {
-    const Patch all = block_patch(source_, sample, head, block);
-    if (!real_) return all;
-    const uint8_t* real = real_ + sample * source_.axis.length + block * shape_.rows;
-    if (!std::memchr(real, 0, all.rows)) return all;
-    for (int64_t r = 0; r < all.rows; ++r) {
-      char* row = masked_ + r * row_bytes();
-      real[r] ? std::memcpy(row, (all.elements + r * all.stride).data, row_bytes())
-              : std::memset(row, 0, row_bytes());
-    }
-    return {{masked_, all.elements.dtype}, all.columns, all.rows, all.columns};
-  }
-
   const Dense& source_;
-  TileShape shape_;
-  const uint8_t* real_;
-  std::vector<int64_t> held_, announced_;  // for each slot
-  float* tiles_;
-  char* masked_;
+  TileSlots slots_;
 };
 
 }  // namespace blocksparse::cpu

@@ -1,0 +1,56 @@
+#include "kernels/cpu/grad_tasks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/row_walk.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// With this many tasks for each thread, the last one keeps the others waiting only briefly.
+constexpr int kTasksPerThread = 4;
+
+std::vector<int64_t> sequence_costs(const Attention& op, const TilePlan& plan) {
+  std::vector<int64_t> costs(op.sequences, 1);
+  for (int64_t index = 0; index < op.sequences; ++index) {
+    for (int64_t head = 0; head < plan.table().heads; ++head) {
+      const Sequence sequence(op, index, head);
+      for (int64_t tile = 0; tile < plan.tiles(index); ++tile)
+        costs[index] += QueryTile(sequence, plan, tile).cost();
+    }
+  }
+  return costs;
+}
+
+}  // namespace
+
+std::vector<GradTask> grad_tasks(const Attention& op, const TilePlan& plan, double work,
+                                 int threads) {
+  const std::vector<int64_t> costs = sequence_costs(op, plan);
+  std::vector<int64_t> order(op.sequences);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return costs[a] > costs[b]; });
+  const double total = std::accumulate(costs.begin(), costs.end(), 0.0) * op.k.heads;
+  const int64_t key_heads = op.sequences * op.k.heads;
+
+  std::vector<GradTask> tasks;
+  for (const int64_t sequence : order) {
+    const double fraction = costs[sequence] / total;  // for one of its key heads
+    int wanted = std::min<double>(threads, std::ceil(fraction * kTasksPerThread * threads));
+    if (costs[order.front()] == costs[order.back()]) {
+      // Equal tasks need only be a multiple of the threads.
+      wanted = key_heads >= kTasksPerThread * threads ? 1 : threads / std::gcd(key_heads, threads);
+    }
+    const int shares = clamp(fraction * work / kWorkPerThread, 1, wanted);
+    for (int64_t key_head = 0; key_head < op.k.heads; ++key_head) {
+      for (int share = 0; share < shares; ++share)
+        tasks.push_back({sequence, key_head, share, shares});
+    }
+  }
+  return tasks;
+}
+
+}  // namespace blocksparse::cpu

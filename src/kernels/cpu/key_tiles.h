@@ -1,0 +1,84 @@
+// One worker's operand tiles of the fused op's keys, or of its values.
+#pragma once
+
+#include "kernels/common/sequence.h"
+#include "kernels/cpu/tile_cache.h"
+
+namespace blocksparse::cpu {
+
+// Row r of a tile is position r of its block. A key that is missing or hidden by key_mask is 0.
+class KeyTiles {
+ public:
+  // No sequence has keys in more than `blocks` blocks.
+  KeyTiles(const Attention& op, const Dense& source, TileShape shape, int blocks,
+           Executor& executor)
+      : source_(source),
+        size_(op.block_size()),
+        layout_blocks_(op.keys.blocks),
+        slots_(shape, blocks, budget(op), executor),
+        announced_(slots_.count(), -1),
+        gathered_(executor.scratch<char>(size_ * row_bytes())) {}
+
+  int64_t columns() const { return source_.size; }
+  int64_t stride() const { return slots_.shape().stride; }
+  int64_t slots() const { return slots_.count(); }
+
+  // For a block that has a real key.
+  const float* tile(const Sequence& sequence, uint32_t block) {
+    return slots_.tile(identity(sequence, block), block, [&] { return patch(sequence, block); });
+  }
+
+  // Has the source and the place of a tile prefetched, once, if it is still to be made.
+  void announce(const Sequence& sequence, uint32_t block, Lookahead& lookahead) {
+    const int64_t wanted = identity(sequence, block);
+    if (slots_.holds(wanted, block) ||
+        std::exchange(announced_[slots_.slot(block)], wanted) == wanted ||
+        sequence.real_keys(block * size_, size_) == 0) {
+      return;
+    }
+    constexpr int kRun = 256;  // floats at a time
+    expect(lookahead,
+           {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
+    expect(lookahead, rows_of(sequence, sequence.keys.within(block * size_, size_)));
+  }
+
+ private:
+  // One block of queries uses a tile for the few heads that share it, and must not pay for more.
+  static int64_t budget(const Attention& op) {
+    return op.q.axis.length <= op.block_size() ? 256 << 10 : TileCache::kManyTiles;
+  }
+
+  int64_t identity(const Sequence& sequence, uint32_t block) const {
+    return (sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block;
+  }
+  int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
+
+  Patch rows_of(const Sequence& sequence, const Extent& keys) const {
+    return {sequence.key_at(source_, sequence.key_place(keys.first)),
+            source_.row_bytes >> log2_size_of(source_.elements.dtype), keys.count, source_.size};
+  }
+
+  Patch patch(const Sequence& sequence, uint32_t block) const {
+    const int start = block * size_;
+    const Extent keys = sequence.keys.within(start, size_);
+    const Patch rows = rows_of(sequence, keys);
+    const uint64_t real = sequence.real_keys(start, size_);
+    if (real == first_bits(keys.count)) return rows;
+    for (int r = 0; r < size_; ++r) {
+      char* row = gathered_ + r * row_bytes();
+      const int64_t from = (start + r - keys.first) * rows.stride;
+      real >> r & 1 ? std::memcpy(row, (rows.elements + from).data, row_bytes())
+                    : std::memset(row, 0, row_bytes());
+    }
+    return {{gathered_, rows.elements.dtype}, rows.columns, size_, rows.columns};
+  }
+
+  const Dense& source_;
+  int size_;
+  int64_t layout_blocks_;
+  TileSlots slots_;
+  std::vector<int64_t> announced_;  // for each slot
+  char* gathered_;                  // a block that has gaps
+};
+
+}  // namespace blocksparse::cpu

@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from tests.support.attention_cases import AttentionCase
 from tests.support.chain_cases import ChainCase
 from tests.support.inputs import BLOCK_SIZES, TYPES
+from tests.support.placements import Packed, Paged, Shifted
+from tests.support.strides import ORDERS
 
 head_sizes = st.integers(1, 80) | st.sampled_from([64, 96, 128, 256])
+few = st.integers(1, 8)  # queries, as in decoding
 
 
 @st.composite
@@ -55,4 +60,48 @@ def attention_cases(draw):
         alibi=draw(st.booleans()),
         dropout=draw(st.sampled_from([0.0, 0.25])),
         seed=draw(st.integers(0, 2**16)),
+        memory=draw(st.sampled_from([None, "mixed", None, *ORDERS])),
     )
+
+
+def _tuples(elements, count):
+    return st.tuples(*[elements] * count)
+
+
+@st.composite
+def shifted_cases(draw):
+    case = draw(attention_cases())
+    case = replace(case, q_len=draw(st.just(case.q_len) | few))
+
+    def offsets(length):
+        some = st.integers(-length - 2, 100) | st.sampled_from([0, -64, 64, -length, -(2**63)])
+        return _tuples(some, draw(st.sampled_from([case.batch, 1])))
+
+    q_offset = draw(offsets(case.q_len))
+    k_offset = draw(offsets(case.k_len) | st.just(q_offset))
+    return replace(case, placement=Shifted(q_offset, k_offset))
+
+
+@st.composite
+def packed_cases(draw):
+    count = draw(st.sampled_from([3, 2, 5, 1, 0]))
+    lengths = _tuples(st.integers(0, 100) | st.sampled_from([0, 1, 16, 64]), count)
+    placement = Packed(
+        q_lengths=draw(lengths | _tuples(few, count)),
+        k_lengths=draw(st.none() | lengths),
+        padding=draw(_tuples(st.just(0) | st.integers(0, 70), 2)),
+    )
+    return replace(draw(attention_cases()), placement=placement)
+
+
+@st.composite
+def paged_cases(draw):
+    case = draw(attention_cases())
+    placement = Paged(
+        k_lengths=draw(_tuples(st.integers(0, 300) | st.sampled_from([64, 128]), case.batch)),
+        page_blocks=draw(st.integers(1, 3)),
+        missing=draw(st.sampled_from([0.0, 0.3])),
+        shared_pages=draw(st.integers(0, 2)),
+        spare_entries=draw(st.integers(0, 2)),
+    )
+    return replace(case, q_len=draw(few | st.just(case.q_len)), placement=placement)

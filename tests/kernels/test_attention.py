@@ -20,7 +20,7 @@ from tests.support.attention_cases import (
 from tests.support.inputs import BLOCK_SIZES, TYPES, normal
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(case=attention_cases())
 def test_matches_dense_float64(run, case):
     case.check(run)

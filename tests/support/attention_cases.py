@@ -7,8 +7,9 @@ import numpy as np
 import blocksparse as bs
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._fused.tables import attention_inputs
-from tests.support import oracle
+from tests.support import oracle, strides
 from tests.support.inputs import normal, random_mask
+from tests.support.placements import NO_ROW, Packed, Paged, Samples, Shifted, gathered, scattered
 
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 EVERY_OPTION = {
@@ -22,12 +23,13 @@ def fused(run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0
     inputs = {"q": q, "k": k, "v": v, **attention_inputs(layout), **options}
     inputs = {name: np.asarray(x) for name, x in inputs.items()}
     attributes = {**layout_attributes(layout), "softcap": softcap, "dropout": dropout}
-    out, lse = run("BlocksparseAttention", inputs, attributes)
+    kind = "Paged" if "page_table" in options else "Packed" if "q_bounds" in options else ""
+    out, lse = run(f"Blocksparse{kind}Attention", inputs, attributes)
     if d_out is None:
         return [out, lse]
     d_lse = np.zeros_like(lse) if d_lse is None else d_lse
     results = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
-    return [out, lse, *run("BlocksparseAttentionGrad", inputs | results, attributes)]
+    return [out, lse, *run(f"Blocksparse{kind}AttentionGrad", inputs | results, attributes)]
 
 
 def kept_by_dropout(rate, seed, heads, positions, k_len):
@@ -77,85 +79,115 @@ class AttentionCase:
     alibi: bool = False
     dropout: float = 0.0
     seed: int = 0
+    placement: Samples | Shifted | Packed | Paged = Samples()  # noqa: RUF009 (it is frozen)
+    memory: str | None = None  # one of strides.ORDERS, or "mixed" for a random one for each input
+    pattern: bs.patterns.Pattern | None = None  # in place of a random mask
 
-    def _options(self, rng, heads, layout):
-        """The op's optional inputs, and each query's position."""
-        options, offsets = {}, np.zeros(self.batch, int)
-        if self.q_offset or (layout.shape[1] == layout.shape[2] and self.q_len != self.k_len):
-            count = self.batch if self.q_offset == "each" else 1
-            options["q_offset"] = rng.integers(0, self.spare_queries + 1, count)
-            offsets += options["q_offset"]
+    @property
+    def heads(self):
+        return self.kv_heads * self.group
+
+    def _layout(self, lengths):
+        if self.pattern is not None:
+            layout = self.pattern.layout(*lengths, block_size=self.block_size)
+            return layout, layout.to_mask()
+        heads = 1 if self.shared else self.heads
+        mask = random_mask(self.seed, heads, *lengths, self.block_size, self.density)
+        return bs.Layout.from_mask(mask, self.block_size), mask
+
+    def _options(self, rng, placed):
+        options = dict(placed.options)
         if self.scale is not None:
             options["scale"] = np.float32(self.scale * self.d**-0.5)
         if self.key_mask:
-            options["key_mask"] = rng.random((self.batch, self.k_len)) < 0.8
-            options["key_mask"][:, : self.k_len // 3] = False
-        if self.segments:
-            for name, length in (("q_segments", self.q_len), ("k_segments", self.k_len)):
-                steps = rng.random((self.batch, length)) < 3 / max(length, 1)
+            options["key_mask"] = rng.random(placed.k_shape) < 0.8
+            options["key_mask"][:, : placed.k_shape[1] // 3] = False
+        if self.segments and "page_table" not in options:
+            for name, shape in (("q_segments", placed.q_shape), ("k_segments", placed.k_shape)):
+                steps = rng.random(shape) < 3 / max(shape[1], 1)
                 options[name] = (steps.cumsum(axis=1) % 3) << 40
         if self.alibi:
-            options["alibi_slopes"] = 0.1 * rng.random(heads, np.float32)
+            options["alibi_slopes"] = 0.1 * rng.random(self.heads, np.float32)
         if self.dropout:
             options["seed"] = np.array([self.seed, -5])
-        return options, offsets[:, None] + np.arange(self.q_len)
+        return options
 
-    def check(self, run, tolerance=None):
-        """Runs forward and backward, and returns all results."""
-        rng, heads = np.random.default_rng(self.seed), self.kv_heads * self.group
-        lengths = max(1, self.q_len + self.spare_queries), max(1, self.k_len + self.spare_keys)
-        mask = random_mask(
-            self.seed, 1 if self.shared else heads, *lengths, self.block_size, self.density
-        )
-        layout = bs.Layout.from_mask(mask, self.block_size)
-        options, i = self._options(rng, heads, layout)
-        queries, keys = (self.batch, self.q_len, heads), (self.batch, self.k_len, self.kv_heads)
-        shapes = (*queries, self.d), (*keys, self.d), (*keys, self.dv), (*queries, self.dv)
-        q, k, v, d_out = normal(self.seed, *shapes, dtype=self.dtype)
-        d_lse = rng.standard_normal(queries, np.float32)
-
-        visible, extras = mask[:, i, : self.k_len].swapaxes(0, 1), {}
-        shielded = np.broadcast_to(
-            ~layout.to_blocks().any(axis=(0, 1)).repeat(self.block_size)[: self.k_len], keys[:2]
-        )
-        if self.key_mask:
-            visible = visible & options["key_mask"][:, None, None]
-            shielded = shielded | ~options["key_mask"]
-        if self.segments:
-            visible = visible & (
-                options["q_segments"][:, None, :, None] == options["k_segments"][:, None, None]
-            )
+    def _reference(self, placed, mask, options, scale, q, k, v, d_out, d_lse):
+        """[out, dq, dk, dv, lse] of each sequence alone, and the sizes of the terms of four."""
+        queries, i, keys = placed.queries, placed.positions, placed.keys
+        j, extras = np.arange(keys.shape[1]), {}
+        real_keys = gathered(options.get("key_mask", np.ones(placed.k_shape, bool)), keys)
+        visible = mask[:, i, : len(j)].swapaxes(0, 1) & real_keys[:, None, None]
+        visible = visible & (queries != NO_ROW)[:, None, :, None]
+        if "q_segments" in options:
+            of_queries = gathered(options["q_segments"], queries)[:, None, :, None]
+            visible = visible & (of_queries == gathered(options["k_segments"], keys)[:, None, None])
         if self.alibi:
-            distances = abs(i[:, None, :, None] - np.arange(self.k_len))
+            distances = abs(i[:, None, :, None] - j)
             extras["bias"] = -oracle.float64(options["alibi_slopes"])[:, None, None] * distances
         if self.dropout:
-            kept = kept_by_dropout(self.dropout, (self.seed, -5), heads, i, self.k_len)
+            kept = kept_by_dropout(self.dropout, (self.seed, -5), self.heads, i, len(j))
             extras["kept"] = kept / (1 - self.dropout)
-        scale = float(options.get("scale", self.d**-0.5))
-        *want, want_lse = oracle.attention(
-            q, k, v, d_out, visible, scale, self.softcap, d_lse=d_lse, **extras
-        )
+        q, d_out, d_lse = (gathered(oracle.float64(x), queries) for x in (q, d_out, d_lse))
+        inputs, rules = (q, gathered(k, keys), gathered(v, keys)), (visible, scale, self.softcap)
+        out, dq, dk, dv, lse = oracle.attention(*inputs, d_out, *rules, d_lse=d_lse, **extras)
 
         # dq and dk are differences, of which this is the second term. With one key they cancel.
-        means = (want[0] * oracle.float64(d_out)).sum(axis=3)
-        terms = oracle.attention(
-            q, k, v, 0 * d_out, visible, scale, self.softcap, d_lse=means, **extras
-        )
-        floors = [max(1.0, np.linalg.norm(x)) for x in terms[:4]]
+        means = (out * d_out).sum(axis=3)
+        terms = oracle.attention(*inputs, 0 * d_out, *rules, d_lse=means, **extras)
+        return [
+            *(scattered(x, queries, placed.q_shape) for x in (out, dq)),
+            *(scattered(x, keys, placed.k_shape) for x in (dk, dv)),
+            scattered(lse, queries, placed.q_shape, -np.inf),
+        ], [max(1.0, np.linalg.norm(x)) for x in terms[:4]]
 
-        k[shielded], v[shielded] = np.nan, np.inf
+    def _shielded_keys(self, placed, layout, options):
+        """bool [samples, rows]: those that may hold anything."""
+        columns = layout.to_blocks().any(axis=(0, 1)).repeat(self.block_size)
+        used = placed.keys[:, columns[: placed.keys.shape[1]]]
+        exposed = scattered(np.ones(used.shape, bool), used, placed.k_shape)
+        return ~(exposed & options.get("key_mask", True))
+
+    def check(self, run, tolerance=None):
+        """Runs forward and, without pages, backward. Returns all results."""
+        rng = np.random.default_rng(self.seed)
+        placed = self.placement.place(self, rng)
+        layout, mask = self._layout(placed.layout_lengths)
+        options = self._options(rng, placed)
+        queries, keys = (*placed.q_shape, self.heads), (*placed.k_shape, self.kv_heads)
+        shapes = (*queries, self.d), (*keys, self.d), (*keys, self.dv), (*queries, self.dv)
+        d_lse = rng.standard_normal(queries, np.float32)
+        orders = rng.choice(strides.ORDERS, 4) if self.memory == "mixed" else [self.memory] * 4
+        shared = list(map(strides.shared_axes, ("q", "k", "v", "d_out"), orders))
+        inputs = list(map(strides.repeated, normal(self.seed, *shapes, dtype=self.dtype), shared))
+        scale = float(options.get("scale", self.d**-0.5))
+        (*want, want_lse), floors = self._reference(placed, mask, options, scale, *inputs, d_lse)
+
+        shielded = self._shielded_keys(placed, layout, options)
+        padding = ~scattered(np.ones(placed.queries.shape, bool), placed.queries, placed.q_shape)
+        hidden, poisons = (padding, shielded, shielded, padding), (np.nan, np.nan, np.inf, np.nan)
+        q, k, v, d_out = map(_poisoned, inputs, hidden, poisons, orders, shared)
+        d_lse[padding] = np.nan
+        d_out = None if "page_table" in options else d_out
         results = fused(run, layout, q, k, v, d_out, d_lse, self.softcap, self.dropout, **options)
-        out, lse, dq, dk, dv, d_scale = results
+
+        out, lse, *gradients = results
         tolerance, blind = tolerance or TOLERANCES[self.dtype], np.isinf(want_lse)
-        for got, expected, floor in zip([out, dq, dk, dv], want, floors, strict=True):
-            oracle.assert_close(got, expected, tolerance, floor)
-        assert {x.dtype.name for x in (out, dq, dk, dv)} == {self.dtype}
+        zeros = blind, blind, shielded, shielded
+        for n, got in enumerate([out, *gradients[:3]]):
+            oracle.assert_close(got, want[n], tolerance, floors[n])
+            assert got.dtype.name == self.dtype and not oracle.float64(got)[zeros[n]].any()
         assert (lse[blind] == -np.inf).all()
-        assert not oracle.float64(out)[blind].any() and not oracle.float64(dq)[blind].any()
-        assert not oracle.float64(dk)[shielded].any() and not oracle.float64(dv)[shielded].any()
         oracle.assert_close(lse[~blind], want_lse[~blind], tolerance, floor=1.0)
-        terms = want[1] * oracle.float64(q)
-        oracle.assert_close(
-            d_scale * scale, terms.sum(axis=3), tolerance, floor=floors[1] + np.linalg.norm(terms)
-        )
+        if gradients:
+            d_scale, terms = gradients[3], want[1] * oracle.float64(inputs[0])
+            floor = floors[1] + np.linalg.norm(terms)
+            oracle.assert_close(d_scale * scale, terms.sum(axis=3), tolerance, floor)
+            assert not d_scale[padding].any()
         return results
+
+
+def _poisoned(x, rows, poison, order, shared_axes):
+    """A copy in that order, with `poison` in those of `rows` whose memory no other row has."""
+    x = np.where(rows[:, :, None, None].all(shared_axes, keepdims=True), x.dtype.type(poison), x)
+    return strides.repeated(x, shared_axes) if shared_axes else strides.stored(x, order)

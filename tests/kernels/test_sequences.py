@@ -133,7 +133,7 @@ def test_layouts_whose_rows_are_grouped_out_of_order(run, placement, size):
     "placement",
     {
         "shifted": Shifted((-1,), (-101,)),
-        "packed": Packed((300, 0, 20, 210), (500, 9, 40, 100), padding=(5, 5)),
+        "packed": Packed((210, 0, 50), (400, 9, 100), padding=(5, 5)),
         "paged": Paged((900,), missing=0.1),
     },
 )

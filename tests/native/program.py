@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from blocksparse._backends.ops import OPS
 from buildtools.objects import Unit, combine, compile_all
 from buildtools.package import OBJECTS
+from tests.support.strides import memory_of
 
 
 def build(command, units):
@@ -33,11 +35,10 @@ class Runner:
         words += [f"{name} {type(x).__name__} {x}" for name, x in attributes.items()]
         send(" ".join(map(str, [*words, len(inputs), ""])).encode())
         for name, x in inputs.items():
-            send(
-                " ".join(map(str, [name, x.dtype.name, x.ndim, *x.shape])).encode()
-                + b"\n"
-                + x.tobytes()
-            )
+            in_place = name in OPS[op].strided_inputs and not x.flags.c_contiguous
+            memory, strides = memory_of(x) if in_place and x.size else (x, [])
+            words = [name, x.dtype.name, x.ndim, *x.shape, len(strides), *strides, memory.size]
+            send(" ".join(map(str, words)).encode() + b"\n" + memory.tobytes())
         send(b"\n")
         self.process.stdin.flush()
         if (answer := self._line()).startswith("refused"):

@@ -17,13 +17,17 @@ T next() {
   return value;
 }
 
+Shape next_shape() {
+  Shape shape(next<int>());
+  for (int64_t& size : shape) size = next<int64_t>();
+  return shape;
+}
+
 int64_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
 
 void serve(const std::string& op) {
   std::list<std::vector<char>> memory;  // of exact sizes, so that an overrun shows
-  const auto allocate = [&](Tensor& tensor) {
-    tensor.data = memory.emplace_back(bytes_of(tensor)).data();
-  };
+  const auto allocate = [&](int64_t bytes) { return memory.emplace_back(bytes).data(); };
   Call call{&op_named(op), {}, {}, {}, {}};
   const auto isa = next<std::string>();
   cpu::ThreadExecutor executor(next<int>());
@@ -37,13 +41,14 @@ void serve(const std::string& op) {
   for (int count = next<int>(); count > 0; --count) {
     Tensor& input = call.inputs[next<std::string>()];
     input.dtype = dtype_named(next<std::string>());
-    input.shape.resize(next<int>());
-    for (int64_t& size : input.shape) size = next<int64_t>();
-    allocate(input);
-    std::cin.ignore().read(static_cast<char*>(input.data), bytes_of(input));
+    input.shape = next_shape();
+    input.strides = next_shape();
+    const int64_t bytes = next<int64_t>() * size_of(input.dtype);
+    input.data = allocate(bytes);
+    std::cin.ignore().read(static_cast<char*>(input.data), bytes);
   }
   call.outputs = infer_outputs(call);
-  for (Tensor& output : call.outputs) allocate(output);
+  for (Tensor& output : call.outputs) output.data = allocate(bytes_of(output));
   cpu::run(call, cpu::instruction_set_named(isa), executor);
   std::cout << call.outputs.size() << '\n';
   for (const Tensor& output : call.outputs) {

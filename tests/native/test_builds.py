@@ -13,6 +13,7 @@ from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.chain_cases import ChainCase
 from tests.support.fuzz import fuzz
 from tests.support.inputs import TYPES
+from tests.support.placements import Packed, Paged, Shifted
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,24 @@ CASES = [
 ]
 CASES += [AttentionCase(64, 1, 301, 21, 70, dtype) for dtype in TYPES]
 CASES += [AttentionCase(16, 2, 600, **EVERY_OPTION), AttentionCase(8, 9, 0), AttentionCase(8, 0, 9)]
+
+
+def placed_cases(size, q_len, k_len, *others, **options):
+    placements = [
+        Shifted((-1, 21), (19, -37)),
+        Packed((q_len, 0, 1 + q_len // 3), (k_len, 5, 33), padding=(3, 9)),
+        Paged((k_len, 45), missing=0.2, shared_pages=1, spare_entries=0),
+    ]
+    return [
+        AttentionCase(size, q_len, k_len, *others, placement=x, memory="mixed", **options)
+        for x in placements
+    ]
+
+
+CASES += placed_cases(8, 50, 90, 21, 64, "float16", **EVERY_OPTION)
+CASES += placed_cases(64, 70, 150, 64, 64, "bfloat16", seed=1)
+CASES += placed_cases(32, 1, 301, 21, 70, shared=True, seed=2)
+CASES += placed_cases(16, 4, 301, 64, 40, "bfloat16", shared=True, seed=3, **EVERY_OPTION)
 
 
 def sanitized(kinds):
@@ -65,6 +84,9 @@ def test_the_threads_under_thread_sanitizer():
         ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+        for q_len, k_len in ((300, 400), (2, 6000)):
+            for case in placed_cases(16, q_len, k_len, 64, 64, shared=True):
+                case.check(partial(run, threads=3))
 
 
 @pytest.mark.parametrize(

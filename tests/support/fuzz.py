@@ -1,26 +1,44 @@
-"""Gives the raw ops damaged tables, shapes and attributes."""
+"""Gives the raw ops damaged tables, shapes, attributes, offsets, bounds and pages."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.chain_cases import ChainCase
+from tests.support.placements import Packed, Paged, Shifted
 
 EXTREMES = [0, 1, 2, 7, 8, 63, 2**24, 2**31 - 1, 2**31, 2**32 - 1, -1, -(2**63), 2**63 - 1]
+PLACES = ["q_offset", "k_offset", "q_bounds", "k_bounds", "page_table", "k_lengths"]
+
+_CHAIN_CASES = [
+    ChainCase(8, 20, 30, 8, 8, key_mask=True, autoregress_at_key=5),
+    ChainCase(32, 40, 70, 5, 3, "float16", "bfloat16"),
+]
+_MANY_QUERIES = AttentionCase(8, 20, 30, 8, 8, "bfloat16", **EVERY_OPTION)
+_FEW_QUERIES = AttentionCase(16, 2, 30, 8, 8, shared=True, **EVERY_OPTION)
+_FUSED_CASES = [_MANY_QUERIES, _FEW_QUERIES, AttentionCase(64, 70, 70, 5, 3, "float16")]
+_PLACED_CASES = [
+    replace(case, placement=placement, memory="mixed")
+    for case in (_MANY_QUERIES, _FEW_QUERIES)
+    for placement in (
+        Shifted((-1, 11), (5, -9)),
+        Packed((case.q_len, 0, 1), (30, 4, 17), padding=(2, 3)),
+        Paged((40, 9), missing=0.2),
+    )
+]
 
 
-def _sound_calls(run):
+def _sound_calls(run, cases):
     calls = []
 
     def record(op, inputs, attributes):
         calls.append((op, inputs, attributes))
         return run(op, inputs, attributes)
 
-    ChainCase(8, 20, 30, 8, 8, key_mask=True, autoregress_at_key=5).check(record)
-    ChainCase(32, 40, 70, 5, 3, "float16", "bfloat16").check(record)
-    AttentionCase(8, 20, 30, 8, 8, "bfloat16", **EVERY_OPTION).check(record)
-    AttentionCase(64, 70, 70, 5, 3, "float16").check(record)
-    AttentionCase(16, 2, 30, 8, 8, shared=True, **EVERY_OPTION).check(record)
-    return calls + 2 * calls[-6:]
+    for case in cases:
+        case.check(record)
+    return calls
 
 
 def _damage(rng, inputs, attributes):
@@ -50,16 +68,38 @@ def _damage(rng, inputs, attributes):
         )
 
 
-def fuzz(run, rounds):
-    """Each call must be refused or give results. It must do nothing else, such as crash."""
-    rng, calls, refused = np.random.default_rng(0), _sound_calls(run), 0
+def _misplace(rng, inputs, attributes):
+    """Changes one number by a little, or to where a sum or a narrowing cast would wrap."""
+    name = rng.choice([name for name in PLACES if name in inputs])
+    inputs[name] = x = inputs[name].copy()
+    at = rng.integers(x.size)
+    old = int(x.flat[at])
+    bases = [old] * 6 + [0, attributes["q_len"], attributes["k_len"], old + 2**32, old - 2**32]
+    bases += [2**31, -(2**31), 2**63, 2**63]
+    value = bases[rng.integers(len(bases))] + int(rng.choice([-20, -2, -1, 0, 1, 2, 20]))
+    x.flat[at] = (value + 2**63) % 2**64 - 2**63
+
+
+def _refused_share(run, calls, damage, rounds):
+    rng, refused = np.random.default_rng(0), 0
     for _ in range(rounds):
         op, inputs, attributes = calls[rng.integers(len(calls))]
         inputs, attributes = dict(inputs), dict(attributes)
         for _ in range(rng.integers(1, 3)):
-            _damage(rng, inputs, attributes)
+            damage(rng, inputs, attributes)
         try:
             run(op, inputs, attributes)
         except ValueError:
             refused += 1
-    assert 0.1 < refused / rounds < 0.9, "the damage must reach both the checks and the kernels"
+    return refused / rounds
+
+
+def fuzz(run, rounds):
+    """Each call must be refused or give results. It must do nothing else, such as crash."""
+    chain, fused, placed = (
+        _sound_calls(run, cases) for cases in (_CHAIN_CASES, _FUSED_CASES, _PLACED_CASES)
+    )
+    share = _refused_share(run, chain + 3 * fused + placed, _damage, rounds)
+    assert 0.1 < share < 0.9, "the damage must reach both the checks and the kernels"
+    # A GPU refuses none of these, since it does not wait for their values.
+    assert _refused_share(run, placed, _misplace, rounds // 2) < 0.9

@@ -42,7 +42,7 @@ gpu-check:
 gpu-check-dry-run: build .venv/installed-peers
 	$(BIN)/python -m tests.gpu_check --dry-run $(ARGS)
 
-bench: build .venv/installed-peers
+bench: build .venv/installed-peers .venv/installed-engines
 	$(BIN)/python -m bench $(ARGS)
 
 lint: .venv/installed-lint

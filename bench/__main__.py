@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bench.report import Tables, markdown
 
-PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps", "unfavorable", "counts"]
+PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
+PARTS += ["causal", "blocks", "packing", "decoding", "counts"]
 
 
 def main() -> None:

@@ -1,30 +1,39 @@
-"""PyTorch's attention as functions that can be timed. Each gets the axis order that suits it."""
+"""Attention in PyTorch as functions that can be timed. Each gets its own axis order."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from blocksparse import Layout
+from blocksparse import Layout, attention
 from blocksparse._backends.torch.calls import from_numpy
 from blocksparse._measure.timing import median_seconds
 
 Attend = Callable[[Any, Any, Any], Any]  # on [batch, heads, length, size]
 
 
-def step(attend: Attend, arrays: Sequence[Any], train: bool) -> Callable[[], Any]:
-    """As `tensorflow_steps.step`."""
-    *inputs, upstream = (from_numpy(x, "cpu").transpose(1, 2).contiguous() for x in arrays)
-    inputs = [x.requires_grad_(train) for x in inputs]
+def _step(attend: Attend, tensors: Sequence[torch.Tensor], train: bool) -> Callable[[], Any]:
+    inputs, upstream = [x.requires_grad_(train) for x in tensors[:3]], tensors[3]
 
     def run() -> list[torch.Tensor]:
         out = attend(*inputs)
-        results = [out.detach(), *torch.autograd.grad(out, inputs, upstream)] if train else [out]
-        return [x.transpose(1, 2) for x in results]
+        return [out.detach(), *torch.autograd.grad(out, inputs, upstream)] if train else [out]
 
     return run
+
+
+def step(attend: Attend, arrays: Sequence[Any], train: bool) -> Callable[[], Any]:
+    """As `tensorflow_steps.step`."""
+    run = _step(attend, [from_numpy(x, "cpu").transpose(1, 2).contiguous() for x in arrays], train)
+    return lambda: [x.transpose(1, 2) for x in run()]
+
+
+def ours(layout: Layout, arrays: Sequence[Any], train: bool, **options: Any) -> Callable[[], Any]:
+    attend = partial(attention, layout=layout, **options)
+    return _step(attend, [from_numpy(x, "cpu") for x in arrays], train)
 
 
 def unmasked(q: Any, k: Any, v: Any) -> Any:

@@ -15,13 +15,6 @@ LAYOUT = P.full().layout(80, block_size=16)
 few_and_many_queries = pytest.mark.parametrize("q_len", [1, 40])
 
 
-@pytest.fixture
-def gpu(cuda, request):
-    if request.config.getoption("--torch-device") == "cpu":
-        pytest.skip("this device has the CPU's checks")
-    return cuda
-
-
 def some_sanitized(rows):
     return [pytest.param(*rows[0], marks=pytest.mark.sanitized), *rows[1:]]
 
@@ -51,8 +44,8 @@ def test_the_cpu_names_an_offset_past_the_layout(cpu, q_len, name, value):
 
 @few_and_many_queries
 @pytest.mark.parametrize(("name", "value"), BAD_OFFSETS)
-def test_an_offset_past_the_layout_makes_its_sample_nan(gpu, q_len, name, value):
-    for result in shifted(gpu, q_len, name, value):
+def test_an_offset_past_the_layout_makes_its_sample_nan(cuda, q_len, name, value):
+    for result in shifted(cuda, q_len, name, value):
         assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
 
 
@@ -89,8 +82,8 @@ def test_the_cpu_names_bad_bounds(cpu, changes, name):
 
 
 @pytest.mark.parametrize(("changes", "name"), BAD_BOUNDS)
-def test_bad_bounds_make_everything_nan(gpu, changes, name):
-    assert all(np.isnan(result).all() for result in packed(gpu, changes))
+def test_bad_bounds_make_everything_nan(cuda, changes, name):
+    assert all(np.isnan(result).all() for result in packed(cuda, changes))
 
 
 def paged(run, q_len, name, value, layout=LAYOUT):
@@ -119,14 +112,14 @@ def test_the_cpu_names_a_bad_page_or_length(cpu, q_len, name, value):
 
 @few_and_many_queries
 @pytest.mark.parametrize(("name", "value"), BAD_PAGES)
-def test_a_bad_page_or_length_makes_its_sample_nan(gpu, q_len, name, value):
-    for result in paged(gpu, q_len, name, value):
+def test_a_bad_page_or_length_makes_its_sample_nan(cuda, q_len, name, value):
+    for result in paged(cuda, q_len, name, value):
         assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
 
 
-def test_a_query_that_does_not_reach_a_bad_page_is_right_or_nan(gpu):
+def test_a_query_that_does_not_reach_a_bad_page_is_right_or_nan(cuda):
     layout = bs.Layout(np.tri(5), 16)  # the second page starts at position 32, or row 12
-    sound, damaged = (paged(gpu, 40, "page_table", page, layout) for page in (3, 5))
+    sound, damaged = (paged(cuda, 40, "page_table", page, layout) for page in (3, 5))
     for want, got in zip(sound, damaged, strict=True):
         assert np.isfinite(got[0]).all() and np.isnan(got[1, 12:]).all()
         oracle.assert_close(got[~np.isnan(got)], want[~np.isnan(got)])

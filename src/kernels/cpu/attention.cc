@@ -1,4 +1,4 @@
-// The fused forward pass: an online softmax along each row of blocks.
+// The fused forward pass: an online softmax along the keys of each tile of queries.
 #include "kernels/cpu/attention.h"
 
 #include <cmath>
@@ -6,6 +6,7 @@
 #include "kernels/cpu/padding.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/query_operand.h"
 #include "kernels/cpu/sequence_checks.h"
 
 namespace blocksparse::cpu {
@@ -19,10 +20,10 @@ class Worker {
         kernels_(kernels),
         arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
         products_(arithmetic_, kernels.lanes, executor),
-        keys_(key_tiles(op, op.k, Form::kAlong, arithmetic_, kernels.lanes, executor)),
-        values_(key_tiles(op, op.v, Form::kAcross, arithmetic_, kernels.lanes, executor)),
-        queries_(op.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
-        sums_(op.out, Form::kAlong, kernels.floats, kernels.lanes, executor),
+        keys_(op, op.k, Form::kAlong, arithmetic_, kernels.lanes, executor),
+        values_(op, op.v, Form::kAcross, arithmetic_, kernels.lanes, executor),
+        queries_(op, op.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
+        sums_(op, op.out, Form::kAlong, kernels.floats, kernels.lanes, executor),
         panel_(executor.scratch<float>(kPanelScores)) {}
 
   void operator()(int64_t number) {
@@ -34,29 +35,37 @@ class Worker {
     const bool backwards = tile_at(std::max(0, tiles - 2)).cost() > tile_at(0).cost();
     const int part = backwards ? tiles - 1 - task.part : task.part;
     const QueryTile tile = tile_at(part);
-    if (task.part + 1 < tiles) {
-      const QueryTile next = tile_at(backwards ? part - 1 : part + 1);
-      products_.look_ahead({next.patch(op_.q), tile.patch(op_.out)}, next, keys_, values_);
-    }
+    if (task.part + 1 < tiles) look_ahead(tile, tile_at(backwards ? part - 1 : part + 1));
     attend(tile);
   }
 
  private:
+  void look_ahead(const QueryTile& tile, const QueryTile& next) {
+    Lookahead& lookahead = products_.lookahead();
+    lookahead.count = 0;
+    expect(lookahead, next, op_.q);
+    expect(lookahead, tile, op_.out);
+    next.for_each_block([&](uint32_t block) {
+      keys_.announce(next.sequence, block, lookahead);
+      values_.announce(next.sequence, block, lookahead);
+    });
+  }
+
   void attend(const QueryTile& tile) {
-    float top[64], sum[64] = {}, rescale[64];
-    std::fill_n(top, 64, -kInfinity);
-    queries_.load(tile);
-    RowWalk walk(op_, tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
-    for (bool started = false; walk.advance(); started = true) {
-      products_.dots(walk, tile, keys_, queries_.tile(), panel_);
+    float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
+    std::fill_n(top, kGroupPositions, -kInfinity);
+    const Tile queries = queries_.load(tile), sums = sums_.room(tile);
+    RowWalk walk(tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
+    while (walk.advance()) {
+      products_.dots(walk, keys_, queries, panel_);
       kernels_.weigh(walk.panel(), panel_, {top, sum, rescale});
-      products_.sum_over_keys(walk, tile, panel_, values_, sums_.tile(), started, rescale);
+      products_.sum_over_keys(walk, panel_, values_, sums, rescale);
     }
-    for (int r = 0; r < tile.run.count; ++r) {
-      rescale[r] = sum[r] == 0 ? 0 : 1 / sum[r];
-      op_.lse[tile.sequence.lse_index(tile.row(r))] = (top[r] + std::log2(sum[r])) * kLn2;
-    }
-    kernels_.store(sums_.tile(), tile.patch(op_.out), rescale);
+    tile.for_each_query([&](int slot, int64_t index) {
+      rescale[slot] = sum[slot] == 0 ? 0 : 1 / sum[slot];
+      op_.lse[index] = (top[slot] + std::log2(sum[slot])) * kLn2;
+    });
+    store_slots(kernels_, sums, tile, op_.out, rescale);
   }
 
   const Attention& op_;

@@ -1,4 +1,4 @@
-// The fused backward pass: five products for each live block, with the weights recomputed.
+// The fused backward pass: runs the tasks of grad_tasks.h, a tile of queries at a time.
 //
 // A key block that several shares of a key head use is summed afterwards, in their order.
 #include <atomic>
@@ -9,134 +9,12 @@
 #include "kernels/cpu/grad_tasks.h"
 #include "kernels/cpu/key_gradients.h"
 #include "kernels/cpu/padding.h"
-#include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/sequence_checks.h"
+#include "kernels/cpu/tile_gradients.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// The gradients that come from one tile of queries.
-class TileGradients {
- public:
-  TileGradients(const AttentionGrad& grad, const Microkernels& kernels, Executor& executor)
-      : grad_(grad),
-        op_(grad.forward),
-        kernels_(kernels),
-        arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
-        products_(arithmetic_, kernels.lanes, executor),
-        keys_(key_tiles(op_, op_.k, Form::kAlong, arithmetic_, kernels.lanes, executor)),
-        values_(key_tiles(op_, op_.v, Form::kAlong, arithmetic_, kernels.lanes, executor)),
-        q_transposed_(op_.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
-        q_(op_.q, Form::kAcross, arithmetic_, kernels.lanes, executor),
-        d_out_transposed_(grad.d_out, Form::kTransposed, arithmetic_, kernels.lanes, executor),
-        d_out_(grad.d_out, Form::kAcross, arithmetic_, kernels.lanes, executor),
-        dq_(grad.dq, Form::kAlong, kernels.floats, kernels.lanes, executor),
-        weights_(executor.scratch<float>(kPanelScores)),
-        d_scores_(executor.scratch<float>(kPanelScores)) {
-    if (arithmetic_.packing > 1) {
-      keys_across_.emplace(
-          key_tiles(op_, op_.k, Form::kAcross, arithmetic_, kernels.lanes, executor));
-    }
-  }
-
-  void look_ahead(const QueryTile& tile, const QueryTile& next) {
-    products_.look_ahead(
-        {next.patch(op_.q), next.patch(op_.out), next.patch(grad_.d_out), tile.patch(grad_.dq)},
-        next, keys_, values_);
-  }
-
-  void add(const QueryTile& tile, KeyGradients& gradients) {
-    float lse_bits[64], means[64], factors[64], dots[64];
-    const auto row = [&](int r) { return tile.sequence.lse_index(tile.row(r)); };
-    kernels_.row_dots(tile.patch(op_.out), tile.patch(grad_.d_out), dots);
-    for (int r = 0; r < 64; ++r) {
-      const auto statistics =
-          r < tile.run.count ? QueryStatistics::of(op_.lse[row(r)], grad_.d_lse[row(r)], dots[r])
-                             : QueryStatistics::blind();
-      lse_bits[r] = statistics.lse_bits;
-      means[r] = statistics.mean;
-    }
-    for (QueryOperand* operand : {&q_transposed_, &q_, &d_out_transposed_, &d_out_})
-      operand->load(tile);
-
-    float corrections[64];
-    const bool is_coarse = find_corrections(tile, lse_bits, means, corrections);
-
-    KeyTiles& keys_across = keys_across_ ? *keys_across_ : keys_;
-    RowWalk walk(op_, tile, kernels_.lanes, keys_across.slots());
-    bool started = false;
-    for (; walk.advance(); started = true) {
-      products_.dots(walk, tile, keys_, q_transposed_.tile(), weights_);
-      products_.dots(walk, tile, values_, d_out_transposed_.tile(), d_scores_);
-      kernels_.weigh_backward(walk.panel(), weights_, d_scores_, lse_bits, means);
-      if (is_coarse) {
-        for_each_score(walk, [&](int at, int r) {
-          weights_[at] *= corrections[r];
-          d_scores_[at] *= corrections[r];
-        });
-      }
-      products_.sum_over_keys(walk, tile, d_scores_, keys_across, dq_.tile(), started, nullptr);
-      bool had_sums[kPanelKeys / 8];
-      products_.sum_over_queries(walk, tile, d_scores_, q_.tile(), op_.k.size, [&](int n) {
-        had_sums[n] = gradients.has(walk.key_block(n));
-        return std::pair{gradients.open(walk.key_block(n)).keys, had_sums[n]};
-      });
-      products_.sum_over_queries(walk, tile, weights_, d_out_.tile(), op_.v.size, [&](int n) {
-        return std::pair{gradients.sums(walk.key_block(n)).values, had_sums[n]};
-      });
-    }
-
-    const Tile dq = dq_.tile();
-    kernels_.row_dots({{dq.data, DType::kFloat32}, dq.stride, tile.run.count, op_.q.size},
-                      tile.patch(op_.q), dots);
-    for (int r = 0; r < tile.run.count; ++r) {
-      const bool sees = started && !QueryStatistics{lse_bits[r], 0}.is_blind();
-      factors[r] = sees ? op_.scale() : 0;
-      grad_.d_scale[row(r)] = sees ? dots[r] : 0;
-    }
-    kernels_.store(dq, tile.patch(grad_.dq), factors);
-  }
-
- private:
-  // Calls visit(its place in a panel, its query's in the tile).
-  template <class Visit>
-  static void for_each_score(const RowWalk& walk, Visit visit) {
-    const ScorePanel& panel = walk.panel();
-    for (int key = 0; key < panel.count * panel.block_size; ++key) {
-      for (int r = 0; r < panel.width; ++r) visit(key * panel.width + r, r);
-    }
-  }
-
-  // The factors for the weights of queries whose lse is coarse. False if there is no such query.
-  bool find_corrections(const QueryTile& tile, const float* lse_bits, const float* means,
-                        float* corrections) {
-    const auto is_coarse = [](float lse) { return QueryStatistics{lse, 0}.is_coarse(); };
-    if (std::none_of(lse_bits, lse_bits + tile.run.count, is_coarse)) return false;
-    double sums[64] = {};
-    std::fill_n(d_scores_, kPanelScores, 0.f);
-    for (RowWalk walk(op_, tile, kernels_.lanes, keys_.slots()); walk.advance();) {
-      ScorePanel undropped = walk.panel();
-      undropped.dropout = {};
-      products_.dots(walk, tile, keys_, q_transposed_.tile(), weights_);
-      kernels_.weigh_backward(undropped, weights_, d_scores_, lse_bits, means);
-      for_each_score(walk, [&](int at, int r) { sums[r] += weights_[at]; });
-    }
-    for (int r = 0; r < 64; ++r)
-      corrections[r] = is_coarse(lse_bits[r]) ? QueryStatistics::correction(sums[r]) : 1;
-    return true;
-  }
-
-  const AttentionGrad& grad_;
-  const Attention& op_;
-  const Microkernels& kernels_;
-  const Arithmetic& arithmetic_;
-  PanelProducts products_;
-  KeyTiles keys_, values_;
-  std::optional<KeyTiles> keys_across_;  // where that form differs
-  QueryOperand q_transposed_, q_, d_out_transposed_, d_out_, dq_;
-  float *weights_, *d_scores_;
-};
 
 // What the workers of one call share.
 struct Job {

@@ -3,19 +3,20 @@
 
 #include "kernels/common/sequence.h"
 #include "kernels/cpu/tile_cache.h"
+#include "kernels/cpu/tile_plan.h"
 
 namespace blocksparse::cpu {
 
 // Row r of a tile is position r of its block. A key that is missing or hidden by key_mask is 0.
 class KeyTiles {
  public:
-  // No sequence has keys in more than `blocks` blocks.
-  KeyTiles(const Attention& op, const Dense& source, TileShape shape, int blocks,
-           Executor& executor)
+  KeyTiles(const Attention& op, const Dense& source, Form form, const Arithmetic& arithmetic,
+           int lanes, Executor& executor)
       : source_(source),
         size_(op.block_size()),
         layout_blocks_(op.keys.blocks),
-        slots_(shape, blocks, budget(op), executor),
+        slots_({form, size_, source.size, arithmetic, lanes}, most_key_blocks(op), budget(op),
+               executor),
         announced_(slots_.count(), -1),
         gathered_(executor.scratch<char>(size_ * row_bytes())) {}
 

@@ -29,7 +29,7 @@ struct Lookahead {
     int64_t stride, bytes, count, done;
   };
 
-  static constexpr int kCapacity = 16;
+  static constexpr int kCapacity = 64;
   Rows pending[kCapacity];
   int count = 0;
 };
@@ -43,15 +43,15 @@ struct Product {
     const void* upcoming = nullptr;  // `upcoming_bytes` to prefetch meanwhile; may be any address
   };
 
-  const Term* terms;
-  int term_count;
-  int rows;         // a multiple of 8
-  int64_t columns;  // a whole number of vectors
-  bool a_transposed;
-  int64_t a_stride, b_stride;
-  int upcoming_bytes;
-  Tile c;
-  bool accumulate;
+  const Term* terms = nullptr;
+  int term_count = 1;
+  int rows = 0;         // a multiple of 8
+  int64_t columns = 0;  // a whole number of vectors
+  bool a_transposed = false;
+  int64_t a_stride = 0, b_stride = 0;
+  int upcoming_bytes = 0;
+  Tile c{};
+  bool accumulate = false;
   const float* rescale = nullptr;  // a factor for each row of what is accumulated to
   Lookahead* lookahead = nullptr;
 };
@@ -78,18 +78,26 @@ struct Arithmetic {
   void (*multiply)(const Product& product);
 };
 
-// The fused op's dot products of some key blocks with up to 64 queries: [count * block_size,
-// width].
-struct ScorePanel {
-  struct Block {
-    int first_key;
-    const uint32_t* visible;  // null if all is; else [block_size / 32, width], a bit for each key
-  };
+// The fused op leaves out work in units of this many keys by this many of a tile's query slots.
+constexpr int kUnit = 8;
+using Units = uint32_t;  // a bit for each unit of slots
 
-  const Block* blocks;
-  int count, block_size;
-  int width;  // a whole number of vectors
-  int first_query;
+// Adjacent keys of one block, in whole units.
+struct KeyRun {
+  int first_key, keys;
+  Units seeing;      // those with a query that sees one of the keys; the others have no scores
+  Units masked = 0;  // those for which `visible` decides, if their vector has one of `seeing`
+  const uint32_t* visible = nullptr;  // [slots], with a bit for each key from `first_bit` on
+  int first_bit = 0;
+};
+
+// The fused op's scores of some runs of keys, for a tile of queries: [keys, width].
+struct ScorePanel {
+  const KeyRun* runs = nullptr;
+  int run_count = 0, keys = 0;
+  Units seeing = 0;                    // of all runs together
+  int width = 0;                       // slots, in whole vectors and units
+  const int32_t* positions = nullptr;  // [width]
   ScoreRule rule;
   Dropout dropout;
 };

@@ -1,4 +1,5 @@
-// The three shapes of product that the fused op makes with a panel of scores [keys, queries].
+// The three shapes of product that the fused op makes with a panel of scores [keys, slots].
+// Each leaves out the units of queries that see none of a run's keys.
 //
 // They prefetch what the next tile of queries needs from the tensors, which gains up to 12%. They
 // do not prefetch their own operands, which are mostly in the L2 cache: that cost up to 6%.
@@ -9,110 +10,141 @@
 
 namespace blocksparse::cpu {
 
-// One worker's operand tiles of keys or of values.
-inline KeyTiles key_tiles(const Attention& op, const Dense& source, Form form,
-                          const Arithmetic& arithmetic, int lanes, Executor& executor) {
-  return {op, source, TileShape(form, op.block_size(), source.size, arithmetic, lanes),
-          most_key_blocks(op), executor};
+// Calls visit(first slot, slots) for each stretch of adjacent `units` that has no cut inside. A
+// cut lies before its unit.
+template <class Visit>
+void for_each_stretch(Units units, Units cuts, Visit visit) {
+  for (const Units ends = cuts | ~units; units != 0;) {
+    const int first = __builtin_ctz(units), count = 1 + __builtin_ctz(ends >> (first + 1));
+    visit(first * kUnit, count * kUnit);
+    units &= ~0u << (first + count);
+  }
 }
-
-// One operand tile for queries or their output gradients, or float32 sums of that shape.
-class QueryOperand {
- public:
-  QueryOperand(const Dense& source, Form form, const Arithmetic& arithmetic, int lanes,
-               Executor& executor)
-      : source_(source),
-        shape_(form, source.axis.block_size, source.size, arithmetic, lanes),
-        tile_{executor.scratch<float>(shape_.area), shape_.stride} {}
-
-  void load(const QueryTile& queries) { shape_.fill(queries.patch(source_), tile_.data); }
-  Tile tile() const { return tile_; }
-
- private:
-  const Dense& source_;
-  TileShape shape_;
-  Tile tile_;
-};
 
 class PanelProducts {
  public:
   PanelProducts(const Arithmetic& arithmetic, int lanes, Executor& executor)
       : arithmetic_(arithmetic), lanes_(lanes), paired_(executor.scratch<float>(kPanelScores)) {}
 
-  // Replaces what the products prefetch: `patches`, and the new keys and values of the tile `next`.
-  void look_ahead(std::initializer_list<Patch> patches, const QueryTile& next, KeyTiles& keys,
-                  KeyTiles& values) {
-    lookahead_.count = 0;
-    for (const Patch& patch : patches) expect(lookahead_, patch);
-    next.for_each_block([&](uint32_t block) {
-      keys.announce(next.sequence, block, lookahead_);
-      values.announce(next.sequence, block, lookahead_);
+  // What the products prefetch.
+  Lookahead& lookahead() { return lookahead_; }
+
+  // panel = keys queriesᵀ.
+  void dots(const RowWalk& walk, KeyTiles& keys, Tile transposed_queries, float* panel) {
+    const int width = walk.panel().width;
+    Product::Term term{nullptr, nullptr, words(keys.columns())};
+    Product product = product_of(&term, keys.stride(), transposed_queries.stride);
+    for (const KeyRun* run = walk.begin(); run != walk.end();) {
+      const Units seeing = run->seeing;
+      term.a = rows_of(walk, *run, keys, 1);
+      product.rows = run->keys;
+      // Small blocks whose tiles lie end to end make one product.
+      while (++run != walk.end() && run->seeing == seeing &&
+             rows_of(walk, *run, keys, 1) == term.a + product.rows * keys.stride()) {
+        product.rows += run->keys;
+      }
+      for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int slot, int slots) {
+        term.b = transposed_queries.data + slot;
+        product.columns = slots;
+        product.c = {panel + slot, width};
+        arithmetic_.multiply(product);
+      });
+      panel += product.rows * width;
+    }
+  }
+
+  // sums = panelᵀ keys, plus what `sums` held times `rescale` for the units that have started.
+  void sum_over_keys(const RowWalk& walk, float* panel, KeyTiles& keys, Tile sums,
+                     const float* rescale) {
+    const int width = walk.panel().width;
+    const Tile weights = as_operand(arithmetic_.load_across, walk.panel(), panel, width);
+    const float* key_rows[kPanelRuns];
+    Units cuts = walk.started() ^ walk.started() << 1;
+    for (const KeyRun& run : walk) {
+      key_rows[&run - walk.begin()] = rows_of(walk, run, keys, arithmetic_.packing);
+      cuts |= run.seeing ^ run.seeing << 1;
+    }
+    Product::Term terms[kPanelRuns];
+    Product product = product_of(terms, width, keys.stride());
+    product.a_transposed = true;
+    product.columns = round_up(keys.columns(), lanes_);
+    for_each_stretch(walk.panel().seeing, cuts, [&](int slot, int slots) {
+      const Units unit = units_of(slot, kUnit);
+      const float* own = weights.data + slot;
+      product.term_count = 0;
+      for (const KeyRun& run : walk) {
+        const Product::Term term{own, key_rows[&run - walk.begin()], words(run.keys)};
+        own += term.depth * width;
+        if (!(run.seeing & unit)) continue;
+        Product::Term* last = product.term_count > 0 ? &terms[product.term_count - 1] : nullptr;
+        if (last && term.a == last->a + last->depth * width &&
+            term.b == last->b + last->depth * keys.stride()) {
+          last->depth += term.depth;
+        } else {
+          terms[product.term_count++] = term;
+        }
+      }
+      product.rows = slots;
+      product.c = {sums.data + slot * sums.stride, sums.stride};
+      product.accumulate = walk.started() & unit;
+      product.rescale = rescale ? rescale + slot : nullptr;
+      arithmetic_.multiply(product);
     });
   }
 
-  // panel = keys queriesᵀ.
-  void dots(const RowWalk& walk, const QueryTile& tile, KeyTiles& keys, Tile transposed_queries,
-            float* panel) {
-    const int size = walk.panel().block_size, width = walk.panel().width;
-    for (int n = 0; n < walk.panel().count; ++n) {
-      const uint32_t block = walk.key_block(n);
-      const Product::Term term{keys.tile(tile.sequence, block), transposed_queries.data,
-                               words(keys.columns())};
-      arithmetic_.multiply({&term,
-                            1,
-                            size,
-                            width,
-                            false,
-                            keys.stride(),
-                            transposed_queries.stride,
-                            0,
-                            {panel + n * size * width, width},
-                            false,
-                            nullptr,
-                            &lookahead_});
-    }
-  }
+  // Where a run's sums over the queries go, and whether that holds a sum yet.
+  struct Target {
+    Tile sums;
+    bool accumulate;
+  };
 
-  // sums = panelᵀ keys, plus what `sums` held times `rescale` if `accumulate`.
-  void sum_over_keys(const RowWalk& walk, const QueryTile& tile, float* panel, KeyTiles& keys,
-                     Tile sums, bool accumulate, const float* rescale) {
-    const int size = walk.panel().block_size, width = walk.panel().width,
-              count = walk.panel().count;
-    const Tile weights = as_operand(arithmetic_.load_across, panel, count * size, width, width);
-    Product::Term terms[kPanelKeys / 8];
-    for (int n = 0; n < count; ++n) {
-      terms[n] = {weights.data + n * words(size) * width,
-                  keys.tile(tile.sequence, walk.key_block(n)), words(size)};
-    }
-    arithmetic_.multiply({terms, count, static_cast<int>(round_up(tile.run.count, 8)),
-                          round_up(keys.columns(), lanes_), true, width, keys.stride(), 0, sums,
-                          accumulate, rescale, &lookahead_});
-  }
-
-  // For each block n, target(n) += its rows of the panel times `queries`, which has `columns`.
-  // A target gives its tile, and whether that holds a sum yet.
-  template <class Target>
-  void sum_over_queries(const RowWalk& walk, const QueryTile& tile, float* panel, Tile queries,
-                        int64_t columns, Target target) {
-    const int size = walk.panel().block_size, width = walk.panel().width,
-              count = walk.panel().count;
-    const Tile weights = as_operand(arithmetic_.load_along, panel, count * size, width,
-                                    round_up(words(width), lanes_));
-    for (int n = 0; n < count; ++n) {
-      const auto [sums, accumulate] = target(n);
-      const Product::Term term{weights.data + n * size * weights.stride, queries.data,
-                               words(tile.run.count)};
-      arithmetic_.multiply({&term, 1, size, round_up(columns, lanes_), false, weights.stride,
-                            queries.stride, 0, sums, accumulate, nullptr, &lookahead_});
+  // For each run, its target += its rows of the panel times `queries`, which has `columns`.
+  void sum_over_queries(const RowWalk& walk, float* panel, Tile queries, int64_t columns,
+                        const Target* targets) {
+    const int64_t stride = round_up(words(walk.panel().width), lanes_);
+    Tile weights = as_operand(arithmetic_.load_along, walk.panel(), panel, stride);
+    Product::Term terms[kGroupPositions / kUnit];
+    Product product = product_of(terms, weights.stride, queries.stride);
+    product.columns = round_up(columns, lanes_);
+    for (const KeyRun& run : walk) {
+      product.term_count = 0;
+      for_each_stretch(run.seeing, 0, [&](int slot, int slots) {
+        terms[product.term_count++] = {weights.data + words(slot),
+                                       queries.data + words(slot) * queries.stride,
+                                       words(std::min(slots, walk.tile().slots - slot))};
+      });
+      product.rows = run.keys;
+      product.c = targets->sums;
+      product.accumulate = targets++->accumulate;
+      arithmetic_.multiply(product);
+      weights.data += run.keys * weights.stride;
     }
   }
 
  private:
   int64_t words(int64_t depth) const { return arithmetic_.packing == 1 ? depth : (depth + 1) / 2; }
 
-  Tile as_operand(Arithmetic::Load load, float* panel, int rows, int width, int64_t stride) const {
-    if (arithmetic_.packing == 1) return {panel, width};
-    load({{panel, DType::kFloat32}, width, rows, width}, {paired_, stride});
+  Product product_of(const Product::Term* terms, int64_t a_stride, int64_t b_stride) {
+    Product product;
+    product.terms = terms;
+    product.a_stride = a_stride;
+    product.b_stride = b_stride;
+    product.lookahead = &lookahead_;
+    return product;
+  }
+
+  // A run's part of its block's tile, a row of which holds `keys_per_row` keys.
+  const float* rows_of(const RowWalk& walk, const KeyRun& run, KeyTiles& keys,
+                       int keys_per_row) const {
+    const int key = walk.row_in_block(run);
+    return keys.tile(walk.tile().sequence, walk.block_of(run)) +
+           (keys_per_row == 1 ? key : words(key)) * keys.stride();
+  }
+
+  Tile as_operand(Arithmetic::Load load, const ScorePanel& panel, float* scores,
+                  int64_t stride) const {
+    if (arithmetic_.packing == 1) return {scores, panel.width};
+    load({{scores, DType::kFloat32}, panel.width, panel.keys, panel.width}, {paired_, stride});
     return {paired_, stride};
   }
 

@@ -1,79 +1,157 @@
 #include "kernels/cpu/row_walk.h"
 
 #include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <optional>
+#include <utility>
 
 namespace blocksparse::cpu {
+namespace {
 
-QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
-    : sequence(sequence), table(sequence.table(plan.table())) {
-  const int size = sequence.op().block_size(), row = plan.group(sequence.index, number);
-  run = sequence.queries.within(row * size, size);
-  const BlockRange keys(sequence.keys, size);
-  entries.offset = table.lower_bound(table.span(row), keys.first);
-  entries.count = table.lower_bound(table.span(row), keys.end) - entries.offset;
+constexpr int kWordKeys = 32;
+
+// As MaskBits::word for a whole block, in one load. All supported processors are little-endian.
+uint64_t mask_word(const MaskBits& masks, uint32_t id, int query) {
+  if (id == kFullBlock) return first_bits(masks.block_size);
+  const auto read = [&](auto word) -> uint64_t {
+    std::memcpy(&word, masks.byte(id, query, 0), sizeof word);
+    return word;
+  };
+  return masks.block_size == 64   ? read(uint64_t{})
+         : masks.block_size == 32 ? read(uint32_t{})
+         : masks.block_size == 16 ? read(uint16_t{})
+                                  : read(uint8_t{});
 }
 
-RowWalk::RowWalk(const Attention& op, const QueryTile& tile, int lanes, int64_t reach)
-    : op_(op),
-      tile_(tile),
+}  // namespace
+
+RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
+    : tile_(tile),
+      lanes_(lanes),
+      size_(tile.sequence.op().block_size()),
+      shift_(__builtin_ctz(size_)),
       reach_(reach),
-      next_(tile.entries.offset),
-      end_(next_ + tile.entries.count),
-      shift_(__builtin_ctz(op.block_size())) {
-  const int width = round_up(tile.run.count, std::max(lanes, 8));
-  capacity_ = std::min(kPanelScores / width, kPanelKeys) >> shift_;
-  panel_ = {blocks_,
-            0,
-            op.block_size(),
-            width,
-            tile.run.first,
-            tile.sequence.score_rule(),
-            tile.sequence.dropout()};
+      end_(int64_t{tile.entries.offset} + tile.entries.count),
+      next_(tile.entries.offset) {
+  for (int m = 0; m < tile.member_count; ++m) {
+    const QueryTile::Member& member = tile.members[m];
+    occupied_ |= member_units_[m] = units_of(member.slot, member.queries.count);
+    std::iota(positions_ + member.slot, positions_ + member.slot + size_, member.queries.first);
+  }
+  panel_.runs = runs_;
+  panel_.width = round_up(tile.slots, std::max(lanes, kUnit));
+  panel_.positions = positions_;
+  panel_.rule = tile.sequence.score_rule();
+  panel_.dropout = tile.sequence.dropout();
+  capacity_ = std::min(kPanelScores / panel_.width, kPanelKeys);
 }
 
 bool RowWalk::advance() {
-  int& count = panel_.count;
-  uint32_t* words = words_;
-  for (count = 0; next_ < end_ && count < capacity_; ++next_) {
+  started_ |= panel_.seeing;
+  panel_.run_count = panel_.keys = panel_.seeing = 0;
+  free_words_ = words_;
+  for (; next_ < end_ && panel_.keys + size_ <= capacity_; ++next_) {
     const uint32_t block = tile_.table.cross(next_);
-    if (count > 0 && block - key_block(0) >= reach_) break;
-    const int key = block << shift_;
-    const Sight sight = find_visible(key, tile_.table.mask_id(next_, 0), words);
-    if (sight == Sight::kNone) continue;
-    blocks_[count++] = {key, sight == Sight::kSome ? words : nullptr};
-    words += panel_.width * ceil_div(panel_.block_size, 32);
+    if (panel_.run_count > 0 && block - block_of(runs_[0]) >= reach_) break;
+    add_block(next_, block << shift_);
   }
-  return count > 0;
+  return panel_.run_count > 0;
 }
 
-RowWalk::Sight RowWalk::find_visible(int key, uint32_t mask_id, uint32_t* words) const {
-  const int size = panel_.block_size, width = panel_.width;
-  const Sequence& sequence = tile_.sequence;
-  const uint64_t real = sequence.real_keys(key, size), all = first_bits(size);
-  if (real == 0) return Sight::kNone;
-  if (real == all && mask_id == kFullBlock && !sequence.has_segments()) return Sight::kAll;
+bool RowWalk::has(const QueryTile::Member& member, uint32_t entry) const {
+  return tile_.table.members == 1 || (tile_.table.flags(entry) >> member.in_group & 1);
+}
 
-  uint64_t in_segment = all, some = 0, every = all;
-  for (int r = 0; r < width; ++r) {
-    uint64_t word = 0;
-    if (r < tile_.run.count) {
-      const int row = tile_.row(r);
-      if (sequence.has_segments() &&
-          (r == 0 || sequence.query_segment(row) != sequence.query_segment(row - 1))) {
-        const int64_t segment = sequence.query_segment(row);
-        in_segment = 0;
-        const Extent keys = sequence.keys.within(key, size);
-        for (int at = keys.first; at < keys.end(); ++at)
-          in_segment |= uint64_t{sequence.key_segment(keys.row_of(at)) == segment} << (at - key);
-      }
-      word = real & in_segment & op_.masks.word(mask_id, tile_.run.first + r, 0, size);
-      some |= word;
-      every &= word;
-    }
-    words[r] = word;
-    if (size > 32) words[width + r] = word >> 32;
+void RowWalk::add_block(uint32_t entry, int key) {
+  Units having = 0;
+  bool has_mask = false;
+  for (int m = 0; m < tile_.member_count; ++m) {
+    if (!has(tile_.members[m], entry)) continue;
+    having |= member_units_[m];
+    has_mask |= tile_.table.mask_id(entry, tile_.members[m].in_group) != kFullBlock;
   }
-  return some == 0 ? Sight::kNone : every == all ? Sight::kAll : Sight::kSome;
+  const uint64_t real = having ? tile_.sequence.real_keys(key, size_) : 0;
+  if (real == 0) return;
+  const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
+  if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
+    add_visible_runs(key, find_visible(entry, key, real));
+  } else {
+    add_run({key, size_, having});
+  }
+}
+
+void RowWalk::add_run(const KeyRun& run) {
+  runs_[panel_.run_count++] = run;
+  panel_.keys += run.keys;
+  panel_.seeing |= run.seeing;
+}
+
+// Cuts a block where the units that see its keys change, and leaves out keys that none sees.
+void RowWalk::add_visible_runs(int key, const Sight& sight) {
+  const int runs_before = panel_.run_count;
+  for (int c = 0; c < size_; c += kUnit) {
+    KeyRun run{key + c, kUnit, 0, 0, free_words_ + c / kWordKeys * panel_.width, c % kWordKeys};
+    for (int unit = 0; unit < panel_.width / kUnit; ++unit) {
+      run.seeing |= Units{uint8_t(sight.some[unit] >> c) != 0} << unit;
+      run.masked |= Units{uint8_t(sight.every[unit] >> c) != 0xff} << unit;
+    }
+    if (run.seeing == 0) continue;
+    KeyRun* last = panel_.run_count > runs_before ? &runs_[panel_.run_count - 1] : nullptr;
+    if (last && last->visible == run.visible && last->first_key + last->keys == run.first_key &&
+        last->seeing == run.seeing) {
+      last->keys += kUnit;
+      last->masked |= run.masked;
+      panel_.keys += kUnit;
+    } else {
+      add_run(run);
+    }
+  }
+  if (panel_.run_count > runs_before) free_words_ += panel_.width * ceil_div(size_, kWordKeys);
+}
+
+// Also writes each slot's keys to the free words.
+RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, uint64_t real) {
+  const Sequence& sequence = tile_.sequence;
+  const MaskBits masks = sequence.op().masks;
+  const bool has_segments = sequence.has_segments();
+  const int width = panel_.width, size = size_;
+  uint32_t* words = free_words_;
+  std::fill_n(words, width * ceil_div(size, kWordKeys), 0);
+  Sight sight{};
+  for (int unit = 0; unit < width / kUnit; ++unit) sight.every[unit] = ~uint64_t{0};
+  uint64_t allowed = real;
+  std::optional<int64_t> segment;
+  for (const QueryTile::Member& member : tile_) {
+    const Extent queries = member.queries;
+    const bool has_block = has(member, entry);
+    const uint32_t id = has_block ? tile_.table.mask_id(entry, member.in_group) : kFullBlock;
+    for (int first = 0; first < queries.count; first += kUnit) {
+      uint64_t some = 0, every = has_block ? ~uint64_t{0} : 0;
+      for (int r = first; has_block && r < std::min(first + kUnit, queries.count); ++r) {
+        if (has_segments) {
+          const int64_t own = sequence.query_segment(queries.row_of(queries.first + r));
+          if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
+        }
+        const uint64_t word = allowed & mask_word(masks, id, queries.first + r);
+        some |= word;
+        every &= word;
+        words[member.slot + r] = word;
+        if (size > kWordKeys) words[width + member.slot + r] = word >> kWordKeys;
+      }
+      sight.some[(member.slot + first) / kUnit] = some;
+      sight.every[(member.slot + first) / kUnit] = every;
+    }
+  }
+  return sight;
+}
+
+uint64_t RowWalk::keys_in_segment(int key, int64_t segment) const {
+  const Extent keys = tile_.sequence.keys.within(key, size_);
+  uint64_t word = 0;
+  for (int at = keys.first; at < keys.end(); ++at)
+    word |= uint64_t{tile_.sequence.key_segment(keys.row_of(at)) == segment} << (at - key);
+  return word;
 }
 
 }  // namespace blocksparse::cpu

@@ -1,63 +1,71 @@
-// Walks along a row of the layout for the fused op, a panel of scores at a time.
+// Walks along the key blocks of a tile of queries, a panel of scores at a time.
 #pragma once
 
-#include "kernels/common/sequence.h"
-#include "kernels/cpu/microkernels.h"
-#include "kernels/cpu/tile_plan.h"
+#include "kernels/cpu/query_tile.h"
 
 namespace blocksparse::cpu {
 
-// The queries of one head that lie in one block of the layout.
-struct QueryTile {
-  Sequence sequence;
-  Extent run;  // may be empty
-  GroupTable table;
-  LineTable::Span entries;  // as far as the keys reach
-
-  QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number);
-
-  // In proportion to its time, roughly.
-  int64_t cost() const { return entries.count + 1; }
-  int row(int r) const { return sequence.queries.row_of(run.first + r); }
-
-  Patch patch(const Dense& dense) const {
-    const Rows rows = sequence.query_rows(dense);
-    return {rows.at(row(0)), rows.stride(), run.count, rows.size};
-  }
-
-  template <class Visit>
-  void for_each_block(Visit visit) const {
-    for (int64_t n = 0; n < entries.count; ++n) visit(table.cross(entries.offset + n));
-  }
-};
-
 constexpr int kPanelScores = 64 * 64;  // 16 KB, which leaves room in the L1 cache for the operands
 constexpr int kPanelKeys = 256;
+constexpr int kPanelRuns = kPanelKeys / kUnit;
+
+// The units that have some of `count` slots from `first` on, which starts one.
+inline Units units_of(int first, int count) {
+  return ((1u << ceil_div(count, kUnit)) - 1) << first / kUnit;
+}
+
+// All units of the vectors that have one of `units`.
+inline Units in_whole_vectors(Units units, int lanes) {
+  Units whole = units;
+  for (int slot = 0; lanes > kUnit && slot < kGroupPositions; slot += lanes) {
+    if (units & units_of(slot, lanes)) whole |= units_of(slot, lanes);
+  }
+  return whole;
+}
 
 class RowWalk {
  public:
   // A panel's blocks lie less than `reach` apart.
-  RowWalk(const Attention& op, const QueryTile& tile, int lanes, int64_t reach);
+  RowWalk(const QueryTile& tile, int lanes, int64_t reach);
   RowWalk(const RowWalk&) = delete;
 
-  // Moves to the next blocks that have a visible position. False if there are none.
+  // Moves to the next keys that some query sees. False if there are none.
   bool advance();
 
+  const QueryTile& tile() const { return tile_; }
   const ScorePanel& panel() const { return panel_; }
-  uint32_t key_block(int n) const { return blocks_[n].first_key >> shift_; }
+  // The units that see a key of an earlier panel.
+  Units started() const { return started_; }
+
+  const KeyRun* begin() const { return runs_; }
+  const KeyRun* end() const { return runs_ + panel_.run_count; }
+  uint32_t block_of(const KeyRun& run) const { return run.first_key >> shift_; }
+  int row_in_block(const KeyRun& run) const { return run.first_key & (size_ - 1); }
 
  private:
-  enum class Sight { kNone, kSome, kAll };
+  // For each unit, the keys of a block that some of its queries see, and that all of them see.
+  struct Sight {
+    uint64_t some[kGroupPositions / kUnit], every[kGroupPositions / kUnit];
+  };
 
-  Sight find_visible(int key, uint32_t mask_id, uint32_t* words) const;
+  void add_block(uint32_t entry, int key);
+  void add_run(const KeyRun& run);
+  void add_visible_runs(int key, const Sight& sight);
+  Sight find_visible(uint32_t entry, int key, uint64_t real);
+  bool has(const QueryTile::Member& member, uint32_t entry) const;
+  uint64_t keys_in_segment(int key, int64_t segment) const;
 
-  const Attention& op_;
   const QueryTile& tile_;
-  int64_t reach_, next_, end_;
-  int shift_, capacity_;
+  const int lanes_, size_, shift_;
+  const int64_t reach_, end_;
+  int64_t next_;
+  int capacity_;
+  Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;
   ScorePanel panel_;
-  ScorePanel::Block blocks_[kPanelKeys / 8];
-  uint32_t words_[kPanelScores / 8];
+  KeyRun runs_[kPanelRuns];
+  int32_t positions_[kGroupPositions] = {};
+  uint32_t words_[2 * kPanelScores / kUnit];  // a block may give a panel as little as one unit
+  uint32_t* free_words_;
 };
 
 }  // namespace blocksparse::cpu

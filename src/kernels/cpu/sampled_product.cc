@@ -56,8 +56,13 @@ class Worker {
     const Product::Term term{
         queries_.tile(sample, head, at.query_block), keys_.tile(sample, head, at.key_block),
         ceil_div(op_.keys.size, arithmetic_.packing), (target.elements + layout.block_area()).data};
-    arithmetic_.multiply({&term, 1, size, size, false, queries_.stride(), keys_.stride(),
-                          layout.block_area() * size_of(dtype), scores, false});
+    Product product{&term};
+    product.rows = product.columns = size;
+    product.a_stride = queries_.stride();
+    product.b_stride = keys_.stride();
+    product.upcoming_bytes = layout.block_area() * size_of(dtype);
+    product.c = scores;
+    arithmetic_.multiply(product);
     if (!direct) kernels_.store(scores, target, nullptr);
   }
 

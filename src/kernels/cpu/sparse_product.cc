@@ -28,13 +28,18 @@ class Worker {
     const auto task = HeadTask::numbered(index, op_.layout.heads, op_.output.axis.blocks);
     const LineTable::Span span = op_.lines(task.head).span(task.part);
     if (span.count == 0) std::memset(sums_.data, 0, size * sums_.stride * sizeof(float));
-    for (int64_t at = span.offset, end = at + span.count; at < end;) {
-      Product::Term terms[kDepth / 8];
-      const int count = gather(task, at, end, terms);
-      kernels_.floats.multiply({terms, count, size, round_up(op_.input.size, kernels_.lanes),
-                                op_.transposed, size, inputs_.stride(),
-                                size * size * size_of(op_.packed.dtype), sums_, at > span.offset});
-      at += count;
+    Product::Term terms[kDepth / 8];
+    Product product{terms};
+    product.rows = product.a_stride = size;
+    product.columns = round_up(op_.input.size, kernels_.lanes);
+    product.a_transposed = op_.transposed;
+    product.b_stride = inputs_.stride();
+    product.upcoming_bytes = size * size * size_of(op_.packed.dtype);
+    product.c = sums_;
+    for (int64_t at = span.offset, end = at + span.count; at < end; at += product.term_count) {
+      product.term_count = gather(task, at, end, terms);
+      product.accumulate = at > span.offset;
+      kernels_.floats.multiply(product);
     }
     kernels_.store(sums_, block_patch(op_.output, task.sample, task.head, task.part), nullptr);
   }

@@ -1,14 +1,62 @@
 #include "kernels/cpu/tile_plan.h"
 
 #include <algorithm>
+#include <optional>
+
+#include "kernels/cpu/row_groups.h"
 
 namespace blocksparse::cpu {
+namespace {
 
-TilePlan::TilePlan(const Attention& op) : table_(op.rows), heads_(op.q.heads), starts_{0} {
+// Finding the groups takes a look at each row of the layout, which a few rows do not pay for.
+constexpr int64_t kLayoutRowsPerRow = 256;
+// Rows are faster alone unless their key blocks have, on average, this share of them and this many.
+constexpr double kLeastOverlap = 0.4, kLeastSharers = 1.25;
+
+constexpr int kAlone = -1;
+
+// The mean over the heads.
+double entries_of(const GroupTable& table, uint32_t record) {
+  double total = 0;
+  for (int64_t head = 0; head < table.heads; ++head)
+    total += table.of_head(head).span(record).count;
+  return total / table.heads;
+}
+
+// The first of a group's members within `rows` if those are to share a tile, else kAlone.
+int first_of_shared_tile(const Attention& op, uint32_t group, BlockRange rows) {
+  int first = rows.end, members = 0;
+  double own_entries = 0;
+  for (int member = 0; member < op.row_groups.members; ++member) {
+    const int64_t row = op.row_groups.of_head(0).line(group, member);
+    if (row < rows.first || row >= rows.end) continue;
+    first = std::min<int>(first, row);
+    ++members;
+    own_entries += entries_of(op.rows, row);
+  }
+  const double least = std::max(kLeastOverlap * members, kLeastSharers);
+  return own_entries >= least * entries_of(op.row_groups, group) ? first : kAlone;
+}
+
+}  // namespace
+
+TilePlan::TilePlan(const Attention& op) : heads_(op.q.heads), starts_{0} {
+  std::optional<RowGroups> groups;
   for (int64_t sequence = 0; sequence < op.sequences; ++sequence) {
     const BlockRange rows(op.placement(sequence).queries, op.block_size());
-    for (int row = rows.first; row < rows.end; ++row) groups_.push_back(row);
-    starts_.push_back(groups_.size());
+    const bool may_group = op.row_groups.members > 1 && rows.count() > 1 &&
+                           rows.count() * kLayoutRowsPerRow >= op.queries.blocks;
+    if (may_group && !groups) groups.emplace(op);
+    for (int row = rows.first; row < rows.end; ++row) {
+      const int leader = may_group ? first_of_shared_tile(op, groups->group_of(row), rows) : kAlone;
+      if (leader == kAlone) {
+        sources_.push_back({static_cast<uint32_t>(row), false});
+      } else if (leader == row) {
+        groups->check(groups->group_of(row));
+        sources_.push_back({groups->group_of(row), true});
+      }
+    }
+    starts_.push_back(sources_.size());
   }
 }
 

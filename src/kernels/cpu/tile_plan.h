@@ -7,16 +7,21 @@
 
 namespace blocksparse::cpu {
 
-// A tile is a group of `table()` that has some of a sequence's queries. All heads have the same.
+// A tile has a sequence's queries from one row of the layout, or from a group of rows. All heads
+// have the same tiles.
 class TilePlan {
  public:
-  // For an op that has passed check_sequences.
+  struct Source {
+    uint32_t record;  // of the table `row_groups`, or else of `rows`
+    bool is_group;
+  };
+
+  // For an op that has passed check_sequences. Checks the groups that it takes.
   explicit TilePlan(const Attention& op);
 
-  const GroupTable& table() const { return table_; }
   int64_t tiles(int64_t sequence) const { return starts_[sequence + 1] - starts_[sequence]; }
   // A sequence's tiles ascend by their first query.
-  uint32_t group(int64_t sequence, int64_t tile) const { return groups_[starts_[sequence] + tile]; }
+  Source source(int64_t sequence, int64_t tile) const { return sources_[starts_[sequence] + tile]; }
 
   // The tiles of all heads are numbered by sequence, then head. The task's `sample` is its
   // sequence.
@@ -24,10 +29,9 @@ class TilePlan {
   HeadTask task(int64_t number) const;
 
  private:
-  GroupTable table_;
   int64_t heads_;
-  std::vector<int64_t> starts_;  // [sequences + 1], in `groups_`
-  std::vector<uint32_t> groups_;
+  std::vector<int64_t> starts_;  // [sequences + 1], in `sources_`
+  std::vector<Source> sources_;
 };
 
 // The blocks of the layout in which an extent has positions.

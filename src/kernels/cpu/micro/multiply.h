@@ -17,10 +17,10 @@ BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
 }
 
 template <class Step, class Sums, bool kTransposed>
-__attribute__((noinline)) void multiply_panel(const Product& product, int64_t column) {
+__attribute__((noinline)) void multiply_band(const Product& product, int64_t column) {
   const int64_t a_row = kTransposed ? 1 : product.a_stride;
   const int64_t a_step = kTransposed ? product.a_stride : 1;
-  // The first panel spreads the prefetches over its tiles.
+  // The first band spreads the prefetches over its tiles.
   const int share = column == 0 ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
   for (int row = 0; row < product.rows; row += Sums::kRows) {
     if (product.lookahead) prefetch_a_row(*product.lookahead);
@@ -53,9 +53,9 @@ __attribute__((noinline)) void multiply_panel(const Product& product, int64_t co
 
 template <class Step>
 void multiply(const Product& product) {
-  for_each_panel(product.columns, [&](auto tile, int64_t column) {
-    if (product.a_transposed) return multiply_panel<Step, decltype(tile), true>(product, column);
-    multiply_panel<Step, decltype(tile), false>(product, column);
+  for_each_band(product.columns, [&](auto tile, int64_t column) {
+    if (product.a_transposed) return multiply_band<Step, decltype(tile), true>(product, column);
+    multiply_band<Step, decltype(tile), false>(product, column);
   });
 }
 

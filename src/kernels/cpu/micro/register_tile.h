@@ -50,21 +50,22 @@ using TileOfWidth = RegisterTile<9 * kVectors + 1 <= kRegisters ? 8 : 4, kVector
 
 constexpr int kMaxVectors = kRegisters >= 32 ? 4 : 3;
 
-// Covers `columns`, a whole number of vectors, with calls of panel(empty tile, first column).
-template <class Panel>
-BS_INLINE void for_each_panel(int64_t columns, Panel panel) {
+// Cuts `columns`, a whole number of vectors, into bands as wide as a register tile, and calls
+// visit(empty tile, first column) for each.
+template <class Visit>
+BS_INLINE void for_each_band(int64_t columns, Visit visit) {
   for (int64_t column = 0; column < columns;) {
     const int64_t left = (columns - column) / kLanes;
     // A tile one vector wide needs a load for every multiply, so none is left over by choice.
     const int width = left == kMaxVectors + 1 ? kMaxVectors - 1 : clamp(left, 1, kMaxVectors);
     if (width == kMaxVectors) {
-      panel(TileOfWidth<kMaxVectors>{}, column);
+      visit(TileOfWidth<kMaxVectors>{}, column);
     } else if (width == 3) {
-      panel(TileOfWidth<3>{}, column);
+      visit(TileOfWidth<3>{}, column);
     } else if (width == 2) {
-      panel(TileOfWidth<2>{}, column);
+      visit(TileOfWidth<2>{}, column);
     } else {
-      panel(TileOfWidth<1>{}, column);
+      visit(TileOfWidth<1>{}, column);
     }
     column += width * kLanes;
   }

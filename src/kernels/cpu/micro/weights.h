@@ -13,28 +13,38 @@ struct VectorMath {
   static BS_INLINE Floats real(Integers x) { return __builtin_convertvector(x, Floats); }
 };
 
+BS_INLINE Units units_of_vector(int lane) {
+  return ((1u << ceil_div(kLanes, kUnit)) - 1) << lane / kUnit;
+}
+
 // One vector of queries, and its column of a panel.
 template <bool kPlain>
 struct QueryLanes {
   const ScorePanel panel;  // a copy, which no store can alias
   int lane;
-  Words positions = lane_numbers(Lanes{}) + static_cast<uint32_t>(panel.first_query + lane);
+  Words positions = read<Words>(panel.positions + lane);
 
-  // Calls visit(offset in the panel, key, hide) for each key; hide(x, y) is y where it is hidden.
+  // Calls visit(offset in the panel, key, hide) for each key that one of the queries may see;
+  // hide(x, y) is y where it is hidden.
   template <class Visit>
   BS_INLINE void for_each_key(Visit visit) const {
-    const int size = panel.block_size;
-    for (int n = 0, at = lane; n < panel.count; ++n) {
-      const auto [key, words] = panel.blocks[n];
-      if (!words) {
-        _Pragma("GCC unroll 4") for (int c = 0; c < size; ++c, at += panel.width) {
-          visit(at, key + c, [](Floats x, float) { return x; });
+    const Units own = units_of_vector(lane);
+    for (int n = 0, at = lane; n < panel.run_count; ++n) {
+      const KeyRun run = panel.runs[n];
+      if (!(run.seeing & own)) {
+        at += run.keys * panel.width;
+      } else if (!(run.masked & own)) {
+        for (int first = 0; first < run.keys; first += 4) {
+          _Pragma("GCC unroll 4") for (int c = 0; c < 4; ++c, at += panel.width) {
+            visit(at, run.first_key + first + c, [](Floats x, float) { return x; });
+          }
         }
-        continue;
-      }
-      for (int c = 0; c < size; ++c, at += panel.width) {
-        const Words bit = read<Words>(words + c / 32 * panel.width + lane) & 1u << c % 32;
-        visit(at, key + c, [bit](Floats x, float hidden) { return bit != 0 ? x : splat(hidden); });
+      } else {
+        Words bits = read<Words>(run.visible + lane) >> run.first_bit;
+        for (int c = 0; c < run.keys; ++c, at += panel.width, bits >>= 1) {
+          visit(at, run.first_key + c,
+                [bits](Floats x, float hidden) { return (bits & 1) != 0 ? x : splat(hidden); });
+        }
       }
     }
   }
@@ -56,6 +66,7 @@ template <class Body>
 BS_INLINE void for_each_query_vector(const ScorePanel& panel, Body body) {
   const bool plain = panel.rule.is_plain() && !panel.dropout.is_on();
   for (int lane = 0; lane < panel.width; lane += kLanes) {
+    if (!(panel.seeing & units_of_vector(lane))) continue;
     plain ? body(QueryLanes<true>{panel, lane}) : body(QueryLanes<false>{panel, lane});
   }
 }

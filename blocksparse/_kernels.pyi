@@ -1,4 +1,5 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 # A tensor: NumPy's name for its type, its shape (-1 where unknown), its address, and then its
 # strides in elements, unless it is contiguous.
@@ -35,6 +36,26 @@ def run_cuda(
     allow_tf32: bool,
     allocate: Callable[[int], int],
 ) -> None: ...
+
+# For PyTorch's tensors and devices, as src/ops/torch_runner.h describes them.
+def are_plain(inputs: Iterable[Any], device: Any, may_require_grad: bool, /) -> bool: ...
+
+class TorchRunner:
+    def __init__(
+        self, op: str, shared_inputs: Mapping[str, Any], labels: Mapping[str, str], device: Any, /
+    ) -> None: ...
+    def on_cpu(
+        self, inputs: Mapping[str, Any], attributes: _Attributes, wanted: int, threads: int, /
+    ) -> list[Any]: ...
+    def on_cuda(
+        self,
+        inputs: Mapping[str, Any],
+        attributes: _Attributes,
+        device: int,
+        stream: int,
+        allow_tf32: bool,
+        /,
+    ) -> list[Any]: ...
 
 # Why the CUDA kernels cannot run; empty if they can.
 def cuda_obstacle() -> str: ...

@@ -8,15 +8,20 @@ import wrapt
 
 from blocksparse._backends.interface import Backend, Tensor
 
+_PYTORCH = "blocksparse._backends.torch.eager"
+
 
 def backend_of(*tensors: Tensor) -> Backend:
     """That of the first tensor that has one. NumPy's arrays and lists go to TensorFlow."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     for x in tensors:
         if torch is not None and isinstance(x, torch.Tensor):
-            from blocksparse._backends.torch.backend import PyTorch
+            # An import statement takes a tenth of a short call, even if it has nothing to do.
+            module = None if torch.compiler.is_compiling() else sys.modules.get(_PYTORCH)
+            if (backend_for := getattr(module, "backend_for", None)) is None:
+                from blocksparse._backends.torch.eager import backend_for
 
-            return PyTorch(x.device)
+            return backend_for(x)
         if jax is not None and isinstance(x, jax.Array):
             from blocksparse._backends.jax.backend import JAX
 

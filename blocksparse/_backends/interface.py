@@ -29,7 +29,8 @@ def _is_plain(value: Any) -> bool:
 
 
 class Backend(ABC):
-    math: Any  # a module with where, maximum, exp and log
+    math: Any  # a module with where, maximum, exp, log, ones_like and cumsum
+    op_checks_values = False  # whether a bad offset, bound or page is sure to raise a ValueError
 
     @abstractmethod
     def convert(self, value: Any) -> Tensor: ...
@@ -54,8 +55,12 @@ class Backend(ABC):
         layout: Layout,
         tables: Tables,
         labels: Mapping[str, str],
+        wanted: int,
     ) -> Sequence[Tensor]:
-        """An op's outputs, with its gradient. `labels` are the user's names for inputs."""
+        """An op's outputs, with its gradient. `labels` are the user's names for inputs.
+
+        Those after the first `wanted` may be left out.
+        """
 
     def can_warn(self) -> bool:
         return True
@@ -78,6 +83,19 @@ class Backend(ABC):
 
     def any_along_rows(self, x: Tensor) -> Tensor:
         return x.any(-1)
+
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        """Along the first axis."""
+        return x[indices]
+
+    def size(self, x: Tensor, axis: int) -> Tensor:
+        """An int, or a scalar that goes with int64."""
+        return x.shape[axis]
+
+    def poisoned(self, x: Tensor, poison: Tensor) -> Tensor:
+        """Times a factor for each sample, or one for all: NaN for bad input, else 1."""
+        factors = self.cast(self.flatten(poison), self.type_name(x))
+        return x * factors[(slice(None),) + (None,) * (len(x.shape) - 1)]
 
     def per_head(self, factors: Tensor, out: Tensor) -> Tensor:
         """From `[batch, length, heads]` to what multiplies `out`."""
@@ -143,8 +161,13 @@ class Backend(ABC):
         poison = self.math.where(self.any_along_rows(x < 0), float("nan"), 1.0)
         return flags, self.cast(poison, "float32")
 
-    def vector(self, name: str, x: Tensor) -> Tensor:
-        """From a scalar or a vector."""
+    def scalar(self, name: str, value: Any) -> Tensor:
+        """As `real`, for an op's input that has no axes."""
+        return self.real(name, value)
+
+    def vector(self, name: str, value: Any) -> Tensor:
+        """As `integers`, for an op's input that has one axis, from a scalar or a vector."""
+        x = self.integers(name, value)
         shape = self.shape(x) or []
         if len(shape) > 1:
             raise ValueError(f"{name} must be a scalar or a vector, got shape {shape}")

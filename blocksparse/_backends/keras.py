@@ -70,5 +70,5 @@ def start_and_poison(index: Tensor, last: Any) -> tuple[Tensor, Tensor]:
 
 def poisoned(x: Tensor, poisons: Sequence[Tensor]) -> Tensor:
     for poison in poisons:
-        x = x * ops.cast(ops.reshape(poison, (-1,) + (1,) * (len(x.shape) - 1)), x.dtype)
+        x = backend_of(x).poisoned(x, poison)
     return x

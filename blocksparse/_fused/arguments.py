@@ -28,8 +28,9 @@ def warn_of_likely_mistakes(
     q_shape: list[Any] | None, k_shape: list[Any] | None, layout: Layout
 ) -> None:
     """Both make a valid call, with a wrong result."""
-    q_len = [*(q_shape or []), None, None][1]
-    k_len, kv_heads = [*(k_shape or []), None, None, None][1:3]
+    if q_shape is None or k_shape is None or len(q_shape) < 2 or len(k_shape) < 3:
+        return
+    q_len, k_len, kv_heads = q_shape[1], k_shape[1], k_shape[2]
     if not (isinstance(q_len, int) and isinstance(k_len, int) and isinstance(kv_heads, int)):
         return
     grid = layout._grid
@@ -40,8 +41,8 @@ def warn_of_likely_mistakes(
             "scaled_dot_product_attention, pass x.swapaxes(1, 2).",
             stacklevel=3,
         )
-    has_only_blocks = len(layout._structure.masks) == 0 and layout.density < 1
-    if (q_len, k_len) == (grid.q_blocks, grid.k_blocks) and has_only_blocks:
+    counts_blocks = q_len == grid.q_blocks and k_len == grid.k_blocks
+    if counts_blocks and len(layout._structure.masks) == 0 and layout.density < 1:
         warnings.warn(
             f"q and k have as many positions as the layout has blocks{ELEMENT_MASK_ADVICE}",
             stacklevel=3,

@@ -6,13 +6,12 @@ from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
 from blocksparse._backends.ops import IN_SAMPLES, layout_attributes
 from blocksparse._checks import finite_number
-from blocksparse._fused import arguments, known_places
-from blocksparse._fused.places import BOUNDS, Places
+from blocksparse._fused import arguments, known_places, places
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
 _SEGMENTS = ("q_segments", "k_segments")
-_LABELS = dict.fromkeys(_SEGMENTS, "segment_ids") | dict.fromkeys(BOUNDS, "cu_seqlens")
+_LABELS = dict.fromkeys(_SEGMENTS, "segment_ids") | dict.fromkeys(places.BOUNDS, "cu_seqlens")
 
 
 def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., Tensor]:
@@ -71,37 +70,38 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             `[batch, q_len, heads, dv]`, with 0 for a query that sees no key.
         """
         arguments.check_layout(layout)
-        attributes = {
-            **layout_attributes(layout),
-            "softcap": arguments.softcap_attribute(softcap),
-            "dropout": finite_number("dropout", dropout),
-        }
-        places = Places(q_offset, k_offset, cu_seqlens, page_table, k_lengths)
-        op = places.op(has_segments=segment_ids is not None)
+        attributes = layout_attributes(layout)
+        attributes["softcap"] = arguments.softcap_attribute(softcap)
+        attributes["dropout"] = finite_number("dropout", dropout)
+        op, placed = places.choose_op(
+            q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids is not None
+        )
         to = choose(q, k, v)
         inputs = {"q": to.floats("q", q), "k": to.floats("k", k), "v": to.floats("v", v)}
         if op == IN_SAMPLES and to.can_warn():
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), layout)
         if scale is not None:
-            inputs["scale"] = to.real("scale", scale)
+            inputs["scale"] = to.scalar("scale", scale)
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)
         if segment_ids is not None:
             for name, ids in zip(_SEGMENTS, arguments.segment_pair(segment_ids), strict=True):
                 inputs[name] = to.integers("segment_ids", ids)
-        inputs.update(places.inputs(to))
-        known_places.check(to, places.by_input(), inputs, layout)
+        places.add_inputs(to, placed, inputs)
+        if not to.op_checks_values:
+            known_places.check(to, placed, inputs, layout)
         if alibi_slopes is not None:
             inputs["alibi_slopes"] = to.real("alibi_slopes", alibi_slopes)
         if seed is not None and attributes["dropout"] > 0:
-            inputs["seed"] = to.vector("seed", to.integers("seed", seed))
+            inputs["seed"] = to.vector("seed", seed)
 
-        out, lse = to.run(op, inputs, attributes, layout, attention_inputs, _LABELS)
+        wanted = 2 if return_lse else 1
+        results = to.run(op, inputs, attributes, layout, attention_inputs, _LABELS, wanted)
         if poison is not None:
-            out = out * to.cast(poison, to.type_name(out))[:, None, None, None]
-            lse = lse * poison[:, None, None]
-        return (out, lse) if return_lse else out
+            poison = places.poison_of_samples(to, poison, inputs)
+            results = [to.poisoned(x, poison) for x in results[:wanted]]
+        return (results[0], results[1]) if return_lse else results[0]
 
     attention.__module__, attention.__qualname__ = module, "attention"  # so that it pickles
     return attention

@@ -1,11 +1,13 @@
 """The options that say where the sequences lie: offsets, bounds and pages."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from blocksparse._backends.interface import Backend, Tensor
 from blocksparse._backends.ops import IN_SAMPLES, PACKED, PAGED
 
 BOUNDS = ("q_bounds", "k_bounds")
+_OFFSETS = ("q_offset", "k_offset")
 
 
 def _is_pair(cu_seqlens: Any) -> bool:
@@ -27,61 +29,58 @@ def _is_pair(cu_seqlens: Any) -> bool:
     )
 
 
-class Places(NamedTuple):
-    """As the user gave them."""
-
-    q_offset: Tensor
-    k_offset: Tensor
-    cu_seqlens: Tensor
-    page_table: Tensor
-    k_lengths: Tensor
-
-    def op(self, has_segments: bool) -> str:
-        """The form of the fused op that takes these, if they go together."""
-        if self.page_table is None and self.k_lengths is not None:
-            raise ValueError("k_lengths needs page_table; without pages, hide keys with key_mask")
-        if self.page_table is not None:
-            if self.k_lengths is None:
-                raise ValueError("page_table needs k_lengths: the number of each sample's keys")
-            if self.cu_seqlens is not None:
-                raise ValueError("cu_seqlens cannot be given with page_table")
-            if self.k_offset is not None:
-                raise ValueError(
-                    "k_offset cannot be given with page_table; mark dropped pages with -1"
-                )
-            if has_segments:
-                raise ValueError("segment_ids cannot be given with page_table")
-            return PAGED
-        if self.cu_seqlens is None:
-            return IN_SAMPLES
-        if self.k_offset is not None:
-            raise ValueError(
-                "k_offset cannot be given with cu_seqlens, whose sequences each start at key 0"
-            )
-        if self.q_offset is None and _is_pair(self.cu_seqlens):
-            raise ValueError(
-                "a pair of cu_seqlens needs q_offset: the position of each sequence's first query, "
-                "even if it is 0"
-            )
-        return PACKED
-
-    def by_input(self) -> dict[str, Any]:
-        """Those that are given, by the op's names for them."""
-        q_offset, k_offset, bounds, page_table, k_lengths = self
-        given = {}
-        if q_offset is not None:
-            given["q_offset"] = q_offset
+def choose_op(
+    q_offset: Tensor,
+    k_offset: Tensor,
+    cu_seqlens: Tensor,
+    page_table: Tensor,
+    k_lengths: Tensor,
+    has_segments: bool,
+) -> tuple[str, dict[str, Any]]:
+    """The form of the fused op for these options, and the given ones by its names for them."""
+    given = {} if q_offset is None else {"q_offset": q_offset}
+    if page_table is not None:
+        if k_lengths is None:
+            raise ValueError("page_table needs k_lengths: the number of each sample's keys")
+        if cu_seqlens is not None:
+            raise ValueError("cu_seqlens cannot be given with page_table")
         if k_offset is not None:
-            given["k_offset"] = k_offset
-        if bounds is not None:
-            given["q_bounds"], given["k_bounds"] = bounds if _is_pair(bounds) else (bounds, bounds)
-        if page_table is not None:
-            given["page_table"], given["k_lengths"] = page_table, k_lengths
-        return given
+            raise ValueError("k_offset cannot be given with page_table; mark dropped pages with -1")
+        if has_segments:
+            raise ValueError("segment_ids cannot be given with page_table")
+        return PAGED, {**given, "page_table": page_table, "k_lengths": k_lengths}
+    if k_lengths is not None:
+        raise ValueError("k_lengths needs page_table; without pages, hide keys with key_mask")
+    if cu_seqlens is None:
+        return IN_SAMPLES, given if k_offset is None else {**given, "k_offset": k_offset}
+    if k_offset is not None:
+        raise ValueError("k_offset cannot be given with cu_seqlens, whose keys each count from 0")
+    if not _is_pair(cu_seqlens):
+        cu_seqlens = cu_seqlens, cu_seqlens
+    elif q_offset is None:
+        raise ValueError(
+            "a pair of cu_seqlens needs q_offset: the position of each sequence's first query, "
+            "even if it is 0"
+        )
+    return PACKED, {**given, "q_bounds": cu_seqlens[0], "k_bounds": cu_seqlens[1]}
 
-    def inputs(self, to: Backend) -> dict[str, Tensor]:
-        tensors = {}
-        for name, value in self.by_input().items():
-            x = to.integers("cu_seqlens" if name in BOUNDS else name, value)
-            tensors[name] = to.vector(name, x) if name.endswith("offset") else x
-        return tensors
+
+def add_inputs(to: Backend, given: Mapping[str, Any], inputs: dict[str, Tensor]) -> None:
+    for name, value in given.items():
+        if name in _OFFSETS:
+            inputs[name] = to.vector(name, value)
+        else:
+            inputs[name] = to.integers("cu_seqlens" if name in BOUNDS else name, value)
+
+
+def poison_of_samples(to: Backend, poison: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    """From a factor for each row of key_mask. With pools, a sample takes those of its pages."""
+    if "page_table" not in inputs:
+        return poison
+    math, table, mask = to.math, inputs["page_table"], inputs["key_mask"]
+    if to.shape(poison) == [0]:
+        return to.real("key_mask", 1.0)
+    starts = (math.cumsum(math.ones_like(table), 1) - 1) * to.size(mask, 1)
+    in_use = (starts < inputs["k_lengths"][:, None]) & (table >= 0) & (table < to.size(mask, 0))
+    is_bad = ~(to.take(poison, math.where(in_use, table, 0 * table)) > 0)
+    return math.where(to.any_along_rows(in_use & is_bad), float("nan"), 1.0)

@@ -8,67 +8,39 @@
 #include "kernels/cpu/thread_executor.h"
 #include "kernels/cuda/run.h"
 #include "ops/gpu/fallback.h"
+#include "ops/torch_runner.h"
 
-namespace blocksparse {
+namespace blocksparse::python {
 namespace {
 
-namespace py = pybind11;
-
-// Type, shape and address, and then the strides in elements, unless it is contiguous.
-using View = py::tuple;
-using Attributes = ByName<std::variant<int64_t, float, std::string>>;
-
-Tensor tensor_of(const View& view) {
-  return {dtype_named(view[0].cast<std::string_view>()), view[1].cast<Shape>(),
-          reinterpret_cast<void*>(view[2].cast<uintptr_t>()),
-          view.size() > 3 ? view[3].cast<Shape>() : Shape{}};
-}
-
-Call call_of(const std::string& op, const ByName<View>& inputs, const Attributes& attributes) {
-  Call call{&op_named(op), {}, {}, {}, {}};
-  for (const auto& [name, view] : inputs) call.inputs.emplace(name, tensor_of(view));
-  for (const auto& [name, value] : attributes) {
-    if (const auto* type = std::get_if<std::string>(&value)) {
-      call.attributes[name] = dtype_named(*type);
-    } else if (const float* real = std::get_if<float>(&value)) {
-      call.attributes[name] = *real;
-    } else {
-      call.attributes[name] = std::get<int64_t>(value);
-    }
-  }
-  return call;
-}
-
-std::vector<std::pair<std::string, Shape>> infer(const std::string& op, const ByName<View>& inputs,
-                                                 const Attributes& attributes,
-                                                 const ByName<std::string>& labels) {
-  Call call = call_of(op, inputs, attributes);
-  call.labels = labels;
+std::vector<std::pair<std::string, Shape>> infer(std::string_view op, const py::dict& inputs,
+                                                 const py::dict& attributes,
+                                                 const py::dict& labels) {
   std::vector<std::pair<std::string, Shape>> outputs;
-  for (const Tensor& output : infer_outputs(call)) {
+  for (const Tensor& output : infer_outputs(call_of(op, inputs, attributes, labels))) {
     outputs.emplace_back(dtype_name(output.dtype), output.shape);
   }
   return outputs;
 }
 
-Call complete_call(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
-                   const std::vector<View>& outputs) {
+Call complete_call(std::string_view op, const py::dict& inputs, const py::dict& attributes,
+                   const py::sequence& outputs) {
   Call call = call_of(op, inputs, attributes);
-  for (const View& view : outputs) call.outputs.push_back(tensor_of(view));
+  for (py::handle view : as_tuple(outputs)) call.outputs.push_back(tensor_of(view));
   check_complete(call);
   return call;
 }
 
-void run_cpu(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
-             const std::vector<View>& outputs, int threads, const std::optional<std::string>& isa) {
+void run_cpu(std::string_view op, const py::dict& inputs, const py::dict& attributes,
+             const py::sequence& outputs, int threads, const std::optional<std::string>& isa) {
   const Call call = complete_call(op, inputs, attributes, outputs);
   const py::gil_scoped_release unlocked;
   cpu::ThreadExecutor executor(threads);
   cpu::run(call, isa ? cpu::instruction_set_named(*isa) : cpu::default_instruction_set(), executor);
 }
 
-void run_cuda(const std::string& op, const ByName<View>& inputs, const Attributes& attributes,
-              const std::vector<View>& outputs, int device, uintptr_t stream, bool allow_tf32,
+void run_cuda(std::string_view op, const py::dict& inputs, const py::dict& attributes,
+              const py::sequence& outputs, int device, uintptr_t stream, bool allow_tf32,
               const std::function<uintptr_t(int64_t)>& allocate) {
   const Call call = complete_call(op, inputs, attributes, outputs);
   cuda::set_device(device);
@@ -129,10 +101,15 @@ PYBIND11_MODULE(_kernels, module) {
              "isa"_a);
   module.def("run_cuda", run_cuda, "op"_a, "inputs"_a, "attributes"_a, "outputs"_a, "device"_a,
              "stream"_a, "allow_tf32"_a, "allocate"_a);
+  module.def("are_plain", are_plain);
+  py::class_<TorchRunner>(module, "TorchRunner", py::module_local())
+      .def(py::init<std::string_view, const py::dict&, const py::dict&, py::object>())
+      .def("on_cpu", &TorchRunner::on_cpu)
+      .def("on_cuda", &TorchRunner::on_cuda);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
   module.def("falls_back", gpu::falls_back, "device"_a);
   module.def("instruction_sets", instruction_sets);
   module.def("default_instruction_set", [] { return cpu::default_instruction_set().name; });
 }
 
-}  // namespace blocksparse
+}  // namespace blocksparse::python

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from blocksparse import patterns
 from blocksparse.jax import attention
+from tests.frameworks import placed
 from tests.support import oracle
 from tests.support.attention_cases import kept_by_dropout
 from tests.support.inputs import normal
@@ -141,6 +142,25 @@ def test_the_axis_of_vmap_stays_sharded_even_with_dropout(dropout):
     got, _, moves = run(jax.vmap(problem.results), *arrays)
     assert_close(got, [np.stack([x, x]) for x in problem.expected()])
     assert not moves
+
+
+@pytest.mark.parametrize(
+    ("name", "piece"), [("left padded", "1,43,2,6"), ("packed", "1,36,2,6"), ("paged", "1,3,2,6")]
+)
+def test_offsets_bounds_and_pages_follow_the_batch_and_the_heads(name, piece):
+    """A pack and a pool have no batch axis."""
+    case, of_heads = placed.CASES[name], P(None, None, "model")
+    specs = [
+        of_heads if name == "packed" else BOTH,
+        *[BOTH if name == "left padded" else of_heads] * 2,
+    ]
+    arrays = [
+        jax.device_put(x, NamedSharding(MESH, spec))
+        for x, spec in zip(case.arrays, specs, strict=False)
+    ]
+    got, shapes, moves = run(placed.attend, *arrays, case.options)
+    assert_close(got, case.expected()[0])
+    assert shapes == {piece} and not moves
 
 
 def explicit_mesh(second="Explicit"):

@@ -1,7 +1,5 @@
 """`blocksparse.attention` answers each framework in kind, and misreads no argument in any."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 import pytest
 
@@ -13,25 +11,6 @@ PATTERN = bs.patterns.window(9, 0)
 LAYOUT = PATTERN.layout(40, block_size=16)
 (X,) = normal(0, (2, 40, 2, 8))
 REAL = np.arange(40) < np.array([[25], [40]])
-
-
-class Framework(NamedTuple):
-    tensor: Any
-    kind: type
-    compile: Any
-
-
-@pytest.fixture(params=["tensorflow", "torch", "jax"])
-def framework(request):
-    module = pytest.importorskip(request.param)
-    if request.param == "torch":
-        module.compiler.reset()
-        return Framework(
-            module.tensor, module.Tensor, module.compile(fullgraph=True, backend="aot_eager")
-        )
-    if request.param == "jax":
-        return Framework(module.numpy.asarray, module.Array, module.jit)
-    return Framework(module.constant, module.Tensor, module.function(jit_compile=True))
 
 
 def dense(real=True):

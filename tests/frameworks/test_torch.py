@@ -81,15 +81,6 @@ def test_merge_of_strided_bfloat16_tensors(tensor):
     assert_close([out, lse], [want[0], want[4]], 1.5e-2)
 
 
-def test_a_contiguous_tensor_is_not_copied(tensor, monkeypatch):
-    from blocksparse._backends.torch import calls
-
-    x, seen, view = tensor(np.ones((1, 60, 1, 4), np.float32)), [], calls._view
-    monkeypatch.setattr(calls, "_view", lambda x: seen.append(x.data_ptr()) or view(x))
-    out = attention(x, x, x, problem.LAYOUT)
-    assert seen[:3] == [x.data_ptr()] * 3 and out.data_ptr() in seen
-
-
 def test_errors(tensor):
     x = tensor(np.ones((1, 60, 1, 4), np.float32), requires_grad=True)
     with pytest.raises(TypeError, match="k must be float32, bfloat16 or float16"):

@@ -108,7 +108,10 @@ def test_a_program_that_the_first_release_exported():
     assert_close([out, *torch.autograd.grad(out, inputs, torch.tensor(d_out))], want[:4])
 
 
-@pytest.mark.parametrize("name", ["attention", "attention_grad"])
+@pytest.mark.parametrize(
+    "name",
+    ["attention", "attention_grad", "packed_attention", "packed_attention_grad", "paged_attention"],
+)
 def test_the_schema_that_exported_programs_store(name):
     assert str(getattr(torch.ops.blocksparse, name).default._schema) == (
         f"blocksparse::{name}(Tensor[] tensors, str names, SymInt[] sizes, float softcap, "
@@ -259,7 +262,7 @@ def test_autograd_through_vmap_and_functionalize(tensor):
         ("q_offset", 0.0, 1),
         ("scale", 0.0, 3),
         ("v alibi_slopes", 0.0, 3),
-        ("q", 0.25, 3),
+        ("q", 0.25, 1),
         ("seed", 0.25, 3),
     ],
 )
@@ -282,6 +285,17 @@ def test_vmap_is_a_loop_in_as_few_calls_as_may_be(tensor, monkeypatch, mapped, d
     got = torch.vmap(attend, in_dims=-1)(stacked)
     assert_close(got, [torch.stack(x).cpu().numpy() for x in zip(*looped, strict=True)])
     assert len(seen) == calls
+
+
+def test_nested_vmap_draws_and_differentiates_dropout_as_a_loop_does(tensor):
+    layout, x = Block().layout, tensor(np.stack([[X, Y], [Y, -X]]), requires_grad=True)
+
+    def loss(x):
+        return attention(x, x, x, layout, dropout=0.5, seed=3).square().sum()
+
+    looped = torch.autograd.grad(sum(map(loss, x.flatten(0, 1))), x)[0].cpu().numpy()
+    outside = torch.autograd.grad(torch.vmap(torch.vmap(loss))(x).sum(), x)[0]
+    assert_close([outside, torch.vmap(torch.vmap(torch.func.grad(loss)))(x)], [looped] * 2)
 
 
 def test_transforms_refuse_second_and_forward_derivatives(tensor):

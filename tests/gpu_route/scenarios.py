@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from tests.frameworks import problem
+from tests.frameworks import placed, problem
 from tests.gpu_route import machine
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.chain_cases import ChainCase
@@ -64,6 +64,9 @@ def jax_with_every_option():
     options = {"scale": problem.SCALE, **problem.TENSOR_OPTIONS, **problem.PLAIN_OPTIONS}
     (out, lse), pull = jax.vjp(lambda *x: attention(*x, problem.LAYOUT, **options), *inputs)
     assert_close([out, *pull((d_out, np.ones_like(lse))), lse], problem.expected()[:5])
+    for case in placed.CASES.values():
+        out = placed.attend(*map(jax.numpy.asarray, case.arrays[:3]), case.options)
+        assert_close(out, case.expected()[0])
 
 
 def torch_with_every_option():

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import blocksparse as bs
 from blocksparse._backends.ops import OPS
+from tests.frameworks import placed
 from tests.frameworks import problem as fused
 from tests.support.inputs import TYPES
 from tests.tensorflow_ops.helpers import with_gradients
@@ -102,6 +104,17 @@ def test_the_fused_op_and_its_gradient(dtype, options, allow_tf32):
 
     inputs = [tf.cast(x, dtype) for x in fused.ARRAYS[:3]]
     ops = lowered_ops(lambda *x: with_gradients(attend, *x), inputs, allow_tf32)
+    assert ops == {"BlocksparseAttention", "BlocksparseAttentionGrad"}
+
+
+def test_key_offsets_packed_sequences_and_pages(allow_tf32):
+    def results(case, *inputs):
+        attend = partial(placed.attend, options=case.options)
+        return with_gradients(attend, *inputs) if case.has_gradient else attend(*inputs)
+
+    ops = set()
+    for case in placed.CASES.values():
+        ops |= lowered_ops(partial(results, case), [*map(tf.constant, case.arrays[:3])], allow_tf32)
     assert ops == {op for op in OPS if "Attention" in op}
 
 

@@ -37,7 +37,7 @@ def _register() -> None:
 def _halves(x: Any) -> Any:
     """int64 values as int32 [..., 2], since JAX has no int64 by default."""
     if isinstance(x, np.ndarray):
-        return np.ascontiguousarray(x, np.int64)[..., None].view(np.int32)
+        return np.asarray(x, np.int64, order="C")[..., None].view(np.int32)
     high = x >> 32 if x.dtype.itemsize == 8 else jnp.where(x < 0, -1, 0)
     return jnp.stack([x.astype(jnp.int32), high.astype(jnp.int32)], axis=-1)
 
@@ -71,7 +71,8 @@ def _compiled(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -
     lengths = call.index_lengths(inputs)
     inputs = {**inputs, **{name: _halves(jnp.arange(n)) for name, n in lengths.items()}}
     call = replace(call, inputs=_in_order(call.op, inputs))
-    return _differentiable(call, meshes.varying_alike(inputs))
+    bind = _differentiable if call.described.gradient_op else primitive.bind
+    return bind(call, meshes.varying_alike(inputs))
 
 
 def _in_order(op: str, inputs: Arrays) -> tuple[str, ...]:
@@ -130,6 +131,7 @@ class _Jax(Backend):
         layout: Layout,
         tables: Tables,
         labels: Mapping[str, str],
+        wanted: int,
     ) -> Sequence[Any]:
         inputs = {name: _halves(x) if x.dtype.kind in "iu" else x for name, x in inputs.items()}
         _register()

@@ -73,6 +73,10 @@ class Call:
             for dtype, shape in self.described.output_specs(own)
         ]
 
+    def output_sizes(self, inputs: Arrays) -> dict[str, Any]:
+        """Of the first output, by the names of its axes."""
+        return dict(zip(self.output_axes()[0], self.output_types(inputs)[0].shape, strict=True))
+
     def separable_axes(self) -> set[str]:
         """The axes along which the op on a piece of the inputs gives that piece of the outputs."""
         in_all_outputs = set.intersection(*({*map(cut_as, axes)} for axes in self.output_axes()))
@@ -87,7 +91,7 @@ class Call:
         arguments = (self.described.inputs[x] for x in self.inputs if x not in self.tables)
         if not any(set(x.axes) == {UNNAMED} for x in arguments):
             return {}
-        sizes = dict(zip(self.output_axes()[0], self.output_types(inputs)[0].shape, strict=True))
+        sizes = self.output_sizes(inputs)
         return {f"{axis}_indices": sizes[axis] for axis in self.separable_axes()}
 
     def check(self, inputs: Arrays, labels: Mapping[str, str]) -> None:

@@ -50,8 +50,7 @@ def _should_fold(call: Call, inputs: Arrays) -> bool:
 
 def _folded(call: Call, inputs: Arrays) -> list[jax.Array]:
     mapped, inner, axes = call.mapped[0], call.without_outer_map(), call.input_axes(inputs)
-    first_output = zip(call.output_axes()[0], call.output_types(inputs)[0].shape, strict=True)
-    count, batch = inputs[mapped[0]].shape[0], dict(first_output)[BATCH]
+    count, batch = inputs[mapped[0]].shape[0], call.output_sizes(inputs)[BATCH]
 
     def fold(name: str, x: Any) -> Any:
         at = _batch_axis(inner, name)

@@ -12,7 +12,6 @@ from jax.interpreters import ad, batching, mlir
 
 from blocksparse._backends.jax import local, meshes
 from blocksparse._backends.jax.call import Arrays, Call
-from blocksparse._backends.ops import NO_SECOND_DERIVATIVE
 
 _PRIMITIVE = Primitive("blocksparse")
 _PRIMITIVE.multiple_results = True
@@ -47,8 +46,8 @@ def _map(_: Any, operands: Sequence[Any], places: Sequence[int | None], *, call:
     return outputs, [0 if mapped else None] * len(outputs)
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError(NO_SECOND_DERIVATIVE)
+def _refuse_derivative(*_: Any, call: Call) -> Any:
+    raise NotImplementedError(call.described.why_no_derivative)
 
 
 def _devices_to_divide_among(context: Any) -> Sequence[Any]:

@@ -14,7 +14,14 @@ from blocksparse._layout import Layout
 
 
 class _TensorFlow(Backend):
-    math = SimpleNamespace(where=tf.where, maximum=tf.maximum, exp=tf.exp, log=tf.math.log)
+    math = SimpleNamespace(
+        where=tf.where,
+        maximum=tf.maximum,
+        exp=tf.exp,
+        log=tf.math.log,
+        ones_like=tf.ones_like,
+        cumsum=tf.cumsum,
+    )
 
     def convert(self, value: Any) -> tf.Tensor:
         return tf.convert_to_tensor(value)
@@ -37,6 +44,7 @@ class _TensorFlow(Backend):
         layout: Layout,
         tables: Tables,
         labels: Mapping[str, str],
+        wanted: int,
     ) -> Sequence[tf.Tensor]:
         return call(op, {**inputs, **constants(layout, tables)}, attributes, labels)
 
@@ -48,6 +56,17 @@ class _TensorFlow(Backend):
 
     def any_along_rows(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(x, -1)
+
+    def take(self, x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        return tf.gather(x, indices)
+
+    def size(self, x: tf.Tensor, axis: int) -> tf.Tensor:
+        return tf.shape(x, tf.int64)[axis]
+
+    def known_integers(self, value: Any) -> int | np.ndarray | None:
+        if isinstance(value, tf.Tensor) and tf.config.list_physical_devices("GPU"):
+            value = self.readable(value)
+        return super().known_integers(value)
 
     def per_head(self, factors: tf.Tensor, out: tf.Tensor) -> tf.Tensor:
         # BlocksparseTransformer.attention joins the output's last two axes.

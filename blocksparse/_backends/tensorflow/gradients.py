@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v2 as tf
 
-from blocksparse._backends.ops import NO_SECOND_DERIVATIVE, OPS
+from blocksparse._backends.ops import OPS, PAGED
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.chain import Chain
 
@@ -106,11 +106,12 @@ def _by_gradient_op(op: Any, inputs: Inputs, *upstream: tf.Tensor) -> Gradients:
     return described.gradients(call(described.gradient_op, inputs, attributes), tf.reduce_sum)
 
 
-def _refuse(*_: Any) -> None:
-    raise NotImplementedError(NO_SECOND_DERIVATIVE)
+def _refuse(op: Any, *_: Any) -> None:
+    raise NotImplementedError(OPS[op.type].why_no_derivative)
 
 
 for _op in OPS.values():
     if _op.gradient_op:
         _gradient_of(_op.name)(_by_gradient_op)
         tf.RegisterGradient(_op.gradient_op)(_refuse)
+tf.RegisterGradient(PAGED)(_refuse)

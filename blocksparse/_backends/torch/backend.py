@@ -15,6 +15,16 @@ from blocksparse._backends.torch import calls, constants, operators, tracers
 from blocksparse._layout import Layout
 
 
+def _uploaded(x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Without waiting for the GPU. That reads a copy, since the caller may change `x` meanwhile."""
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            "while a CUDA graph is captured, each option must be a number or a tensor on the GPU"
+        )
+    own = x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return (own if tracers.in_transform() else own.pin_memory()).to(device, non_blocking=True)
+
+
 class PyTorch(Backend):
     math = torch
 
@@ -31,12 +41,15 @@ class PyTorch(Backend):
             if torch.compiler.is_compiling():  # `full` would compile again for each value
                 return torch.ones((), dtype=torch.float32, device=self._device) * value
             return torch.full((), value, dtype=torch.float32, device=self._device)
-        x = torch.tensor(value, device=self._device)
+        device = self._device if tracers.is_recording() else calls.CPU  # `cast` moves it
+        x = torch.tensor(value, device=device)
         if x.is_floating_point() and x.element_size() < 4:  # the default type may have rounded it
-            return torch.tensor(value, dtype=torch.float32, device=self._device)
+            return torch.tensor(value, dtype=torch.float32, device=device)
         return x
 
     def cast(self, x: torch.Tensor, dtype: str) -> torch.Tensor:
+        if x.is_cpu and self._device.type == "cuda" and not tracers.is_recording():
+            return _uploaded(x, getattr(torch, dtype), self._device)
         return x.to(self._device, getattr(torch, dtype))
 
     def constant(self, x: torch.Tensor) -> torch.Tensor:
@@ -84,10 +97,14 @@ class PyTorch(Backend):
         layout: Layout,
         tables: Tables,
         labels: Mapping[str, str],
+        wanted: int,
     ) -> Sequence[Any]:
-        names = constants.table_names(layout._key, tables).split()
-        tensors = constants.table_tensors(layout._key, tables, self._device)
-        operands = {**inputs, **dict(zip(names, tensors, strict=True))}
+        operands = {**inputs, **self._tables(layout, tables)}
         if not torch.compiler.is_dynamo_compiling():
             operands = tracers.beside_fakes(operands)
         return operators.call(op, operands, attributes, labels)
+
+    def _tables(self, layout: Layout, tables: Tables) -> dict[str, torch.Tensor]:
+        names = constants.table_names(layout._key, tables).split()
+        tensors = constants.table_tensors(layout._key, tables, self._device)
+        return dict(zip(names, tensors, strict=True))

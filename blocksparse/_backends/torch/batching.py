@@ -14,11 +14,10 @@ def _has_batch(operand: Operand) -> bool:
 
 def mapped(
     op: Op,
-    call: Callable[[list[torch.Tensor]], list[torch.Tensor]],
+    call: Callable[[dict[str, torch.Tensor]], list[torch.Tensor]],
     inputs: Mapping[str, torch.Tensor],
     dims: Sequence[int | None],
     count: int,
-    may_fold: bool,
 ) -> list[torch.Tensor]:
     """The outputs, with the mapped axis first. One call does it if that axis can join the batch."""
     varying = {name for name, dim in zip(inputs, dims, strict=True) if dim is not None}
@@ -31,9 +30,9 @@ def mapped(
         return [x.expand(0, *x.shape) for x in empty_outputs(op, one)]
 
     batched = {name for name in inputs if _has_batch(op.inputs[name]) and stacked[name].ndim > 1}
-    if not (may_fold and varying <= batched):
+    if not (batched and varying <= batched):
         results = [
-            call([stacked[name][i] if name in varying else x for name, x in inputs.items()])
+            call({name: stacked[name][i] if name in varying else x for name, x in inputs.items()})
             for i in range(count)
         ]
         return [torch.stack(parts) for parts in zip(*results, strict=True)]
@@ -46,5 +45,7 @@ def mapped(
             x = x.expand(count, batch, *x.shape[2:])
         return x.flatten(0, 1)
 
-    outputs = call([fold(name) if name in batched else x for name, x in inputs.items()])
-    return [x.unflatten(0, (count, batch)) for x in outputs]
+    folded = {name: fold(name) if name in batched else x for name, x in inputs.items()}
+    if "seed" in folded and "batch_indices" not in folded:  # each element draws as it would alone
+        folded["batch_indices"] = torch.arange(batch, device=folded["seed"].device).repeat(count)
+    return [x.unflatten(0, (count, batch)) for x in call(folded)]

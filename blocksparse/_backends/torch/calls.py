@@ -10,6 +10,7 @@ from blocksparse import _kernels
 from blocksparse._backends.ops import OPS, Op
 
 Attributes = Mapping[str, float | str]
+CPU = torch.device("cpu")
 _UNKNOWN = -1  # as a size
 
 
@@ -36,20 +37,12 @@ def check(
     op: str, inputs: Mapping[str, torch.Tensor], attributes: Attributes, labels: Mapping[str, str]
 ) -> None:
     """The op's own checks, for tensors that have no data."""
-    views = {
-        name: (type_name(x), [n if isinstance(n, int) else _UNKNOWN for n in x.shape], 0)
-        for name, x in inputs.items()
-    }
+    views = {}
+    for name, x in inputs.items():
+        is_table = x.dtype == torch.int32 and OPS[op].inputs[name].type == "uint32"
+        shape = [n if isinstance(n, int) else _UNKNOWN for n in x.shape]
+        views[name] = "uint32" if is_table else type_name(x), shape, 0
     _kernels.infer(op, views, attributes, labels)
-
-
-def _view(x: torch.Tensor) -> tuple[Any, ...]:
-    whole = type_name(x), x.shape, x.data_ptr()
-    return whole if x.is_contiguous() else (*whole, x.stride())
-
-
-def _has_contiguous_rows(x: torch.Tensor) -> bool:
-    return x.ndim > 0 and (x.stride(-1) == 1 or x.shape[-1] == 1)
 
 
 def _allows_tf32() -> bool:
@@ -59,42 +52,30 @@ def _allows_tf32() -> bool:
     )
 
 
+def on_cuda(
+    runner: _kernels.TorchRunner, inputs: Mapping[str, Any], attributes: Attributes, index: int
+) -> list[torch.Tensor]:
+    with torch.cuda.device(index):
+        stream = torch.cuda.current_stream(index).cuda_stream
+        return runner.on_cuda(inputs, attributes, index, stream, _allows_tf32())
+
+
 def run(
     op: str,
     inputs: Mapping[str, torch.Tensor],
     attributes: Attributes,
     labels: Mapping[str, str] | None = None,
 ) -> list[torch.Tensor]:
-    strided = OPS[op].strided_inputs
-    tensors = {
-        name: x if name in strided and _has_contiguous_rows(x) else x.contiguous()
-        for name, x in inputs.items()
-    }
-    first, device = next((name, x.device) for name, x in tensors.items())
-    for name, x in tensors.items():
+    first, device = next((name, x.device) for name, x in inputs.items())
+    for name, x in inputs.items():
         if x.device != device:
             raise ValueError(f"{name} must be on {device} like {first}, got {x.device}")
-    if device.type == "cuda" and _kernels.falls_back(device.index):
-        on_host = {name: x.cpu() for name, x in tensors.items()}
-        return [x.to(device) for x in run(op, on_host, attributes, labels)]
-    views = {name: _view(x) for name, x in tensors.items()}
-    outputs = [
-        torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        for dtype, shape in _kernels.infer(op, views, attributes, labels or {})
-    ]
-    call = op, views, attributes, [_view(x) for x in outputs]
-    if device.type == "cpu":
-        _kernels.run_cpu(*call, torch.get_num_threads(), None)
-    elif device.type == "cuda":
-        workspace = []
-
-        def allocate(size: int) -> int:
-            workspace.append(torch.empty(size, dtype=torch.uint8, device=device))
-            return workspace[-1].data_ptr()
-
-        with torch.cuda.device(device):
-            stream = torch.cuda.current_stream().cuda_stream
-            _kernels.run_cuda(*call, device.index, stream, _allows_tf32(), allocate)
-    else:
+    if device != CPU and device.type != "cuda":
         raise ValueError(f"{first} must be on the CPU or a CUDA device, got {device}")
-    return outputs
+    if device != CPU and _kernels.falls_back(device.index):
+        on_host = {name: x.cpu() for name, x in inputs.items()}
+        return [x.to(device) for x in run(op, on_host, attributes, labels)]
+    runner = _kernels.TorchRunner(op, {}, labels or {}, device)
+    if device != CPU:
+        return on_cuda(runner, inputs, attributes, device.index)
+    return runner.on_cpu(inputs, attributes, len(OPS[op].outputs), torch.get_num_threads())

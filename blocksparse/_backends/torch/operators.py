@@ -6,7 +6,7 @@ attributes are `sizes`, in the op's order, except for the two that the schema na
 operand may come as int32 with the same bits.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from blocksparse import _kernels
 from blocksparse._backends.ops import IN_SAMPLES, OPS, PACKED, PAGED, Op
 from blocksparse._backends.torch import batching, calls, tracers
 
@@ -31,24 +32,22 @@ def _parse(names: str) -> tuple[list[str], dict[str, str]]:
     return [name for name, _, _ in words], {name: label for name, _, label in words if label}
 
 
+def _words(inputs: Iterable[str], labels: Mapping[str, str]) -> str:
+    return " ".join([f"{name}:{labels[name]}" if name in labels else name for name in inputs])
+
+
 def _by_name(tensors: Sequence[torch.Tensor], names: str) -> dict[str, torch.Tensor]:
     return dict(zip(_parse(names)[0], tensors, strict=True))
 
 
-def _decode(
-    op: Op, tensors: Tensors, names: str, sizes: list[int], *rates: float
-) -> tuple[Any, ...]:
+def _decode(tensors: Tensors, names: str, sizes: list[int], *rates: float) -> tuple[Any, ...]:
     """Inputs, attributes and labels."""
     attributes = dict(zip((*_RATES, *_SIZES), (*rates, *map(int, sizes)), strict=True))
-    inputs = _by_name(tensors, names)
-    for name, x in inputs.items():
-        if x.dtype == torch.int32 and op.inputs[name].type == "uint32":
-            inputs[name] = x.view(torch.uint32)
-    return inputs, attributes, _parse(names)[1]
+    return _by_name(tensors, names), attributes, _parse(names)[1]
 
 
 def _run(op: Op, *arguments: Any) -> Tensors:
-    return calls.run(op.name, *_decode(op, *arguments))
+    return calls.run(op.name, *_decode(*arguments))
 
 
 def _without_data(op: Op, tensors: Tensors, names: str, *attributes: Any) -> Tensors:
@@ -59,22 +58,17 @@ def _without_data(op: Op, tensors: Tensors, names: str, *attributes: Any) -> Ten
         for name, x in inputs.items()
         if not op.inputs[name].optional
     ):
-        calls.check(op.name, *_decode(op, tensors, names, *attributes))
+        calls.check(op.name, *_decode(tensors, names, *attributes))
     return calls.empty_outputs(op, inputs)
 
 
 def _mapped(
     op: Op, info: Any, dims: Any, tensors: Tensors, names: str, *attributes: Any
 ) -> tuple[Tensors, list[int]]:
-    *_, dropout = attributes
-    outputs = batching.mapped(
-        op,
-        lambda some: _OPERATORS[op.name](some, names, *attributes),
-        _by_name(tensors, names),
-        dims[0],
-        info.batch_size,
-        may_fold=dropout == 0,  # its draw depends on a sample's place in the batch
-    )
+    def call_with(some: dict[str, torch.Tensor]) -> Tensors:
+        return _OPERATORS[op.name](list(some.values()), _words(some, _parse(names)[1]), *attributes)
+
+    outputs = batching.mapped(op, call_with, _by_name(tensors, names), dims[0], info.batch_size)
     return outputs, [0] * len(outputs)
 
 
@@ -151,6 +145,19 @@ class _Transformable(torch.autograd.Function):
         raise NotImplementedError(ctx.op.why_no_derivative)
 
 
+class _Unobserved(torch.autograd.Function):
+    """The operator's work and gradient, at less cost to the host."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        op = OPS[settings.op]
+        outputs = _run(op, tensors, *settings.arguments)
+        _remember(op, ctx, (tensors, *settings.arguments), outputs)
+        return tuple(outputs)
+
+    backward = staticmethod(_Transformable.backward)
+
+
 @torch.compiler.allow_in_graph
 def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
     if tracers.in_functionalize():  # which takes no autograd.Function
@@ -159,6 +166,10 @@ def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[t
 
 
 def _call(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
+    if tracers.is_unobserved() and _kernels.are_plain(tensors, tensors[0].device, True):
+        if torch.is_grad_enabled():
+            return _Unobserved.apply(_Settings(op, arguments), *tensors)
+        return _run(OPS[op], tensors, *arguments)
     if tracers.in_transform():
         return _call_in_transform(op, tensors, *arguments)
     # An operator would drop a tangent silently.
@@ -175,6 +186,5 @@ def call(
     attributes: Mapping[str, Any],
     labels: Mapping[str, str],
 ) -> Sequence[torch.Tensor]:
-    names = " ".join([f"{name}:{labels[name]}" if name in labels else name for name in inputs])
     sizes, rates = [attributes[name] for name in _SIZES], [attributes[name] for name in _RATES]
-    return _call(op, list(inputs.values()), names, sizes, *rates)
+    return _call(op, list(inputs.values()), _words(inputs, labels), sizes, *rates)

@@ -2,7 +2,9 @@
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._device import DeviceContext
 
 
 def in_transform() -> bool:
@@ -15,14 +17,38 @@ def in_functionalize() -> bool:
     return any(x.key() == torch._C._functorch.TransformType.Functionalize for x in levels)
 
 
-def any_active() -> bool:
+def is_recording() -> bool:
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or in_transform()
         or torch._C._len_torch_dispatch_stack() > 0
         or get_proxy_mode() is not None
     )
+
+
+def any_active() -> bool:
+    return is_recording() or in_transform()
+
+
+def is_unobserved() -> bool:
+    """Nothing would see an operator's call: no tracer, transform, mode, tangent or profiler."""
+    if torch.compiler.is_compiling():
+        return False
+    state = torch._C
+    return not (
+        state._is_tracing()
+        or state._are_functorch_transforms_active()
+        or state._len_torch_dispatch_stack()
+        or (state._len_torch_function_stack() and _has_function_mode())
+        or forward_ad._current_level >= 0
+        or state._autograd._profiler_enabled()
+    )
+
+
+def _has_function_mode() -> bool:
+    """Other than a default device. Tracing before dispatch always has one."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode) is not DeviceContext for mode in modes)
 
 
 def has_own_storage(x: torch.Tensor) -> bool:

@@ -66,9 +66,7 @@ class Ops:
         if key_mask is not None:
             masks["key_mask"], poison = TENSORFLOW.flags_and_poison("key_mask", key_mask)
         weights = self.softmax(x, scale, dtype, **masks)
-        if poison is None:
-            return weights
-        return weights * tf.cast(tf.reshape(poison, [-1, 1, 1, 1, 1]), weights.dtype)
+        return weights if poison is None else TENSORFLOW.poisoned(weights, poison)
 
     def _matmul(
         self, product: Callable[..., tf.Tensor], operands: Operands, name: str | None, bench: int

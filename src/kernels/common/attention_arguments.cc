@@ -67,7 +67,8 @@ void check_options(const Call& call, const Shape& q, const Shape& k, int64_t seq
   require(dropout == 0 || call.has("seed"), "dropout needs a seed, which you change at each step");
   require(call.has("q_segments") == call.has("k_segments"),
           "q_segments and k_segments go together");
-  const auto check = [&](const char* input, const Shape& expected, const char* meaning) {
+  const auto check = [&](const char* input, std::initializer_list<int64_t> expected,
+                         const char* meaning) {
     if (call.has(input)) require_shape(call, input, expected, meaning);
   };
   check("key_mask", {k[0], k[1]}, call.has("page_table") ? "[pages, page_size]" : "[batch, k_len]");
@@ -128,8 +129,10 @@ Attention parameters_of(const Call& call) {
   const Shape v =
       require_shape(call, "v", {k[0], k[1], k[2], kAny}, "[batch, k_len, kv_heads, dv]");
   k = {v[0], v[1], v[2], k[3]};
-  require(q[2] != 0 && k[2] != 0 && k[3] != 0 && v[3] != 0,
-          "heads and head sizes must be positive, got q ", to_string(q), " and v ", to_string(v));
+  if (q[2] == 0 || k[2] == 0 || k[3] == 0 || v[3] == 0) {
+    fail(ErrorCode::kBadValue, "heads and head sizes must be positive, got q ", to_string(q),
+         " and v ", to_string(v));
+  }
   require(q[2] == kUnknown || k[2] == kUnknown || q[2] % k[2] == 0,
           "the heads of k must divide the ", q[2], " of q, got ", k[2],
           "; tensors are [batch, length, heads, size]");

@@ -10,10 +10,9 @@ namespace {
 
 template <class Value>
 Value attribute_of(const Call& call, std::string_view name) {
-  const auto found = call.attributes.find(name);
-  require(found != call.attributes.end() && std::holds_alternative<Value>(found->second),
-          call.op->name, " needs the attribute ", name);
-  return std::get<Value>(found->second);
+  const Value* found = std::get_if<Value>(call.attributes.find(name));
+  require(found, call.op->name, " needs the attribute ", name);
+  return *found;
 }
 
 void require_float(const std::string& label, DType dtype) {
@@ -54,10 +53,12 @@ void check_operand(const Call& call, const Operand& operand) {
   }
   const Shape& strides = tensor.strides;
   if (strides.empty()) return;
-  require(operand.may_have_strides && strides.size() == tensor.shape.size() &&
-              *std::min_element(strides.begin(), strides.end()) >= 0 &&
-              (strides.back() == 1 || tensor.shape.back() <= 1),
-          label, " cannot be read with the strides ", to_string(strides));
+  const bool is_readable = operand.may_have_strides && strides.size() == tensor.shape.size() &&
+                           *std::min_element(strides.begin(), strides.end()) >= 0 &&
+                           (strides.back() == 1 || tensor.shape.back() <= 1);
+  if (!is_readable) {
+    fail(ErrorCode::kBadValue, label, " cannot be read with the strides ", to_string(strides));
+  }
 }
 
 }  // namespace
@@ -79,14 +80,14 @@ Operand Operand::with_strides() const {
 }
 
 const Tensor& Call::input(std::string_view name) const {
-  const auto found = inputs.find(name);
-  require(found != inputs.end(), op->name, " needs the input ", name);
-  return found->second;
+  const Tensor* found = inputs.find(name);
+  require(found, op->name, " needs the input ", name);
+  return *found;
 }
 
 const std::string& Call::label(const std::string& input) const {
-  const auto found = labels.find(input);
-  return found == labels.end() ? input : found->second;
+  const std::string* found = labels.find(input);
+  return found ? *found : input;
 }
 
 bool Call::has_nothing_to_write() const {
@@ -113,6 +114,7 @@ std::vector<Tensor> infer_outputs(const Call& call) {
   require(known_inputs == call.inputs.size(), call.op->name, " got an input that it does not take");
 
   std::vector<Tensor> outputs;
+  outputs.reserve(call.op->outputs.size());
   for (Shape& shape : call.op->output_shapes(call)) {
     outputs.push_back({type_of(call, call.op->outputs[outputs.size()]), std::move(shape)});
   }
@@ -132,19 +134,18 @@ void check_complete(const Call& call) {
       call.op->name, " got outputs of the wrong number, type or shape");
 }
 
-Shape require_shape(const Call& call, const std::string& input, const Shape& expected,
-                    const char* meaning) {
+Shape require_shape(const Call& call, std::string_view input, Shape expected, const char* meaning) {
   const Shape& actual = call.input(input).shape;
-  Shape merged = expected;
   for (size_t axis = 0; axis < expected.size(); ++axis) {
-    if (actual[axis] == kUnknown) continue;
-    if (expected[axis] != kUnknown && expected[axis] != actual[axis]) {
-      fail(ErrorCode::kBadValue, call.label(input), " must have shape ", meaning, " = ",
-           to_string(expected), ", got ", to_string(actual));
+    if (actual[axis] != kUnknown && expected[axis] != kUnknown && expected[axis] != actual[axis]) {
+      fail(ErrorCode::kBadValue, call.label(std::string(input)), " must have shape ", meaning,
+           " = ", to_string(expected), ", got ", to_string(actual));
     }
-    merged[axis] = actual[axis];
   }
-  return merged;
+  for (size_t axis = 0; axis < expected.size(); ++axis) {
+    if (actual[axis] != kUnknown) expected[axis] = actual[axis];
+  }
+  return expected;
 }
 
 }  // namespace blocksparse

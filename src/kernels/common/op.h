@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/common/by_name.h"
 #include "kernels/common/tensor.h"
 
 namespace blocksparse {
@@ -71,9 +72,6 @@ struct Op {
   std::optional<Gradient> gradient = std::nullopt;  // where one op computes all of it
 };
 
-template <class Value>
-using ByName = std::map<std::string, Value, std::less<>>;
-
 // An op with its arguments. A binding fills in inputs and attributes, asks `infer_outputs`,
 // allocates those, and hands the call to a device.
 struct Call {
@@ -83,7 +81,7 @@ struct Call {
   ByName<std::string> labels;  // what the user calls an input, where that differs from its name
   std::vector<Tensor> outputs;
 
-  bool has(std::string_view input) const { return inputs.find(input) != inputs.end(); }
+  bool has(std::string_view input) const { return inputs.find(input) != nullptr; }
   const Tensor& input(std::string_view name) const;
   const std::string& label(const std::string& input) const;
   bool has_nothing_to_write() const;
@@ -93,7 +91,8 @@ struct Call {
   // An input's memory, or null if it is an optional one that was left out.
   template <class T>
   const T* data(std::string_view name) const {
-    return has(name) ? static_cast<const T*>(input(name).data) : nullptr;
+    const Tensor* found = inputs.find(name);
+    return found ? static_cast<const T*>(found->data) : nullptr;
   }
 };
 
@@ -109,7 +108,6 @@ void check_complete(const Call& call);
 
 // Fails unless an input has the shape `expected`, whose axes `meaning` names. Unknown dimensions
 // match any. Returns what the two shapes know together.
-Shape require_shape(const Call& call, const std::string& input, const Shape& expected,
-                    const char* meaning);
+Shape require_shape(const Call& call, std::string_view input, Shape expected, const char* meaning);
 
 }  // namespace blocksparse

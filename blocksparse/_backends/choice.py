@@ -3,6 +3,7 @@
 import logging
 import sys
 from types import ModuleType
+from typing import Any
 
 import wrapt
 
@@ -18,7 +19,8 @@ def backend_of(*tensors: Tensor) -> Backend:
         if torch is not None and isinstance(x, torch.Tensor):
             # An import statement takes a tenth of a short call, even if it has nothing to do.
             module = None if torch.compiler.is_compiling() else sys.modules.get(_PYTORCH)
-            if (backend_for := getattr(module, "backend_for", None)) is None:
+            backend_for: Any = getattr(module, "backend_for", None)
+            if backend_for is None:
                 from blocksparse._backends.torch.eager import backend_for
 
             return backend_for(x)

@@ -1,93 +1,83 @@
-// The fused forward pass: an online softmax along the keys of each tile of queries.
+// The fused forward pass: a task is a bundle of adjacent tiles of one head.
 #include "kernels/cpu/attention.h"
 
-#include <cmath>
-
+#include "kernels/cpu/bundle.h"
+#include "kernels/cpu/forward_pass.h"
 #include "kernels/cpu/padding.h"
-#include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/query_operand.h"
 #include "kernels/cpu/sequence_checks.h"
 
 namespace blocksparse::cpu {
 namespace {
 
-class Worker {
+// Numbered by sequence, then head.
+class Tasks {
  public:
-  Worker(const Attention& op, const TilePlan& plan, const Microkernels& kernels, Executor& executor)
-      : op_(op),
-        plan_(plan),
-        kernels_(kernels),
-        arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
-        products_(arithmetic_, kernels.lanes, executor),
-        keys_(op, op.k, Form::kAlong, arithmetic_, kernels.lanes, executor),
-        values_(op, op.v, Form::kAcross, arithmetic_, kernels.lanes, executor),
-        queries_(op, op.q, Form::kTransposed, arithmetic_, kernels.lanes, executor),
-        sums_(op, op.out, Form::kAlong, kernels.floats, kernels.lanes, executor),
-        panel_(executor.scratch<float>(kPanelScores)) {}
+  Tasks(const Attention& op, const TilePlan& plan, int tiles_per_task) : heads_(op.q.heads) {
+    for (int64_t sequence = 0; sequence < op.sequences; ++sequence)
+      starts_.push_back(count() + heads_ * ceil_div(plan.tiles(sequence), tiles_per_task));
+  }
 
-  void operator()(int64_t number) {
-    const HeadTask task = plan_.task(number);
-    const Sequence sequence(op_, task.sample, task.head);
-    const int tiles = plan_.tiles(sequence.index);
-    const auto tile_at = [&](int part) { return QueryTile(sequence, plan_, part); };
-    // From the end that has the longer row, so that the threads finish together.
-    const bool backwards = tile_at(std::max(0, tiles - 2)).cost() > tile_at(0).cost();
-    const int part = backwards ? tiles - 1 - task.part : task.part;
-    const QueryTile tile = tile_at(part);
-    if (task.part + 1 < tiles) look_ahead(tile, tile_at(backwards ? part - 1 : part + 1));
-    attend(tile);
+  int64_t count() const { return starts_.back(); }
+
+  // Its `sample` is the sequence.
+  HeadTask numbered(int64_t number) const {
+    const auto start = std::upper_bound(starts_.begin(), starts_.end(), number) - 1;
+    const int64_t per_head = (start[1] - start[0]) / heads_, own = number - *start;
+    return {start - starts_.begin(), own / per_head, own % per_head};
   }
 
  private:
-  void look_ahead(const QueryTile& tile, const QueryTile& next) {
-    Lookahead& lookahead = products_.lookahead();
-    lookahead.count = 0;
-    expect(lookahead, next, op_.q);
-    expect(lookahead, tile, op_.out);
-    next.for_each_block([&](uint32_t block) {
-      keys_.announce(next.sequence, block, lookahead);
-      values_.announce(next.sequence, block, lookahead);
+  int64_t heads_;
+  std::vector<int64_t> starts_{0};  // [sequences + 1]
+};
+
+class Worker {
+ public:
+  Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
+         const Microkernels& kernels, Executor& executor)
+      : op_(op),
+        plan_(plan),
+        tasks_(tasks),
+        pass_(op, kernels, executor),
+        bundle_(pass_, tiles_per_task, executor) {}
+
+  void operator()(int64_t number) {
+    const HeadTask task = tasks_.numbered(number);
+    const Sequence sequence(op_, task.sample, task.head);
+    const int64_t tiles = plan_.tiles(sequence.index);
+    // From the end that has the longer row, so that the threads finish together.
+    const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
+    const bool backwards = tiles > 2 && entries(tiles - 2) > entries(0);
+    bundle_.run(pass_, task.part * bundle_.capacity(), tiles, [&](int64_t step) {
+      return QueryTile(sequence, plan_, backwards ? tiles - 1 - step : step);
     });
   }
 
-  void attend(const QueryTile& tile) {
-    float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
-    std::fill_n(top, kGroupPositions, -kInfinity);
-    const Tile queries = queries_.load(tile), sums = sums_.room(tile);
-    RowWalk walk(tile, kernels_.lanes, std::min(keys_.slots(), values_.slots()));
-    while (walk.advance()) {
-      products_.dots(walk, keys_, queries, panel_);
-      kernels_.weigh(walk.panel(), panel_, {top, sum, rescale});
-      products_.sum_over_keys(walk, panel_, values_, sums, rescale);
-    }
-    tile.for_each_query([&](int slot, int64_t index) {
-      rescale[slot] = sum[slot] == 0 ? 0 : 1 / sum[slot];
-      op_.lse[index] = (top[slot] + std::log2(sum[slot])) * kLn2;
-    });
-    store_slots(kernels_, sums, tile, op_.out, rescale);
-  }
-
+ private:
   const Attention& op_;
   const TilePlan& plan_;
-  const Microkernels& kernels_;
-  const Arithmetic& arithmetic_;
-  PanelProducts products_;
-  KeyTiles keys_, values_;
-  QueryOperand queries_, sums_;
-  float* panel_;
+  const Tasks& tasks_;
+  ForwardPass pass_;
+  Bundle<ForwardPass> bundle_;
 };
 
 }  // namespace
 
 void run(const Attention& op, const InstructionSet& set, Executor& executor) {
+  const double blocks = check_sequences(op);
   // Even one query costs as much as its keys take to load.
-  const double scores = check_sequences(op) * op.block_size() *
-                        clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
+  const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
+  const double work = blocks * op.block_size() * queries * (op.k.size + op.v.size);
   const TilePlan plan(op);
+  constexpr int kLeastTasksPerThread = 8;
+  const int tiles_per_task =
+      clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
+            bundle_size(op, plan, blocks, ForwardPass::floats_per_query(op)));
+  const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
-  parallel_for(executor, plan.tasks(), scores * (op.k.size + op.v.size),
-               [&] { return Worker(op, plan, *set.kernels, executor); });
+  parallel_for(executor, tasks.count(), work,
+               [&] { return Worker(op, plan, tasks, tiles_per_task, *set.kernels, executor); });
 }
 
 }  // namespace blocksparse::cpu

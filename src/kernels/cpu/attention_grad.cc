@@ -1,4 +1,4 @@
-// The fused backward pass: runs the tasks of grad_tasks.h, a tile of queries at a time.
+// The fused backward pass: runs the tasks of grad_tasks.h, a bundle of tiles at a time.
 //
 // A key block that several shares of a key head use is summed afterwards, in their order.
 #include <atomic>
@@ -6,12 +6,13 @@
 #include <tuple>
 
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/backward_pass.h"
+#include "kernels/cpu/bundle.h"
 #include "kernels/cpu/grad_tasks.h"
 #include "kernels/cpu/key_gradients.h"
 #include "kernels/cpu/padding.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/sequence_checks.h"
-#include "kernels/cpu/tile_gradients.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -27,10 +28,11 @@ struct Job {
 
 class Worker {
  public:
-  Worker(Job& job, const Microkernels& kernels, Executor& executor)
+  Worker(Job& job, int bundle_size, const Microkernels& kernels, Executor& executor)
       : op_(job.grad.forward),
         job_(job),
-        tiles_(job.grad, kernels, executor),
+        pass_(job.grad, kernels, executor),
+        bundle_(pass_, bundle_size, executor),
         uses_(most_key_blocks(op_)) {
     if (job.kept.size() < job.tasks.size()) own_.emplace(job.grad, uses_.size(), kernels, executor);
   }
@@ -48,20 +50,19 @@ class Worker {
     for (int block = keys.first; block < keys.end && task.share == 0; ++block) {
       if (uses_[block - keys.first].last < 0) gradients.write(sequence, block);
     }
-    for (int64_t step = first; step < end; ++step) {
-      const QueryTile tile = tile_at(sequence, step);
-      if (step + 1 < end) tiles_.look_ahead(tile, tile_at(sequence, step + 1));
-      tiles_.add(tile, gradients);
-      tile.for_each_block([&](uint32_t block) {
-        const Steps& uses = uses_[block - keys.first];
-        if (uses.last != step) return;
-        if (uses.first < first) {
-          gradients.open_as_zero(block);  // so that the final sum writes it
-        } else {
-          gradients.write(sequence, block);
-          gradients.close(block);
-        }
-      });
+    const auto retire = [&](uint32_t block, int64_t step) {
+      const Steps& uses = uses_[block - keys.first];
+      if (uses.last != step) return;
+      if (uses.first < first) return gradients.open_as_zero(block);  // for the final sum to write
+      gradients.write(sequence, block);
+      gradients.close(block);
+    };
+    pass_.sum_into(gradients);
+    for (int64_t step = first; step < end;) {
+      const int64_t next =
+          bundle_.run(pass_, step, end, [&](int64_t n) { return tile_at(sequence, n); });
+      for (int n = 0; step < next; ++n, ++step)
+        bundle_.tile(n).for_each_block([&](uint32_t block) { retire(block, step); });
     }
   }
 
@@ -103,7 +104,8 @@ class Worker {
 
   const Attention& op_;
   Job& job_;
-  TileGradients tiles_;
+  BackwardPass pass_;
+  Bundle<BackwardPass> bundle_;
   std::vector<Steps> uses_;  // for each block of the sequence's keys
   std::optional<KeyGradients> own_;
 };
@@ -128,8 +130,9 @@ void sum_shares(Job& job, int64_t first, int nth) {
 
 void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor) {
   const Attention& op = grad.forward;
+  const double live_blocks = check_sequences(op);
   const double work =
-      check_sequences(op) * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
+      live_blocks * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
   Job job{grad, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
@@ -139,9 +142,10 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
     job.kept.emplace_back(grad, keys.count(), *set.kernels, executor);
   }
+  const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::floats_per_query(op));
   write_padding(grad);
   parallel_for(executor, job.tasks.size(), work,
-               [&] { return Worker(job, *set.kernels, executor); });
+               [&] { return Worker(job, bundled, *set.kernels, executor); });
 
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };

@@ -2,7 +2,8 @@
 // Each leaves out the units of queries that see none of a run's keys.
 //
 // They prefetch what the next tile of queries needs from the tensors, which gains up to 12%. They
-// do not prefetch their own operands, which are mostly in the L2 cache: that cost up to 6%.
+// prefetch their own operands only for a narrow panel, which does too little work on each to hide
+// the wait for it. For a wide one that cost up to 6%.
 #pragma once
 
 #include "kernels/cpu/key_tiles.h"
@@ -29,8 +30,9 @@ class PanelProducts {
   // What the products prefetch.
   Lookahead& lookahead() { return lookahead_; }
 
-  // panel = keys queriesᵀ.
-  void dots(const RowWalk& walk, KeyTiles& keys, Tile transposed_queries, float* panel) {
+  // panel = keys queriesᵀ. `values` are those that the caller will sum next, if any.
+  void dots(const RowWalk& walk, KeyTiles& keys, Tile transposed_queries, float* panel,
+            KeyTiles* values = nullptr) {
     const int width = walk.panel().width;
     Product::Term term{nullptr, nullptr, words(keys.columns())};
     Product product = product_of(&term, keys.stride(), transposed_queries.stride);
@@ -38,11 +40,13 @@ class PanelProducts {
       const Units seeing = run->seeing;
       term.a = rows_of(walk, *run, keys, 1);
       product.rows = run->keys;
+      if (values && is_narrow(walk)) prefetch(walk, *run, *values, arithmetic_.packing);
       // Small blocks whose tiles lie end to end make one product.
       while (++run != walk.end() && run->seeing == seeing &&
              rows_of(walk, *run, keys, 1) == term.a + product.rows * keys.stride()) {
         product.rows += run->keys;
       }
+      if (is_narrow(walk) && run != walk.end()) prefetch(walk, *run, keys, 1);
       for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int slot, int slots) {
         term.b = transposed_queries.data + slot;
         product.columns = slots;
@@ -113,6 +117,8 @@ class PanelProducts {
                                        queries.data + words(slot) * queries.stride,
                                        words(std::min(slots, walk.tile().slots - slot))};
       });
+      if (is_narrow(walk) && &run + 1 != walk.end())
+        prefetch(targets[1].sums.data, (&run + 1)->keys * targets[1].sums.stride);
       product.rows = run.keys;
       product.c = targets->sums;
       product.accumulate = targets++->accumulate;
@@ -122,6 +128,16 @@ class PanelProducts {
   }
 
  private:
+  static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= 16; }
+
+  static void prefetch(const float* first, int64_t count) {
+    for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(first + at);
+  }
+
+  void prefetch(const RowWalk& walk, const KeyRun& run, KeyTiles& keys, int keys_per_row) const {
+    prefetch(rows_of(walk, run, keys, keys_per_row), run.keys / keys_per_row * keys.stride());
+  }
+
   int64_t words(int64_t depth) const { return arithmetic_.packing == 1 ? depth : (depth + 1) / 2; }
 
   Product product_of(const Product::Term* terms, int64_t a_stride, int64_t b_stride) {

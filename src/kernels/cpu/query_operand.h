@@ -37,14 +37,14 @@ class QueryOperand {
         gathered_(executor.scratch<char>(most_slots(op) * row_bytes())) {}
 
   // Slots that have no query are 0.
-  Tile load(const QueryTile& tile) const {
-    const TileShape own = shape(tile);
-    own.fill(tile.is_contiguous ? tile.patch(source_, tile.all()) : gather(tile), data_);
-    return {data_, own.stride};
+  void load(const QueryTile& tile) {
+    make_room(tile);
+    shape(tile).fill(tile.is_contiguous ? tile.patch(source_, tile.all()) : gather(tile), data_);
   }
+  // It then holds anything.
+  void make_room(const QueryTile& tile) { stride_ = shape(tile).stride; }
 
-  // It holds anything.
-  Tile room(const QueryTile& tile) const { return {data_, shape(tile).stride}; }
+  Tile tile() const { return {data_, stride_}; }
 
  private:
   TileShape shape(int slots) const { return {form_, slots, source_.size, arithmetic_, lanes_}; }
@@ -69,6 +69,7 @@ class QueryOperand {
   int lanes_;
   float* data_;
   char* gathered_;
+  int64_t stride_ = 0;
 };
 
 }  // namespace blocksparse::cpu

@@ -40,7 +40,7 @@ int first_of_shared_tile(const Attention& op, uint32_t group, BlockRange rows) {
 
 }  // namespace
 
-TilePlan::TilePlan(const Attention& op) : heads_(op.q.heads), starts_{0} {
+TilePlan::TilePlan(const Attention& op) : starts_{0} {
   std::optional<RowGroups> groups;
   for (int64_t sequence = 0; sequence < op.sequences; ++sequence) {
     const BlockRange rows(op.placement(sequence).queries, op.block_size());
@@ -56,14 +56,9 @@ TilePlan::TilePlan(const Attention& op) : heads_(op.q.heads), starts_{0} {
         sources_.push_back({groups->group_of(row), true});
       }
     }
+    rows_ += rows.count();
     starts_.push_back(sources_.size());
   }
-}
-
-HeadTask TilePlan::task(int64_t number) const {
-  const auto next = std::upper_bound(starts_.begin(), starts_.end(), number / heads_);
-  const int64_t sequence = next - starts_.begin() - 1, own = number - starts_[sequence] * heads_;
-  return {sequence, own / tiles(sequence), own % tiles(sequence)};
 }
 
 int most_key_blocks(const Attention& op) {

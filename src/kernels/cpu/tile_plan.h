@@ -19,17 +19,16 @@ class TilePlan {
   // For an op that has passed check_sequences. Checks the groups that it takes.
   explicit TilePlan(const Attention& op);
 
+  // Of one head of all sequences.
+  int64_t rows() const { return rows_; }
+  int64_t tiles() const { return sources_.size(); }
+
   int64_t tiles(int64_t sequence) const { return starts_[sequence + 1] - starts_[sequence]; }
   // A sequence's tiles ascend by their first query.
   Source source(int64_t sequence, int64_t tile) const { return sources_[starts_[sequence] + tile]; }
 
-  // The tiles of all heads are numbered by sequence, then head. The task's `sample` is its
-  // sequence.
-  int64_t tasks() const { return starts_.back() * heads_; }
-  HeadTask task(int64_t number) const;
-
  private:
-  int64_t heads_;
+  int64_t rows_ = 0;
   std::vector<int64_t> starts_;  // [sequences + 1], in `sources_`
   std::vector<Source> sources_;
 };

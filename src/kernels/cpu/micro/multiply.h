@@ -17,12 +17,14 @@ BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
 }
 
 template <class Step, class Sums, bool kTransposed>
-__attribute__((noinline)) void multiply_band(const Product& product, int64_t column) {
+__attribute__((noinline)) void multiply_band(const Product& product, int64_t column, int first_row,
+                                             int end_row) {
   const int64_t a_row = kTransposed ? 1 : product.a_stride;
   const int64_t a_step = kTransposed ? product.a_stride : 1;
   // The first band spreads the prefetches over its tiles.
-  const int share = column == 0 ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
-  for (int row = 0; row < product.rows; row += Sums::kRows) {
+  const bool prefetches = column == 0 && product.upcoming_bytes > 0;
+  const int share = prefetches ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
+  for (int row = first_row; row < end_row; row += Sums::kRows) {
     if (product.lookahead) prefetch_a_row(*product.lookahead);
     Sums sums;
     for (int t = 0; t < product.term_count; ++t) {
@@ -54,8 +56,18 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
 template <class Step>
 void multiply(const Product& product) {
   for_each_band(product.columns, [&](auto tile, int64_t column) {
-    if (product.a_transposed) return multiply_band<Step, decltype(tile), true>(product, column);
-    multiply_band<Step, decltype(tile), false>(product, column);
+    const auto cover = [&](auto sums, int first_row, int end_row) {
+      if (first_row == end_row) return;
+      product.a_transposed
+          ? multiply_band<Step, decltype(sums), true>(product, column, first_row, end_row)
+          : multiply_band<Step, decltype(sums), false>(product, column, first_row, end_row);
+    };
+    int row = 0;
+    // The 8 sums of a 4 x 2 tile only just hide the latency of a multiply-add.
+    if constexpr (std::is_same_v<decltype(tile), RegisterTile<4, 2>>) {
+      if (product.upcoming_bytes == 0) cover(RegisterTile<6, 2>{}, 0, row = product.rows / 12 * 12);
+    }
+    cover(tile, row, product.rows);
   });
 }
 

@@ -20,7 +20,8 @@ struct RegisterTile {
   template <class Step>
   BS_INLINE void add_product(const float* a, int64_t a_row, int64_t a_step, const float* b,
                              int64_t b_stride, int64_t depth) {
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_stride) {
+    // Unrolled by hand, the steps get reordered by GCC, which then runs out of registers.
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_stride) {
       Floats row[kVectors];
       BS_UNROLL
       for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);

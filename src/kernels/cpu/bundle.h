@@ -1,0 +1,81 @@
+// Several tiles of queries that walk along their keys side by side.
+//
+// The keys of a long row outgrow the L2 cache, and then the tile cache. A bundle fetches each key
+// block once for all its tiles. A tile's own panels, and so its results, are the same as alone.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/cpu/row_walk.h"
+
+namespace blocksparse::cpu {
+
+// How many tiles to bundle, if each keeps `floats` for each query. `blocks` is check_sequences'.
+inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks, int64_t floats) {
+  constexpr int kMostTiles = 8, kLeastKeys = 768, kCachedFloats = 80 << 10;
+  const bool is_long = blocks * op.block_size() >= kLeastKeys * plan.rows() * op.q.heads;
+  return is_long ? clamp(kCachedFloats / (kGroupPositions * floats), 1, kMostTiles) : 1;
+}
+
+// A `Pass` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`
+// it.
+template <class Pass>
+class Bundle {
+ public:
+  Bundle(const Pass& pass, int capacity, Executor& executor) {
+    for (int n = 0; n < capacity; ++n)
+      members_.emplace_back(new Member{pass.state(executor), {}, {}});
+  }
+
+  int capacity() const { return members_.size(); }
+
+  // Runs `pass` over tile_at(first) and those that follow, up to `end` or its capacity, and has it
+  // look ahead to the later ones. Returns where it stopped.
+  template <class TileAt>
+  int64_t run(Pass& pass, int64_t first, int64_t end, TileAt tile_at) {
+    const int count = std::min<int64_t>(capacity(), end - first);
+    Lookahead& lookahead = pass.lookahead();
+    lookahead.count = 0;
+    for (int n = 0; n < count; ++n) {
+      Member& member = *members_[n];
+      const QueryTile& tile = member.tile.emplace(tile_at(first + n));
+      if (first + count + n < end) pass.look_ahead(tile, tile_at(first + count + n));
+      pass.begin(tile, member.state);
+      member.walk.emplace(tile, pass.lanes(), pass.reach()).advance();
+    }
+    while (Member* member = hindmost(count)) {
+      pass.add(*member->walk, member->state);
+      member->walk->advance();
+    }
+    for (int n = 0; n < count; ++n) pass.finish(*members_[n]->walk, members_[n]->state);
+    return first + count;
+  }
+
+  // Of the last run.
+  const QueryTile& tile(int n) const { return *members_[n]->tile; }
+
+ private:
+  struct Member {
+    typename Pass::State state;
+    std::optional<QueryTile> tile;
+    std::optional<RowWalk> walk;
+  };
+
+  // The one whose panel has the first key, or null if all have ended.
+  Member* hindmost(int count) const {
+    Member* found = nullptr;
+    for (int n = 0; n < count; ++n) {
+      const RowWalk& walk = *members_[n]->walk;
+      if (walk.begin() == walk.end()) continue;
+      if (!found || walk.begin()->first_key < found->walk->begin()->first_key)
+        found = members_[n].get();
+    }
+    return found;
+  }
+
+  std::vector<std::unique_ptr<Member>> members_;  // a walk points into itself
+};
+
+}  // namespace blocksparse::cpu

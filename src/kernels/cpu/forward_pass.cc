@@ -1,0 +1,54 @@
+#include "kernels/cpu/forward_pass.h"
+
+#include <cmath>
+
+namespace blocksparse::cpu {
+
+ForwardPass::ForwardPass(const Attention& op, const Microkernels& kernels, Executor& executor)
+    : op_(op),
+      kernels_(kernels),
+      arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
+      products_(arithmetic_, lanes(), executor),
+      keys_(op, op.k, Form::kAlong, arithmetic_, lanes(), executor),
+      values_(op, op.v, Form::kAcross, arithmetic_, lanes(), executor),
+      panel_(executor.scratch<float>(kPanelScores)) {}
+
+ForwardPass::State ForwardPass::state(Executor& executor) const {
+  return {{op_, op_.q, Form::kTransposed, arithmetic_, lanes(), executor},
+          {op_, op_.out, Form::kAlong, kernels_.floats, lanes(), executor}};
+}
+
+void ForwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
+  expect(lookahead(), next, op_.q);
+  expect(lookahead(), tile, op_.out);
+  next.for_each_block([&](uint32_t block) {
+    keys_.announce(next.sequence, block, lookahead());
+    values_.announce(next.sequence, block, lookahead());
+  });
+}
+
+void ForwardPass::begin(const QueryTile& tile, State& state) const {
+  state.q_transposed.load(tile);
+  state.sums.make_room(tile);
+  std::fill_n(state.top, kGroupPositions, -kInfinity);
+  std::fill_n(state.sum, kGroupPositions, 0.f);
+}
+
+void ForwardPass::add(const RowWalk& walk, State& state) {
+  float rescale[kGroupPositions];
+  products_.dots(walk, keys_, state.q_transposed.tile(), panel_, &values_);
+  kernels_.weigh(walk.panel(), panel_, {state.top, state.sum, rescale});
+  products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
+}
+
+void ForwardPass::finish(const RowWalk& walk, const State& state) const {
+  float factors[kGroupPositions];
+  walk.tile().for_each_query([&](int slot, int64_t index) {
+    const float sum = state.sum[slot];
+    factors[slot] = sum == 0 ? 0 : 1 / sum;
+    op_.lse[index] = (state.top[slot] + std::log2(sum)) * kLn2;
+  });
+  store_slots(kernels_, state.sums.tile(), walk.tile(), op_.out, factors);
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,39 @@
+// The results of a tile of queries: an online softmax along its keys. A Bundle drives it.
+#pragma once
+
+#include "kernels/cpu/panel_products.h"
+#include "kernels/cpu/query_operand.h"
+
+namespace blocksparse::cpu {
+
+class ForwardPass {
+ public:
+  struct State {
+    QueryOperand q_transposed, sums;
+    float top[kGroupPositions] = {}, sum[kGroupPositions] = {};  // as in RunningSoftmax
+  };
+  static int64_t floats_per_query(const Attention& op) { return op.q.size + op.v.size; }
+
+  ForwardPass(const Attention& op, const Microkernels& kernels, Executor& executor);
+  State state(Executor& executor) const;
+
+  int lanes() const { return kernels_.lanes; }
+  int64_t reach() const { return std::min(keys_.slots(), values_.slots()); }
+  Lookahead& lookahead() { return products_.lookahead(); }
+
+  // Has what `tile` writes and `next` reads prefetched.
+  void look_ahead(const QueryTile& tile, const QueryTile& next);
+  void begin(const QueryTile& tile, State& state) const;
+  void add(const RowWalk& walk, State& state);
+  void finish(const RowWalk& walk, const State& state) const;
+
+ private:
+  const Attention& op_;
+  const Microkernels& kernels_;
+  const Arithmetic& arithmetic_;
+  PanelProducts products_;
+  KeyTiles keys_, values_;
+  float* panel_;
+};
+
+}  // namespace blocksparse::cpu

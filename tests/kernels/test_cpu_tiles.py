@@ -1,0 +1,71 @@
+"""The CPU's tiles of queries: rows that share one, and tiles that walk in bundles."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import blocksparse as bs
+from blocksparse import patterns as P
+from blocksparse._fused.tables import attention_inputs
+from tests.support import oracle
+from tests.support.attention_cases import TOLERANCES, fused
+from tests.support.inputs import normal, random_mask
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("size", [8, 16, 32, 64])
+def test_blocks_with_wholly_hidden_parts(cpu, size, dtype):
+    mask = random_mask(0, 2, 150, 170, 8, density=0.5)
+    q, k, v, d_out = normal(0, *[(1, n, 2, 24) for n in (141, 170, 170, 141)], dtype=dtype)
+    out, _, *gradients, _ = fused(
+        cpu, bs.Layout.from_mask(mask, size), q, k, v, d_out, q_offset=[5]
+    )
+    want = oracle.attention(q, k, v, d_out, mask[:, 5:146], 24**-0.5)[:4]
+    oracle.assert_close([out, *gradients], want, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("size", [8, 16, 32])
+def test_a_row_does_not_read_the_blocks_of_others_in_its_tile(cpu, size):
+    layout = P.causal().layout(64, block_size=size)
+    q, k, v = normal(0, *[(1, 64, 1, 8)] * 3)
+    want = fused(cpu, layout, q, k, v, q)
+    k[0, -1] = v[0, -1] = np.nan
+    got = fused(cpu, layout, q, k, v, q)
+    oracle.assert_same_bits([x[:, :-size] for x in got[:3]], [x[:, :-size] for x in want[:3]])
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("size", [8, 64])
+def test_bundles_of_long_rows(cpu, size, threads):
+    layout = P.causal().layout(1500, block_size=size)
+    q, k, v, d_out = normal(0, (1, 600, 2, 8), *[(1, 1500, 1, 8)] * 2, (1, 600, 2, 8))
+    out, _, *gradients, _ = fused(
+        partial(cpu, threads=threads), layout, q, k, v, d_out, q_offset=[900]
+    )
+    want = oracle.attention(q, k, v, d_out, np.tri(600, 1500, 900, bool), 8**-0.5)[:4]
+    oracle.assert_close([out, *gradients], want)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        pytest.param((0, 0, 0), 2**31, id="offset"),
+        pytest.param((0, 0, 2), 2**31, id="row past the layout"),
+        pytest.param((0, 0, 2), 5, id="row twice"),
+        pytest.param((0, 0, 2), 2**32 - 1, id="row missing"),
+        pytest.param((1, 0, 2), 0, id="other row in another head"),
+        pytest.param((1, 3, 0), 2**31, id="key block"),
+        pytest.param((0, 3, 0), 0, id="key blocks out of order"),
+        pytest.param((0, 2, 2), 2**31, id="mask id"),
+    ],
+)
+def test_damaged_row_groups_are_refused(cpu, place, value):
+    layout = P.causal().layout(128, block_size=16)
+    groups = attention_inputs(layout)["row_groups"].repeat(2, axis=0)
+    groups[place] = value
+    with pytest.raises(ValueError, match="row_groups"):
+        fused(cpu, layout, *normal(0, *[(1, 128, 2, 4)] * 3), row_groups=groups)

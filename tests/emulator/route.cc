@@ -15,7 +15,7 @@ void run(const Call& host, const InstructionSet&, Executor&) {
   const auto place = [&](const std::string& name, Tensor& tensor, const void* contents,
                          bool writable) {
     const int misalignment = reinterpret_cast<uintptr_t>(tensor.data) % 16;
-    const size_t bytes = tensor.size() * size_of(tensor.dtype);
+    const size_t bytes = tensor.span() * size_of(tensor.dtype);
     tensor.data = buffers.emplace_back(name, bytes, contents, writable, misalignment).data();
   };
 

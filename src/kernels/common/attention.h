@@ -21,6 +21,7 @@ struct Attention {
   MaskBits masks;
   Side q_side, k_side;
   Pages pages;
+  bool rows_are_positions;  // there are no offsets, bounds or pages
 
   // Null or 0 where an option is off.
   float default_scale, dropout_rate;
@@ -42,6 +43,7 @@ struct Attention {
   BS_INLINE bool may_have_padding() const { return is_packed() || has_k_offset(); }
 
   BS_INLINE Placement placement(int64_t sequence) const {
+    if (rows_are_positions) return {{0, q_side.rows, 0}, {0, k_side.rows, 0}, true};
     const Side::Claim of_q = q_side.claim(sequence), of_k = k_side.claim(sequence);
     const bool fits = q_side.has_rows(of_q, sequence) && k_side.has_rows(of_k, sequence) &&
                       q_side.has_positions(of_q, has_k_offset()) &&

@@ -46,6 +46,7 @@ int64_t check_packed(const Call& call, const Shape& k) {
   const int64_t bounds =
       require_shape(call, "k_bounds", call.input("q_bounds").shape, "[sequences + 1]")[0];
   require(bounds != 0, "cu_seqlens must start with 0, but it is empty");
+  require(bounds <= kMaxLength + 1, "cu_seqlens may hold at most ", kMaxLength, " sequences");
   return bounds == kUnknown ? kUnknown : bounds - 1;
 }
 
@@ -55,6 +56,7 @@ int64_t check_paged(const Call& call, const Attention& op, const Shape& q, const
           "with page_table, k is [pages, page_size, kv_heads, d], and page_size must be a multiple "
           "of the block size ",
           op.block_size(), ", got ", k[1]);
+  require(k[0] <= INT32_MAX, "k may have at most ", INT32_MAX, " pages, got ", k[0]);
   const Shape table = require_shape(call, "page_table", {q[0], kAny}, "[batch, pages of a sample]");
   return require_shape(call, "k_lengths", {table[0]}, "[batch]")[0];
 }
@@ -108,6 +110,7 @@ void place_sequences(const Call& call, const Shape& k, Attention& op) {
                call.data<int64_t>("q_bounds"), nullptr};
   op.k_side = {op.k.axis.length, op.keys.length, per_sequence("k_offset"),
                call.data<int64_t>("k_bounds"), call.data<int64_t>("k_lengths")};
+  op.rows_are_positions = !call.has("q_offset") && !call.has("q_bounds");  // the others need these
   if (!call.has("page_table")) return;
   op.pages = {call.data<int64_t>("page_table"), call.input("page_table").shape[1], k[0],
               op.k.axis.length};

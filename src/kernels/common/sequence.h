@@ -15,13 +15,16 @@ struct KeyPlace {
 class Sequence : public Placement {
  public:
   int64_t index, sample, head, key_head;
+  bool is_paged;
 
-  BS_INLINE Sequence(const Attention& op, int64_t index, int64_t head)
+  // A kernel that never meets pages says so, and is compiled without the code for them.
+  BS_INLINE Sequence(const Attention& op, int64_t index, int64_t head, bool may_be_paged = true)
       : Placement(op.placement(index)),
         index(index),
         sample(op.is_packed() ? 0 : index),
         head(head),
         key_head(op.heads_per_key_head == 1 ? head : head / op.heads_per_key_head),
+        is_paged(may_be_paged && op.is_paged()),
         op_(&op) {}
 
   BS_INLINE const Attention& op() const { return *op_; }
@@ -37,14 +40,16 @@ class Sequence : public Placement {
     return of_all_heads.of_head(head);
   }
 
-  // In a tensor that has a row for each query, or for each key that is not in a page.
+  // In a tensor that has a row for each query, or for each key. Of a pool, in its first page.
   BS_INLINE Rows query_rows(const Dense& dense) const { return dense.rows(sample, head); }
-  BS_INLINE Rows key_rows(const Dense& dense) const { return dense.rows(sample, key_head); }
+  BS_INLINE Rows key_rows(const Dense& dense) const {
+    return dense.rows(is_paged ? 0 : sample, key_head);
+  }
 
   // For one of `keys`. The later ones of its block are in the rows that follow. Its page may be
   // negative or past the pool, and is then not to be read.
   BS_INLINE KeyPlace key_place(int position) const {
-    if (!op_->is_paged()) return {sample, keys.row_of(position)};
+    if (!is_paged) return {sample, keys.row_of(position)};
     return {op_->pages.holding(sample, position), position % op_->pages.size};
   }
   BS_INLINE Elements key_at(const Dense& dense, KeyPlace place) const {
@@ -70,7 +75,7 @@ class Sequence : public Placement {
     const Extent part = keys.within(start, width);
     if (part.count == 0) return 0;
     const KeyPlace place = key_place(part.first);
-    if (op_->is_paged() && (place.sample < 0 || place.sample >= op_->pages.count)) return 0;
+    if (is_paged && (place.sample < 0 || place.sample >= op_->pages.count)) return 0;
     return real_keys_of(op_->key_mask, op_->k_side.rows, place.sample, place.row, part.count)
            << (part.first - start);
   }

@@ -19,6 +19,13 @@ int64_t Tensor::size() const {
   return product;
 }
 
+int64_t Tensor::span() const {
+  if (strides.empty() || size() == 0) return size();
+  int64_t last = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) last += (shape[axis] - 1) * strides[axis];
+  return last + 1;
+}
+
 const char* dtype_name(DType dtype) { return kNames[static_cast<int>(dtype)]; }
 
 DType dtype_named(std::string_view name) {

@@ -22,6 +22,7 @@ struct Tensor {
 
   Elements elements() const { return {data, dtype}; }
   int64_t size() const;
+  int64_t span() const;  // the elements of memory from its first to its last
 };
 
 // Names are NumPy's: "float32", "bfloat16", "bool" and so on.

@@ -16,6 +16,7 @@ namespace blocksparse {
 enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kUInt32, kInt64 };
 
 constexpr float kInfinity = __builtin_huge_valf(), kLowest = -0x1.fffffep127f;
+constexpr uint32_t kNanBits = 0x7fffffff;  // as a float32, and in its upper half as 16 bits
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 // Storage only: all arithmetic is done in float32.

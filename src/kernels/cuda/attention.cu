@@ -2,6 +2,7 @@
 #include "kernels/cuda/attention.h"
 
 #include "kernels/cuda/online_softmax.h"
+#include "kernels/cuda/sequences.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -24,14 +25,18 @@ struct ForwardKernel {
   static constexpr int kThreads = Tiles::kThreads, kResident = Tiles::kRowBytes == 128 ? 3 : 1;
 
   Attention op;
+  Schedule schedule;
   Decoding decoding;
   bool are_copyable;
 
   BS_DEVICE void operator()(HeadTask task) const {
     const int folded_heads = Tiles::kPlain ? 0 : decoding.folded_heads;
-    const Sequence sequence(op, task.sample, folded_heads ? task.head * folded_heads : task.head);
     const uint32_t part = task.part;
-    int line = part / Tiles::kPieces, piece = part % Tiles::kPieces, split = 0, splits = 1;
+    const Schedule::Item item = schedule.item(task.sample, part / Tiles::kPieces);
+    if (item.sequence < 0) return;
+    const Sequence sequence(op, item.sequence, folded_heads ? task.head * folded_heads : task.head,
+                            !Tiles::kPlain);
+    int line = item.group, piece = part % Tiles::kPieces, split = 0, splits = 1;
     if (folded_heads) {
       splits = decoding.splits;
       split = part % splits;
@@ -80,7 +85,7 @@ struct ForwardKernel {
       const Slot& slot = own.at[half];
       const int row = sequence.queries.row_of(opaque(slot.position));
       const Sequence of_slot = sequence.sharer(slot.head_step);
-      totals[half] = softmax.total(half) + (sequence.fits ? 0 : float_of_bits(0x7fffffff));
+      totals[half] = softmax.total(half) + (sequence.fits ? 0 : float_of_bits(kNanBits));
       factors[half] = fast_quotient(dropout.kept_factor(), totals[half]);
       if (slot.exists && index_in_quad() == 0)
         store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));
@@ -99,18 +104,23 @@ struct ForwardKernel {
 struct MergeKernel {
   static constexpr int kThreads = 128, kResident = 4;
 
-  Dense out;
-  float* lse;
+  Attention op;
   const float *split_out, *split_lse;
   int64_t rows;
   int splits;
 
-  BS_INLINE int64_t runs_per_row() const { return ceil_div(out.size, 8); }
+  BS_INLINE int64_t runs_per_row() const { return ceil_div(op.out.size, 8); }
 
   BS_DEVICE void operator()(HeadTask task) const {
+    const Dense& out = op.out;
     const int64_t run = task.part * kThreads + thread_index(), row = run / runs_per_row();
     const int column = run % runs_per_row() * 8, count = out.size - column;
     if (row >= rows) return;
+    if (op.may_have_padding()) {  // for which the splits have no results
+      const int64_t query = row / out.heads;
+      const Extent queries = op.placement(query / op.q_side.rows).queries;
+      if (!queries.contains(query % op.q_side.rows + queries.origin)) return;
+    }
     float top = -kInfinity, sum = 0;
     for (int split = 0; split < splits; ++split)
       top = fmaxf(top, load_global<float>(split_lse + split * rows + row));
@@ -127,7 +137,7 @@ struct MergeKernel {
     }
     for (float& value : merged.at) value = sum == 0 ? 0 : value / sum;
     store({out.elements + row * out.size + column, count}, merged);
-    if (column == 0) store_global(lse + row, top + logf(sum));
+    if (column == 0) store_global(op.lse + row, top + logf(sum));
   }
 };
 
@@ -138,7 +148,9 @@ int multiprocessors() {
   return count;
 }
 
-bool is_decoding(const Attention& op) { return op.q.axis.length <= kMaxDecodedQueries; }
+bool is_decoding(const Attention& op) {
+  return op.q.axis.length <= kMaxDecodedQueries && !op.is_packed();
+}
 
 // Sets `decoding`, for thread blocks of `own_rows` queries.
 Grid plan_decoding(const Attention& op, int own_rows, Decoding& decoding) {
@@ -148,8 +160,8 @@ Grid plan_decoding(const Attention& op, int own_rows, Decoding& decoding) {
   const int pieces = ceil_div(std::min(op.q.axis.length, op.block_size()) * heads, own_rows);
   const Grid whole{op.batch, op.q.heads / heads, op.query_blocks() * pieces};
   const int64_t wanted = 2 * multiprocessors() / (whole.samples * whole.heads * whole.parts);
-  const int splits =
-      clamp(std::min<int64_t>(wanted, op.k.axis.length / kKeysPerSplit), 1, kMaxSplits);
+  const int keys = op.is_paged() ? op.k_side.limit : op.k_side.rows;
+  const int splits = clamp(std::min<int64_t>(wanted, keys / kKeysPerSplit), 1, kMaxSplits);
   decoding = {heads, pieces, splits};
   return {whole.samples, whole.heads, whole.parts * splits};
 }
@@ -161,10 +173,13 @@ void run(const Attention& op, const Stream& stream) {
       op, {op.q, op.k, op.v, op.out}, is_decoding(op), stream, [&](auto variant, bool copyable) {
         using Kernel = ForwardKernel<decltype(variant)>;
         using Tiles = typename Kernel::Tiles;
-        Kernel kernel{op, {}, copyable};
+        const Schedule schedule =
+            prepare_pass(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
+                         {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
+        Kernel kernel{op, schedule, {}, copyable};
         const Grid grid = is_decoding(op)
                               ? plan_decoding(op, Tiles::kOwn, kernel.decoding)
-                              : Grid{op.batch, op.q.heads, op.row_groups.groups * Tiles::kPieces};
+                              : Grid{op.batch, op.q.heads, schedule.slots * Tiles::kPieces};
         const int splits = kernel.decoding.splits;
         if (splits == 1) return launch(kernel, grid, Tiles::kBytes, stream);
 
@@ -174,7 +189,7 @@ void run(const Attention& op, const Stream& stream) {
         kernel.op.out = op.out.in({split_out, DType::kFloat32});
         kernel.op.lse = split_out + splits * rows * op.out.size;
         launch(kernel, grid, Tiles::kBytes, stream);
-        const MergeKernel merge{op.out, op.lse, split_out, kernel.op.lse, rows, splits};
+        const MergeKernel merge{op, split_out, kernel.op.lse, rows, splits};
         launch(merge, {1, 1, ceil_div(rows * merge.runs_per_row(), merge.kThreads)}, 0, stream);
       });
 }

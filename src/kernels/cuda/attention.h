@@ -1,5 +1,5 @@
-// The fused op in CUDA. It skips a table entry that is out of range, and a q_offset that does not
-// fit gives NaN.
+// The fused op in CUDA. It skips a table entry that is out of range, and bad offsets, bounds,
+// lengths and pages give NaN.
 #pragma once
 
 #include "kernels/common/attention.h"

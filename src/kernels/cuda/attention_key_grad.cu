@@ -1,5 +1,6 @@
 // The second backward pass: a group of keys sums its gradients along the queries of all its heads.
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/sequences.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -18,6 +19,7 @@ struct KeyGradKernel {
   static constexpr float kLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
 
   AttentionGrad grad;
+  Schedule schedule;
   QueryNotes notes;
   bool are_copyable;
 
@@ -45,11 +47,14 @@ struct KeyGradKernel {
 
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
-    const Sequence first_head(op, task.sample, task.head * op.heads_per_key_head);
     const int part = task.part, first_column = part % kPerGroup / Tiles::kPieces * kColumns;
+    const Schedule::Item item = schedule.item(task.sample, part / kPerGroup);
+    if (item.sequence < 0) return;
+    const Sequence first_head(op, item.sequence, task.head * op.heads_per_key_head,
+                              /*may_be_paged=*/false);
     // Groups have the same members in every head.
     const auto group_in = [&](const Sequence& sequence) {
-      return Group{sequence.table(op.column_groups), part / kPerGroup,
+      return Group{sequence.table(op.column_groups), item.group,
                    part % Tiles::kPieces * Tiles::kOwn, op.block_size(), sequence.keys};
     };
     if (group_in(first_head).is_empty()) return;
@@ -113,8 +118,11 @@ void run_key_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& str
   with_variant(op, {op.q, op.k, op.v, grad.d_out, grad.dk, grad.dv}, false, stream,
                [&](auto variant, bool copyable) {
                  using Kernel = KeyGradKernel<decltype(variant)>;
-                 launch(Kernel{grad, notes, copyable},
-                        {op.batch, op.k.heads, op.column_groups.groups * Kernel::kPerGroup},
+                 const Schedule schedule =
+                     prepare_pass(op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
+                                  {grad.dv.elements, op.k.heads * op.v.size}, stream);
+                 launch(Kernel{grad, schedule, notes, copyable},
+                        {op.batch, op.k.heads, schedule.slots * Kernel::kPerGroup},
                         Kernel::Tiles::kBytes, stream);
                });
 }

@@ -1,5 +1,6 @@
 // The first backward pass: a group of queries sums its gradient along its keys.
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/sequences.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -13,6 +14,7 @@ struct QueryGradKernel {
   static constexpr int kThreads = Tiles::kThreads, kResident = 1;
 
   AttentionGrad grad;
+  Schedule schedule;
   QueryNotes notes;
   bool are_copyable;
 
@@ -38,9 +40,11 @@ struct QueryGradKernel {
 
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
-    const Sequence sequence(op, task.sample, task.head);
     const int part = task.part;
-    const Group group{sequence.table(op.row_groups), part / Tiles::kPieces,
+    const Schedule::Item item = schedule.item(task.sample, part / Tiles::kPieces);
+    if (item.sequence < 0) return;
+    const Sequence sequence(op, item.sequence, task.head, /*may_be_paged=*/false);
+    const Group group{sequence.table(op.row_groups), item.group,
                       part % Tiles::kPieces * Tiles::kOwn, op.block_size(), sequence.queries};
     if (group.is_empty()) return;
 
@@ -114,8 +118,11 @@ void run_query_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& s
   with_variant(op, {op.q, op.k, op.v, op.out, grad.d_out, grad.dq}, false, stream,
                [&](auto variant, bool copyable) {
                  using Kernel = QueryGradKernel<decltype(variant)>;
-                 launch(Kernel{grad, notes, copyable},
-                        {op.batch, op.q.heads, op.row_groups.groups * Kernel::Tiles::kPieces},
+                 const Schedule schedule =
+                     prepare_pass(op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
+                                  {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
+                 launch(Kernel{grad, schedule, notes, copyable},
+                        {op.batch, op.q.heads, schedule.slots * Kernel::Tiles::kPieces},
                         Kernel::Tiles::kBytes, stream);
                });
 }

@@ -55,8 +55,8 @@ class UnitCopier {
   // Starts this thread's part of its unit, which begins at that row and column of the tensor. Rows
   // without a bit in `existing`, and columns past the tensor's size, become 0.
   BS_DEVICE void start(Target tile, int first_row, uint32_t existing, int first_column = 0) const {
-    existing >>= own_row();
     if (!is_copyable_) return convert(tile, first_row, existing, first_column);
+    existing >>= own_row();
     const auto place = tile.place(kUnitRows * own_unit() + own_row(), own_byte());
     const int stride = rows_.stride_bytes;
     const void* from =
@@ -73,6 +73,19 @@ class UnitCopier {
     }
   }
 
+  // For rows that lie so many bytes later.
+  BS_DEVICE UnitCopier moved(int64_t bytes) const {
+    UnitCopier other = *this;
+    other.rows_.first = rows_.first.plus_bytes(bytes);
+    return other;
+  }
+
+  // In place of `start`. All bits set are a NaN in every type.
+  BS_DEVICE void fill_with_nan(Target tile) const {
+    for_each_own_chunk(
+        tile, [](int address, int, int) { store_shared(address, uint4{~0u, ~0u, ~0u, ~0u}); });
+  }
+
  private:
   static constexpr int kBytes = sizeof(T), kThreadsPerUnit = kThreads / kUnits;
   // Eight adjacent threads take a span of a row.
@@ -85,17 +98,24 @@ class UnitCopier {
     return thread % 8 * kChunkBytes;
   }
 
-  BS_DEVICE void convert(Target tile, int first_row, uint32_t existing, int first_column) const {
+  // For the rare paths: calls visit(its address, its row in the unit, its byte in the row).
+  template <class Visit>
+  static BS_DEVICE void for_each_own_chunk(Target tile, Visit visit) {
     const uint32_t thread = opaque(thread_index());
     BS_NO_UNROLL
     for (int chunk = 0; chunk < kOwnRows * kColumns * kBytes / kSpanBytes; ++chunk) {
-      const int r = chunk % kOwnRows, byte = own_byte(thread) + chunk / kOwnRows * kSpanBytes;
-      const int column = first_column + byte / kBytes;
-      convert_chunk<T>(
-          tile.address(kUnitRows * own_unit(thread) + own_row(thread) + r, byte),
-          rows_.at(first_row + own_row(thread) + r).plus_bytes(-own_byte(thread)) + column,
-          existing >> r & 1 ? rows_.size - column : 0);
+      const int row = own_row(thread) + chunk % kOwnRows;
+      const int byte = own_byte(thread) + chunk / kOwnRows * kSpanBytes;
+      visit(tile.address(kUnitRows * own_unit(thread) + row, byte), row, byte);
     }
+  }
+
+  BS_DEVICE void convert(Target tile, int first_row, uint32_t existing, int first_column) const {
+    for_each_own_chunk(tile, [&](int address, int row, int byte) {
+      const int column = first_column + byte / kBytes;
+      convert_chunk<T>(address, rows_.at(first_row + row).plus_bytes(-(byte % kSpanBytes)) + column,
+                       existing >> row & 1 ? rows_.size - column : 0);
+    });
   }
 
   Rows rows_;  // from own_byte() on

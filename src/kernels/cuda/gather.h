@@ -12,6 +12,9 @@ constexpr int kPartialFlags = 16;  // for each member: it may not see all of the
 constexpr int kApartFlags = 24;    // for each warp: it shares no segment with the unit
 constexpr int kMixedFlags = 28;    // for each warp: segments must be compared one by one
 
+// With pages, Unit::row is the page, or this for one past the pool.
+constexpr int kBadPage = -1;
+
 template <Owner kOwner>
 class Gather {
  public:
@@ -37,11 +40,17 @@ class Gather {
     const uint32_t cross = table_.cross(entry), of_members = table_.flags(entry) & 0xffff;
     if (cross >= static_cast<uint32_t>(axis().blocks)) return {};
     const int position = (cross << shift_) + (along & (axis().block_size - 1));
-    const uint32_t existing = kOwner == Owner::kKeys ? sequence_.real_queries(position, kUnitRows)
-                                                     : sequence_.real_keys(position, kUnitRows);
+    uint32_t existing = kOwner == Owner::kKeys ? sequence_.real_queries(position, kUnitRows)
+                                               : sequence_.real_keys(position, kUnitRows);
+    int row = extent().row_of(position);
+    if (sequence_.is_paged && extent().contains(position)) {
+      const int64_t page = sequence_.key_place(position).sample;
+      row = page < sequence_.op().pages.count ? page : kBadPage;
+      if (page >= 0 && row == kBadPage) existing = 0xff;
+    }
     if (existing == 0) return {};
     const uint32_t gaps = existing == 0xff ? 0 : 0xff << kPartialFlags;
-    return {extent().row_of(position), existing | of_members << kLiveFlags | gaps, position, entry};
+    return {row, existing | of_members << kLiveFlags | gaps, position, entry};
   }
 
  private:

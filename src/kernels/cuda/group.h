@@ -16,6 +16,13 @@ struct Slot {
   bool exists;
 };
 
+// Past every extent for a spare line, or a bad one.
+BS_DEVICE int start_of_line(uint32_t line, int block_size) {
+  const int shift = count_bits(block_size - 1);
+  const uint32_t limit = int{kMaxLength} >> shift;
+  return (line < limit ? line : limit) << shift;
+}
+
 // The members' positions side by side, 16 to a warp.
 struct Group {
   GroupTable table;
@@ -44,17 +51,14 @@ struct Group {
 
   // The same in all warps. All lanes take part.
   BS_DEVICE bool is_empty() const {
-    const int start = start_of(lane_index() & (table.members - 1));
-    return !any_lane(start < extent.end() && extent.first < start + block_size);
+    return !any_lane(extent.overlaps(start_of(lane_index() & (table.members - 1)), block_size));
   }
 
  private:
   BS_DEVICE int first_of(int half) const { return first_slot + 16 * warp_index() + 8 * half; }
 
-  // Past every extent for a spare member, or a bad one.
   BS_DEVICE int start_of(int member) const {
-    const uint32_t line = table.line(index, member), limit = int{kMaxLength} >> shift();
-    return (line < limit ? line : limit) << shift();
+    return start_of_line(table.line(index, member), block_size);
   }
 };
 

@@ -8,7 +8,7 @@
 namespace blocksparse::cuda {
 
 // kPlain is the common case: 16 bits, heads up to 128, tensors that can be copied, and no option
-// but masks and offsets. It is the same source, without the code for all else.
+// but masks, offsets and bounds. It is the same source, without the code for all else.
 template <class Element, int kMostSize, bool kIsPlain>
 struct Variant {
   using T = Element;
@@ -28,7 +28,7 @@ void with_variant(const Attention& op, std::initializer_list<Dense> tensors, boo
     const bool copyable = are_copyable<T>(tensors);
     if constexpr (sizeof(T) == 2) {
       if (copyable && !is_decoding && op.scores.is_plain() && op.dropout_rate == 0 &&
-          !op.q_segments) {
+          !op.q_segments && !op.is_paged()) {
         if (size <= 64) return launch(Variant<T, 64, true>{}, true);
         if (size <= 128) return launch(Variant<T, 128, true>{}, true);
       }

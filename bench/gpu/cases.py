@@ -24,8 +24,10 @@ class Case(NamedTuple):
     tf32: bool = False
     padding: bool = False
     segments: bool = False
+    packed: bool = False  # the segments are given as cu_seqlens
     dropout: float = 0.0
     decoding: bool = False  # one query at the last position, and no backward pass
+    paged: bool = False  # its cache lies in shuffled pages
 
 
 _TO_64 = ((128, 128), (64, 64))
@@ -41,6 +43,8 @@ CASES = [
     Case("window", "window", _TO_64),
     Case("padding", "causal", padding=True),
     Case("segments", "causal", _TO_64, segments=True),
+    Case("packed", "causal", (), segments=True, packed=True),
+    Case("paged", "cache", (), head_size=128, decoding=True, paged=True),
     Case("dropout", "causal", (), dropout=0.1),  # which FlexAttention does not have
     Case("bigbird", "bigbird", _TO_64),
     Case("tf32", "causal", dtype="float32", tf32=True),

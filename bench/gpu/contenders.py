@@ -22,6 +22,31 @@ class Contender(NamedTuple):
     dense: bool = False  # it takes no mask but the causal one
 
 
+def _packed(problem: Problem) -> Contender:
+    assert problem.segment_ids is not None
+    samples = torch.arange(len(problem.q), device=DEVICE)[:, None]
+    documents = (samples * problem.length + problem.segment_ids).flatten()
+    lengths = documents.unique_consecutive(return_counts=True)[1]
+    bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+    def attend(*tensors: torch.Tensor) -> torch.Tensor:
+        q, k, v = (x.flatten(0, 1)[None] for x in tensors)
+        return attention(q, k, v, problem.layout, cu_seqlens=bounds).view_as(tensors[0])
+
+    return Contender(attend, problem.tensors)
+
+
+def _paged(problem: Problem, attend: Attend) -> Contender:
+    pools = [x.view(-1, problem.layout.block_size, *x.shape[2:]) for x in (problem.k, problem.v)]
+    order = torch.randperm(len(pools[0]), device=DEVICE)
+    options = {
+        "page_table": order.argsort().view(len(problem.q), -1),
+        "k_lengths": torch.full([len(problem.q)], problem.length, device=DEVICE),
+    }
+    tensors = [problem.q, *(x[order] for x in pools), problem.d_out]
+    return Contender(partial(attend, **options), tensors)
+
+
 @contextmanager
 def ours(problem: Problem) -> Iterator[Contender]:
     # Tensors, since a copy from the host would wait for the GPU, and could not be captured.
@@ -30,7 +55,11 @@ def ours(problem: Problem) -> Iterator[Contender]:
         options |= {"dropout": problem.case.dropout, "seed": torch.tensor([1, 2], device=DEVICE)}
     if problem.case.decoding:
         options["q_offset"] = torch.tensor([problem.length - 1], device=DEVICE)
-    yield Contender(partial(attention, layout=problem.layout, **options), problem.tensors)
+    attend = partial(attention, layout=problem.layout, **options)
+    if problem.case.packed:
+        yield _packed(problem)
+    else:
+        yield _paged(problem, attend) if problem.case.paged else Contender(attend, problem.tensors)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from bench.journal import record
 from bench.report import Row
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.chain_cases import ChainCase
+from tests.support.placements import Packed, Paged
 from tests.support.through_torch import through_torch
 
 CASES = {
@@ -18,6 +19,8 @@ CASES = {
     "float32": AttentionCase(16, 130, 200, 64, 64),
     "every option": AttentionCase(8, 130, 200, 64, 40, "bfloat16", **EVERY_OPTION),
     "decoding": AttentionCase(64, 1, 1500, 128, 128, "bfloat16", group=4, q_offset="one"),
+    "packed": AttentionCase(32, 90, 90, 64, 64, "bfloat16", placement=Packed((70, 3, 0, 90))),
+    "paged": AttentionCase(16, 2, 400, 64, 64, "float16", placement=Paged((400, 77), missing=0.2)),
     "chain, bfloat16": ChainCase(32, 200, 200, 64, 64, "bfloat16", "bfloat16", key_mask=True),
     "chain, float32": ChainCase(8, 90, 130, 64, 64),
 }

@@ -47,7 +47,15 @@ def results_of(monkeypatch):
     return results_of
 
 
-@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"padding": True}, {"segments": True}])
+def test_a_paged_cache_holds_the_same_keys(results_of):
+    task, results = results_of(decoding=True, paged=True)
+    reference.check(task, task.visible(-1), results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dropout": 0.1}, {"padding": True}, *({"segments": True, "packed": x} for x in (0, 1))],
+)
 def test_wrong_results_are_refused(results_of, options):
     task, right = results_of(**options)
     reference.check(task, task.visible(-1), right)

@@ -76,8 +76,9 @@ class Sequence : public Placement {
     if (part.count == 0) return 0;
     const KeyPlace place = key_place(part.first);
     if (is_paged && (place.sample < 0 || place.sample >= op_->pages.count)) return 0;
-    return real_keys_of(op_->key_mask, op_->k_side.rows, place.sample, place.row, part.count)
-           << (part.first - start);
+    const uint64_t unmasked =
+        real_keys_of(op_->key_mask, op_->k_side.rows, place.sample, place.row, width);
+    return (unmasked & first_bits(part.count)) << (part.first - start);
   }
 
   BS_INLINE bool has_segments() const { return op_->q_segments; }

@@ -47,7 +47,7 @@ def test_no_memory_for_scratch_is_an_exception():
         "import re, resource, numpy as np, blocksparse as bs\n"
         "from blocksparse._backends import numpy as numpy_backend\n"
         "from tests.support.attention_cases import fused\n"
-        "x, layout = np.ones((1, 1, 1, 2**22), np.float32), bs.Layout([[1]], 64)\n"
+        "x, layout = np.ones((1, 8, 1, 2**21), np.float32), bs.Layout([[1]], 64)\n"
         "used = 1024 * int(re.search(r'VmSize:\\s*(\\d+)', open('/proc/self/status').read())[1])\n"
         "resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)\n"
         "fused(numpy_backend.run, layout, x, x, x)",

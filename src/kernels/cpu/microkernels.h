@@ -6,6 +6,7 @@
 
 #include "kernels/common/dropout.h"
 #include "kernels/common/scores.h"
+#include "kernels/cpu/decoding_kernels.h"
 
 namespace blocksparse::cpu {
 
@@ -137,6 +138,8 @@ struct Microkernels {
   // Turns dot products into weights after dropout, and the gradients of those into the scores'.
   void (*weigh_backward)(const ScorePanel& panel, float* dots, float* d_weights,
                          const float* lse_bits, const float* means);
+
+  DecodingKernels decoding;
 };
 
 extern const Microkernels kGeneric, kAvx2, kAvx512, kAvx512Bf16, kNeon;

@@ -6,6 +6,7 @@
 #include "kernels/common/parameters.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/chain.h"
+#include "kernels/cpu/decoding.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -19,12 +20,21 @@ void ask_for_huge_pages(const Tensor& tensor) {
   madvise(reinterpret_cast<void*>(first), (start + bytes - first) / page * page, MADV_HUGEPAGE);
 }
 
+template <class Parameters>
+void run_best(const Parameters& op, const InstructionSet& set, Executor& executor) {
+  run(op, set, executor);
+}
+
+void run_best(const Attention& op, const InstructionSet& set, Executor& executor) {
+  is_decoding(op) ? decode(op, set, executor) : run(op, set, executor);
+}
+
 }  // namespace
 
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
   for (const Tensor& output : call.outputs) ask_for_huge_pages(output);
-  with_parameters(call, [&](const auto& op) { run(op, set, executor); });
+  with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
 
 }  // namespace blocksparse::cpu

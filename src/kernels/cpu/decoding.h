@@ -1,0 +1,16 @@
+// The fused forward pass for a few queries a sequence, which reads the cache once and in place.
+#pragma once
+
+#include "kernels/common/attention.h"
+#include "kernels/cpu/executor.h"
+#include "kernels/cpu/instruction_set.h"
+
+namespace blocksparse::cpu {
+
+// Whether `decode` is the faster way. `op` need not have been checked.
+bool is_decoding(const Attention& op);
+
+// Its bits depend neither on the threads nor on the strides.
+void decode(const Attention& op, const InstructionSet& set, Executor& executor);
+
+}  // namespace blocksparse::cpu

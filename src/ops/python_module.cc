@@ -8,6 +8,7 @@
 #include "kernels/cpu/thread_executor.h"
 #include "kernels/cuda/run.h"
 #include "ops/gpu/fallback.h"
+#include "ops/python_lock.h"
 #include "ops/torch_runner.h"
 
 namespace blocksparse::python {
@@ -34,7 +35,7 @@ Call complete_call(std::string_view op, const py::dict& inputs, const py::dict& 
 void run_cpu(std::string_view op, const py::dict& inputs, const py::dict& attributes,
              const py::sequence& outputs, int threads, const std::optional<std::string>& isa) {
   const Call call = complete_call(op, inputs, attributes, outputs);
-  const py::gil_scoped_release unlocked;
+  const WithoutPythonLock unlocked;
   cpu::ThreadExecutor executor(threads);
   cpu::run(call, isa ? cpu::instruction_set_named(*isa) : cpu::default_instruction_set(), executor);
 }

@@ -6,6 +6,7 @@
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/thread_executor.h"
 #include "kernels/cuda/run.h"
+#include "ops/python_lock.h"
 #include "ops/torch_tensors.h"
 
 namespace blocksparse::python {
@@ -52,7 +53,7 @@ class TorchRunner {
       }
     }
     {
-      const py::gil_scoped_release unlocked;
+      const WithoutPythonLock unlocked;
       cpu::run(call, cpu::default_instruction_set(), executor);
     }
     return outputs;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/executor.h"
+#include "kernels/cpu/float_mode.h"
 
 namespace blocksparse::cpu {
 
@@ -41,7 +42,7 @@ class TaskQueue {
 };
 
 // Multiply-adds that take about as long as waking a thread.
-constexpr double kWorkPerThread = 1 << 21;
+constexpr double kWorkPerThread = 1 << 18;
 
 // Calls worker(task) for each task. `work` is their cost together, in multiply-adds. The workers
 // are made on the calling thread and own all the memory they need, since they must not throw.
@@ -57,7 +58,10 @@ void parallel_for(Executor& executor, int64_t tasks, double work, MakeWorker mak
   slots.reserve(count);
   for (int index = 0; index < count; ++index) slots.push_back({make_worker()});
   TaskQueue queue(tasks, count);
-  executor.run(count, [&](int index) { queue.drain(index, slots[index].worker); });
+  executor.run(count, [&](int index) {
+    const FlushedDenormals flushed;
+    queue.drain(index, slots[index].worker);
+  });
 }
 
 }  // namespace blocksparse::cpu

@@ -1,24 +1,20 @@
 #include "kernels/cpu/thread_executor.h"
 
-#include <system_error>
-#include <thread>
+#include <atomic>
 
 #include "kernels/common/error.h"
+#include "kernels/cpu/helper_threads.h"
+#include "kernels/cpu/openmp.h"
 
 namespace blocksparse::cpu {
 
 void ThreadExecutor::run(int workers, const std::function<void(int)>& body) {
-  std::vector<std::thread> threads;
-  threads.reserve(workers);
-  for (int worker = 1; worker < workers; ++worker) {
-    try {
-      threads.emplace_back(std::cref(body), worker);
-    } catch (const std::system_error&) {
-      body(worker);  // the process may start no more threads
-    }
-  }
-  body(0);
-  for (std::thread& thread : threads) thread.join();
+  if (workers == 1) return body(0);
+  std::atomic<int> started = 0;
+  const std::function<void()> take_workers = [&] {
+    for (int worker; (worker = started++) < workers;) body(worker);
+  };
+  if (!run_on_openmp_team(threads_, take_workers)) run_with_helpers(workers - 1, take_workers);
 }
 
 void* ThreadExecutor::allocate(int64_t bytes) {

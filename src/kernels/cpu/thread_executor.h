@@ -9,7 +9,8 @@
 
 namespace blocksparse::cpu {
 
-// Starts its threads anew for each run, so that nothing outlives a call or is lost in a fork.
+// Runs on PyTorch's OpenMP team where it can: those threads spin for milliseconds after each of
+// PyTorch's ops, on the cores that any others would need. Else it has lasting threads of its own.
 class ThreadExecutor : public Executor {
  public:
   explicit ThreadExecutor(int threads) : threads_(threads) {}

@@ -4,8 +4,7 @@
 // with or without XLA, however that was traced or stored.
 #pragma once
 
-#include <sched.h>
-
+#include "kernels/cpu/openmp.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/thread_executor.h"
 #include "kernels/cuda/run.h"
@@ -14,14 +13,10 @@
 
 namespace blocksparse::gpu {
 
-inline int usable_processors() {
-  cpu_set_t processors;
-  return sched_getaffinity(0, sizeof processors, &processors) == 0 ? CPU_COUNT(&processors) : 1;
-}
-
 inline void run_through_host(const Call& on_device, const Copier& copier) {
   if (on_device.has_nothing_to_write()) return;
-  cpu::ThreadExecutor executor(usable_processors());  // XLA lends no threads to a GPU's handler
+  const cpu_set_t processors = cpu::usable_processors();
+  cpu::ThreadExecutor executor(CPU_COUNT(&processors));  // XLA lends no threads to a GPU's handler
   const auto bytes_of = [](const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); };
 
   Call on_host = on_device;

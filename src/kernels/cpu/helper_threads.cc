@@ -66,6 +66,8 @@ class alignas(64) Helper {
   void wait_for(State state) {
     const auto deadline = std::chrono::steady_clock::now() + kPollingTime;
     while (state_ != state) {
+      // An idle helper may be on its caller's core. A caller that yields may lose a time slice.
+      if (state == kOffered) std::this_thread::yield();
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return state_ == state; });

@@ -41,8 +41,8 @@ class TaskQueue {
   std::vector<Run> runs_;
 };
 
-// Multiply-adds that take about as long as waking a thread.
-constexpr double kWorkPerThread = 1 << 18;
+// Multiply-adds that take about as long as waking a thread: 15 µs.
+constexpr double kWorkPerThread = 1 << 19;
 
 // Calls worker(task) for each task. `work` is their cost together, in multiply-adds. The workers
 // are made on the calling thread and own all the memory they need, since they must not throw.

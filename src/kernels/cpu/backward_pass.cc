@@ -50,10 +50,7 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
 void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   for (const Dense* input : {&op_.q, &op_.out, &grad_.d_out}) expect(lookahead(), next, *input);
   expect(lookahead(), tile, grad_.dq);
-  next.for_each_block([&](uint32_t block) {
-    keys_.announce(next.sequence, block, lookahead());
-    values_.announce(next.sequence, block, lookahead());
-  });
+  announce_later(next, keys_, values_, lookahead());
 }
 
 void BackwardPass::begin(const QueryTile& tile, State& state) {
@@ -68,6 +65,7 @@ void BackwardPass::begin(const QueryTile& tile, State& state) {
 
 void BackwardPass::add(const RowWalk& walk, const State& state) {
   products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+  announce_next(walk, keys_, values_, lookahead());
   products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
   kernels_.weigh_backward(walk.panel(), weights_, d_scores_, state.lse_bits, state.means);
   if (state.is_coarse) {

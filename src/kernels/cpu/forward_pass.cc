@@ -21,10 +21,7 @@ ForwardPass::State ForwardPass::state(Executor& executor) const {
 void ForwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   expect(lookahead(), next, op_.q);
   expect(lookahead(), tile, op_.out);
-  next.for_each_block([&](uint32_t block) {
-    keys_.announce(next.sequence, block, lookahead());
-    values_.announce(next.sequence, block, lookahead());
-  });
+  announce_later(next, keys_, values_, lookahead());
 }
 
 void ForwardPass::begin(const QueryTile& tile, State& state) const {
@@ -37,6 +34,7 @@ void ForwardPass::begin(const QueryTile& tile, State& state) const {
 void ForwardPass::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
   products_.dots(walk, keys_, state.q_transposed.tile(), panel_, &values_);
+  announce_next(walk, keys_, values_, lookahead());
   kernels_.weigh(walk.panel(), panel_, {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }

@@ -1,9 +1,8 @@
 // One worker's operand tiles of the fused op's keys, or of its values.
 #pragma once
 
-#include "kernels/common/sequence.h"
+#include "kernels/cpu/row_walk.h"
 #include "kernels/cpu/tile_cache.h"
-#include "kernels/cpu/tile_plan.h"
 
 namespace blocksparse::cpu {
 
@@ -26,8 +25,14 @@ class KeyTiles {
 
   // For a block that has a real key.
   const float* tile(const Sequence& sequence, uint32_t block) {
-    return slots_.tile(identity(sequence, block), block, [&] { return patch(sequence, block); });
+    return slots_.tile(identity(sequence, block), block, [&] {
+      has_missed_ = true;
+      return patch(sequence, block);
+    });
   }
+
+  // Whether a tile had to be made since this was last asked.
+  bool has_missed() { return std::exchange(has_missed_, false); }
 
   // Has the source and the place of a tile prefetched, once, if it is still to be made.
   void announce(const Sequence& sequence, uint32_t block, Lookahead& lookahead) {
@@ -76,10 +81,29 @@ class KeyTiles {
 
   const Dense& source_;
   int size_;
+  bool has_missed_ = false;
   int64_t layout_blocks_;
   TileSlots slots_;
   std::vector<int64_t> announced_;  // for each slot
   char* gathered_;                  // a block that has gaps
 };
+
+// Announces the key blocks of a later tile, and leaves half the lookahead for more urgent ones.
+inline void announce_later(const QueryTile& tile, KeyTiles& keys, KeyTiles& values,
+                           Lookahead& lookahead) {
+  for (uint32_t n = 0; n < tile.entries.count && lookahead.count < Lookahead::kCapacity / 2; ++n) {
+    for (KeyTiles* tiles : {&keys, &values})
+      tiles->announce(tile.sequence, tile.table.cross(tile.entries.offset + n), lookahead);
+  }
+}
+
+// If a panel's keys were new, so may the next one's be.
+inline void announce_next(const RowWalk& walk, KeyTiles& keys, KeyTiles& values,
+                          Lookahead& lookahead) {
+  if (!keys.has_missed()) return;
+  walk.for_each_upcoming(kGroupPositions, [&](uint32_t block) {
+    for (KeyTiles* tiles : {&values, &keys}) tiles->announce(walk.tile().sequence, block, lookahead);
+  });
+}
 
 }  // namespace blocksparse::cpu

@@ -1,6 +1,8 @@
 // Walks along the key blocks of a tile of queries, a panel of scores at a time.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cpu/query_tile.h"
 
 namespace blocksparse::cpu {
@@ -36,6 +38,13 @@ class RowWalk {
   const ScorePanel& panel() const { return panel_; }
   // The units that see a key of an earlier panel.
   Units started() const { return started_; }
+
+  // Calls visit(block) for the entries after the panel, as far as they have `keys` keys.
+  template <class Visit>
+  void for_each_upcoming(int keys, Visit visit) const {
+    for (int64_t at = next_; at < std::min(end_, next_ + (keys >> shift_)); ++at)
+      visit(tile_.table.cross(at));
+  }
 
   const KeyRun* begin() const { return runs_; }
   const KeyRun* end() const { return runs_ + panel_.run_count; }

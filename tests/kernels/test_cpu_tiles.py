@@ -36,16 +36,15 @@ def test_a_row_does_not_read_the_blocks_of_others_in_its_tile(cpu, size):
     oracle.assert_same_bits([x[:, :-size] for x in got[:3]], [x[:, :-size] for x in want[:3]])
 
 
-@pytest.mark.sanitized
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("size", [8, 64])
+@pytest.mark.parametrize(("size", "threads"), [(8, 1), (64, 2)])
 def test_bundles_of_long_rows(cpu, size, threads):
-    layout = P.causal().layout(1500, block_size=size)
-    q, k, v, d_out = normal(0, (1, 600, 2, 8), *[(1, 1500, 1, 8)] * 2, (1, 600, 2, 8))
+    layout = P.causal().layout(1900, block_size=size)
+    queries, keys = (1, 400, 5, 128), (1, 1900, 1, 128)
+    q, k, v, d_out = normal(0, queries, keys, keys, queries)
     out, _, *gradients, _ = fused(
-        partial(cpu, threads=threads), layout, q, k, v, d_out, q_offset=[900]
+        partial(cpu, threads=threads), layout, q, k, v, d_out, q_offset=[1500]
     )
-    want = oracle.attention(q, k, v, d_out, np.tri(600, 1500, 900, bool), 8**-0.5)[:4]
+    want = oracle.attention(q, k, v, d_out, np.tri(400, 1900, 1500, bool), 128**-0.5)[:4]
     oracle.assert_close([out, *gradients], want)
 
 

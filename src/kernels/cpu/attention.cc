@@ -73,7 +73,7 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   constexpr int kLeastTasksPerThread = 8;
   const int tiles_per_task =
       clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
-            bundle_size(op, plan, blocks, ForwardPass::floats_per_query(op)));
+            bundle_size(op, plan, blocks, ForwardPass::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
   parallel_for(executor, tasks.count(), work,

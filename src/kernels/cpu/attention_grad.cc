@@ -142,7 +142,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
     job.kept.emplace_back(grad, keys.count(), *set.kernels, executor);
   }
-  const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::floats_per_query(op));
+  const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::footprint(op));
   write_padding(grad);
   parallel_for(executor, job.tasks.size(), work,
                [&] { return Worker(job, bundled, *set.kernels, executor); });

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "kernels/cpu/bundle.h"
 #include "kernels/cpu/key_gradients.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/query_operand.h"
@@ -18,7 +19,9 @@ class BackwardPass {
     bool is_coarse = false;                                             // some query's lse is
     float corrections[kGroupPositions] = {};  // then the factors for the weights
   };
-  static int64_t floats_per_query(const Attention& op) { return 3 * op.q.size + 2 * op.v.size; }
+  static Footprint footprint(const Attention& op) {
+    return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
+  }
 
   BackwardPass(const AttentionGrad& grad, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;

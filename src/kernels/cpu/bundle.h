@@ -8,15 +8,25 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/cpu/executor.h"
 #include "kernels/cpu/row_walk.h"
 
 namespace blocksparse::cpu {
 
-// How many tiles to bundle, if each keeps `floats` for each query. `blocks` is check_sequences'.
-inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks, int64_t floats) {
-  constexpr int kMostTiles = 8, kLeastKeys = 768, kCachedFloats = 80 << 10;
-  const bool is_long = blocks * op.block_size() >= kLeastKeys * plan.rows() * op.q.heads;
-  return is_long ? clamp(kCachedFloats / (kGroupPositions * floats), 1, kMostTiles) : 1;
+// What a pass keeps in float32 tiles.
+struct Footprint {
+  int64_t floats_per_query, floats_per_key;
+};
+
+// How many tiles to bundle. `blocks` is what check_sequences returns.
+inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks,
+                       Footprint footprint) {
+  // Below a mean row of 1.5 MB, taking turns cost more than it saved: about 3%.
+  constexpr double kLongRowFloats = 384 << 10;
+  constexpr int kMostTiles = 8, kBundleFloats = 80 << 10;  // within the L2 cache
+  const double floats = blocks * op.block_size() * footprint.floats_per_key;
+  if (floats <= kLongRowFloats * plan.rows() * op.q.heads) return 1;
+  return clamp(kBundleFloats / (kGroupPositions * footprint.floats_per_query), 2, kMostTiles);
 }
 
 // A `Pass` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`

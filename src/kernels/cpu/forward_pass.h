@@ -1,6 +1,7 @@
 // The results of a tile of queries: an online softmax along its keys. A Bundle drives it.
 #pragma once
 
+#include "kernels/cpu/bundle.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/query_operand.h"
 
@@ -12,7 +13,9 @@ class ForwardPass {
     QueryOperand q_transposed, sums;
     float top[kGroupPositions] = {}, sum[kGroupPositions] = {};  // as in RunningSoftmax
   };
-  static int64_t floats_per_query(const Attention& op) { return op.q.size + op.v.size; }
+  static Footprint footprint(const Attention& op) {
+    return {op.q.size + op.v.size, op.k.size + op.v.size};
+  }
 
   ForwardPass(const Attention& op, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;

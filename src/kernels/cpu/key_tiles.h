@@ -102,7 +102,8 @@ inline void announce_next(const RowWalk& walk, KeyTiles& keys, KeyTiles& values,
                           Lookahead& lookahead) {
   if (!keys.has_missed()) return;
   walk.for_each_upcoming(kGroupPositions, [&](uint32_t block) {
-    for (KeyTiles* tiles : {&values, &keys}) tiles->announce(walk.tile().sequence, block, lookahead);
+    for (KeyTiles* tiles : {&values, &keys})
+      tiles->announce(walk.tile().sequence, block, lookahead);
   });
 }
 

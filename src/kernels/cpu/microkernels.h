@@ -123,9 +123,6 @@ struct Microkernels {
   void (*store)(Tile from, const Patch& to, const float* factors);
   // The dot product of each row of `a` with that of `b`.
   void (*row_dots)(const Patch& a, const Patch& b, float* dots);
-  // Adds each row whose bit is set in `chosen`, times the first entry in that row of `weights`.
-  // `sum` is a whole number of vectors.
-  void (*add_rows)(const Patch& from, uint64_t chosen, Tile weights, float* sum);
 
   // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room
   // for kStripRows * count * block_size floats.

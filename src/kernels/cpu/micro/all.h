@@ -16,7 +16,7 @@ constexpr Arithmetic kFloats{1, load_tile, load_tile, load_transposed_tile,
 
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
-  return {kLanes,  kFloats,      bfloat16, store_tile,     row_dots, add_rows,
+  return {kLanes,  kFloats,      bfloat16, store_tile,     row_dots,
           softmax, softmax_grad, weigh,    weigh_backward, kDecoding};
 }
 

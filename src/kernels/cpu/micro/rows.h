@@ -48,19 +48,5 @@ void row_dots(const Patch& a_rows, const Patch& b_rows, float* dots) {
   });
 }
 
-void add_rows(const Patch& from, uint64_t chosen, Tile weights, float* sum) {
-  with_type(from.elements, [=](const auto* source) {
-    for (int64_t r = 0; r < from.rows; ++r) {
-      if (!(chosen >> r & 1)) continue;
-      const auto* row = source + r * from.stride;
-      prefetch_later_row(row, from);
-      const float weight = weights.data[r * weights.stride];
-      for_each_vector(from.columns, [=](int64_t c, auto count) {
-        store(sum + c, load(sum + c) + load_up_to(row + c, count) * weight);
-      });
-    }
-  });
-}
-
 }  // namespace
 }  // namespace blocksparse::cpu

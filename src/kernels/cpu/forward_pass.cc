@@ -33,7 +33,7 @@ void ForwardPass::begin(const QueryTile& tile, State& state) const {
 
 void ForwardPass::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
-  products_.dots(walk, keys_, state.q_transposed.tile(), panel_, &values_);
+  products_.dots(walk, keys_, state.q_transposed.tile(), panel_);
   announce_next(walk, keys_, values_, lookahead());
   kernels_.weigh(walk.panel(), panel_, {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);

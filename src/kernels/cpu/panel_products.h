@@ -30,23 +30,24 @@ class PanelProducts {
   // What the products prefetch.
   Lookahead& lookahead() { return lookahead_; }
 
-  // panel = keys queriesᵀ. `values` are those that the caller will sum next, if any.
-  void dots(const RowWalk& walk, KeyTiles& keys, Tile transposed_queries, float* panel,
-            KeyTiles* values = nullptr) {
-    const int width = walk.panel().width;
+  // panel = keys queriesᵀ.
+  void dots(const RowWalk& walk, KeyTiles& keys, Tile transposed_queries, float* panel) {
+    const int width = walk.panel().width, count = walk.panel().run_count;
+    const KeyRun* runs = walk.begin();
+    const float* key_rows[kPanelRuns];
+    for (int n = 0; n < count; ++n) key_rows[n] = rows_of(walk, runs[n], keys, 1);
     Product::Term term{nullptr, nullptr, words(keys.columns())};
     Product product = product_of(&term, keys.stride(), transposed_queries.stride);
-    for (const KeyRun* run = walk.begin(); run != walk.end();) {
-      const Units seeing = run->seeing;
-      term.a = rows_of(walk, *run, keys, 1);
-      product.rows = run->keys;
-      if (values && is_narrow(walk)) prefetch(walk, *run, *values, arithmetic_.packing);
+    for (int n = 0; n < count;) {
+      const Units seeing = runs[n].seeing;
+      term.a = key_rows[n];
+      product.rows = runs[n].keys;
       // Small blocks whose tiles lie end to end make one product.
-      while (++run != walk.end() && run->seeing == seeing &&
-             rows_of(walk, *run, keys, 1) == term.a + product.rows * keys.stride()) {
-        product.rows += run->keys;
+      while (++n < count && runs[n].seeing == seeing &&
+             key_rows[n] == term.a + product.rows * keys.stride()) {
+        product.rows += runs[n].keys;
       }
-      if (is_narrow(walk) && run != walk.end()) prefetch(walk, *run, keys, 1);
+      if (is_narrow(walk) && n < count) prefetch(key_rows[n], runs[n].keys * keys.stride());
       for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int slot, int slots) {
         term.b = transposed_queries.data + slot;
         product.columns = slots;
@@ -131,11 +132,9 @@ class PanelProducts {
   static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= 16; }
 
   static void prefetch(const float* first, int64_t count) {
-    for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(first + at);
-  }
-
-  void prefetch(const RowWalk& walk, const KeyRun& run, KeyTiles& keys, int keys_per_row) const {
-    prefetch(rows_of(walk, run, keys, keys_per_row), run.keys / keys_per_row * keys.stride());
+    constexpr int kLineFloats = 16;
+    _Pragma("GCC unroll 4") for (int64_t at = 0; at < count; at += kLineFloats)
+        __builtin_prefetch(first + at);
   }
 
   int64_t words(int64_t depth) const { return arithmetic_.packing == 1 ? depth : (depth + 1) / 2; }
@@ -150,8 +149,8 @@ class PanelProducts {
   }
 
   // A run's part of its block's tile, a row of which holds `keys_per_row` keys.
-  const float* rows_of(const RowWalk& walk, const KeyRun& run, KeyTiles& keys,
-                       int keys_per_row) const {
+  BS_INLINE const float* rows_of(const RowWalk& walk, const KeyRun& run, KeyTiles& keys,
+                                 int keys_per_row) const {
     const int key = walk.row_in_block(run);
     return keys.tile(walk.tile().sequence, walk.block_of(run)) +
            (keys_per_row == 1 ? key : words(key)) * keys.stride();

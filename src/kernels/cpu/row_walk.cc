@@ -44,14 +44,13 @@ RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
   panel_.positions = positions_;
   panel_.rule = tile.sequence.score_rule();
   panel_.dropout = tile.sequence.dropout();
-  capacity_ = std::min(kPanelScores / panel_.width, kPanelKeys);
 }
 
 bool RowWalk::advance() {
   started_ |= panel_.seeing;
   panel_.run_count = panel_.keys = panel_.seeing = 0;
   free_words_ = words_;
-  for (; next_ < end_ && panel_.keys + size_ <= capacity_; ++next_) {
+  for (; next_ < end_ && panel_.keys + size_ <= kPanelKeys; ++next_) {
     const uint32_t block = tile_.table.cross(next_);
     if (panel_.run_count > 0 && block - block_of(runs_[0]) >= reach_) break;
     add_block(next_, block << shift_);

@@ -7,8 +7,9 @@
 
 namespace blocksparse::cpu {
 
-constexpr int kPanelScores = 64 * 64;  // 16 KB, which leaves room in the L1 cache for the operands
-constexpr int kPanelKeys = 256;
+// Up to 16 KB of scores leave room in the L1 cache for the operands. More keys were slower, for a
+// narrow panel too, whose values then outgrow that cache.
+constexpr int kPanelKeys = 64, kPanelScores = kPanelKeys * kGroupPositions;
 constexpr int kPanelRuns = kPanelKeys / kUnit;
 
 // The units that have some of `count` slots from `first` on, which starts one.
@@ -68,12 +69,11 @@ class RowWalk {
   const int lanes_, size_, shift_;
   const int64_t reach_, end_;
   int64_t next_;
-  int capacity_;
   Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;
   ScorePanel panel_;
   KeyRun runs_[kPanelRuns];
   int32_t positions_[kGroupPositions] = {};
-  uint32_t words_[2 * kPanelScores / kUnit];  // a block may give a panel as little as one unit
+  uint32_t words_[kPanelRuns * kGroupPositions];  // KeyRun::visible
   uint32_t* free_words_;
 };
 

@@ -32,8 +32,6 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
 
 def finite_number(name: str, value: Any) -> float:
     """A number that stays finite in float32."""
-    if type(value) is float and -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
-        return value
     if isinstance(value, bool) or not isinstance(value, (int, float, np.integer, np.floating)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     number = float(value) if isinstance(value, np.floating) else value

@@ -42,7 +42,13 @@ def are_plain(inputs: Iterable[Any], device: Any, may_require_grad: bool, /) -> 
 
 class TorchRunner:
     def __init__(
-        self, op: str, shared_inputs: Mapping[str, Any], labels: Mapping[str, str], device: Any, /
+        self,
+        op: str,
+        shared_inputs: Mapping[str, Any],
+        shared_attributes: _Attributes,
+        labels: Mapping[str, str],
+        device: Any,
+        /,
     ) -> None: ...
     def on_cpu(
         self, inputs: Mapping[str, Any], attributes: _Attributes, wanted: int, threads: int, /

@@ -5,4 +5,4 @@ from blocksparse._fused.attention import attention_for as _attention_for
 
 __all__ = ["attention"]
 
-attention = _attention_for(__name__, lambda q, *_: _backend_for(q))
+attention = _attention_for(__name__, _backend_for)

@@ -14,16 +14,17 @@ _PYTORCH = "blocksparse._backends.torch.eager"
 
 def backend_of(*tensors: Tensor) -> Backend:
     """That of the first tensor that has one. NumPy's arrays and lists go to TensorFlow."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    torch = sys.modules.get("torch")
     for x in tensors:
-        if torch is not None and isinstance(x, torch.Tensor):
+        if torch is not None and (type(x) is torch.Tensor or isinstance(x, torch.Tensor)):
             # An import statement takes a tenth of a short call, even if it has nothing to do.
-            module = None if torch.compiler.is_compiling() else sys.modules.get(_PYTORCH)
+            module = None if torch.compiler.is_dynamo_compiling() else sys.modules.get(_PYTORCH)
             backend_for: Any = getattr(module, "backend_for", None)
             if backend_for is None:
                 from blocksparse._backends.torch.eager import backend_for
 
             return backend_for(x)
+        jax = sys.modules.get("jax")
         if jax is not None and isinstance(x, jax.Array):
             from blocksparse._backends.jax.backend import JAX
 

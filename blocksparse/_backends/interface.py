@@ -59,7 +59,8 @@ class Backend(ABC):
     ) -> Sequence[Tensor]:
         """An op's outputs, with its gradient. `labels` are the user's names for inputs.
 
-        Those after the first `wanted` may be left out.
+        The layout adds its own attributes and tables. Outputs after the first `wanted` may be
+        left out.
         """
 
     def can_warn(self) -> bool:
@@ -121,6 +122,9 @@ class Backend(ABC):
         x = self.tensor(name, value)
         _checks.float_type(name, self.type_name(x))
         return x
+
+    def dense_inputs(self, q: Any, k: Any, v: Any) -> dict[str, Tensor]:
+        return {"q": self.floats("q", q), "k": self.floats("k", k), "v": self.floats("v", v)}
 
     def real(self, name: str, value: Any) -> Tensor:
         """float32, from a number or from a tensor of numbers, whose gradient it keeps."""

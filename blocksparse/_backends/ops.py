@@ -84,15 +84,8 @@ def _op(name: str, inputs: Any, outputs: Any, attributes: list[str], *gradient: 
 OPS = {described[0]: _op(*described) for described in _kernels.describe_ops()}
 
 
-def layout_attributes(layout: Layout, heads: int | None = None) -> dict[str, Any]:
+def layout_attributes(layout: Layout, heads: int | None = None) -> dict[str, int]:
     """The chain's ops also need `heads`."""
-    grid = layout._grid
-    attributes = {
-        "version": _kernels.FORMAT_VERSION,
-        "block_size": grid.block_size,
-        "q_len": grid.q_len,
-        "k_len": grid.k_len,
-    }
-    if heads:
-        attributes["heads"] = heads
-    return attributes
+    _, q_len, k_len = layout.shape
+    shared = {"block_size": layout.block_size, "q_len": q_len, "k_len": k_len}
+    return {"version": _kernels.FORMAT_VERSION, **shared, **({"heads": heads} if heads else {})}

@@ -28,9 +28,9 @@ def warn_of_likely_mistakes(
     q_shape: list[Any] | None, k_shape: list[Any] | None, layout: Layout
 ) -> None:
     """Both make a valid call, with a wrong result."""
-    if q_shape is None or k_shape is None or len(q_shape) < 2 or len(k_shape) < 3:
+    if q_shape is None or k_shape is None or not len(q_shape) == len(k_shape) == 4:
         return
-    q_len, k_len, kv_heads = q_shape[1], k_shape[1], k_shape[2]
+    (_, q_len, _, _), (_, k_len, kv_heads, _) = q_shape, k_shape
     if not (isinstance(q_len, int) and isinstance(k_len, int) and isinstance(kv_heads, int)):
         return
     grid = layout._grid
@@ -49,12 +49,14 @@ def warn_of_likely_mistakes(
         )
 
 
-def softcap_attribute(softcap: Any) -> float:
-    if softcap is None:
-        return 0.0
-    if not finite_number("softcap", softcap) >= 2.0**-126:
+def rates(softcap: Any, dropout: Any) -> dict[str, float]:
+    """As the op's attributes."""
+    if softcap is not None and not finite_number("softcap", softcap) >= 2.0**-126:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    return float(softcap)
+    return {
+        "softcap": 0.0 if softcap is None else float(softcap),
+        "dropout": finite_number("dropout", dropout),
+    }
 
 
 def segment_pair(ids: Any) -> tuple[Any, Any]:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
-from blocksparse._backends.ops import IN_SAMPLES, layout_attributes
-from blocksparse._checks import finite_number
+from blocksparse._backends.ops import IN_SAMPLES
 from blocksparse._fused import arguments, known_places, places
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
+_NO_RATES = {"softcap": 0.0, "dropout": 0.0}
 _SEGMENTS = ("q_segments", "k_segments")
 _LABELS = dict.fromkeys(_SEGMENTS, "segment_ids") | dict.fromkeys(places.BOUNDS, "cu_seqlens")
 
@@ -70,14 +70,22 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             `[batch, q_len, heads, dv]`, with 0 for a query that sees no key.
         """
         arguments.check_layout(layout)
-        attributes = layout_attributes(layout)
-        attributes["softcap"] = arguments.softcap_attribute(softcap)
-        attributes["dropout"] = finite_number("dropout", dropout)
-        op, placed = places.choose_op(
-            q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids is not None
-        )
+        attributes = _NO_RATES
+        if softcap is not None or type(dropout) is not float or dropout != 0:
+            attributes = arguments.rates(softcap, dropout)
+        op = IN_SAMPLES
+        placed: dict[str, Tensor] = {}
+        if (
+            k_offset is not None
+            or cu_seqlens is not None
+            or page_table is not None
+            or k_lengths is not None
+        ):
+            op, placed = places.choose_op(
+                q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids is not None
+            )
         to = choose(q, k, v)
-        inputs = {"q": to.floats("q", q), "k": to.floats("k", k), "v": to.floats("v", v)}
+        inputs = to.dense_inputs(q, k, v)
         if op == IN_SAMPLES and to.can_warn():
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), layout)
         if scale is not None:
@@ -88,7 +96,10 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         if segment_ids is not None:
             for name, ids in zip(_SEGMENTS, arguments.segment_pair(segment_ids), strict=True):
                 inputs[name] = to.integers("segment_ids", ids)
-        places.add_inputs(to, placed, inputs)
+        if placed:
+            inputs.update(places.as_inputs(to, placed))
+        if q_offset is not None:
+            placed["q_offset"], inputs["q_offset"] = q_offset, to.vector("q_offset", q_offset)
         if not to.op_checks_values:
             known_places.check(to, placed, inputs, layout)
         if alibi_slopes is not None:

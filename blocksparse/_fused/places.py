@@ -7,7 +7,6 @@ from blocksparse._backends.interface import Backend, Tensor
 from blocksparse._backends.ops import IN_SAMPLES, PACKED, PAGED
 
 BOUNDS = ("q_bounds", "k_bounds")
-_OFFSETS = ("q_offset", "k_offset")
 
 
 def _is_pair(cu_seqlens: Any) -> bool:
@@ -37,8 +36,7 @@ def choose_op(
     k_lengths: Tensor,
     has_segments: bool,
 ) -> tuple[str, dict[str, Any]]:
-    """The form of the fused op for these options, and the given ones by its names for them."""
-    given = {} if q_offset is None else {"q_offset": q_offset}
+    """The form of the fused op and, by its names, the options given besides `q_offset`."""
     if page_table is not None:
         if k_lengths is None:
             raise ValueError("page_table needs k_lengths: the number of each sample's keys")
@@ -48,11 +46,11 @@ def choose_op(
             raise ValueError("k_offset cannot be given with page_table; mark dropped pages with -1")
         if has_segments:
             raise ValueError("segment_ids cannot be given with page_table")
-        return PAGED, {**given, "page_table": page_table, "k_lengths": k_lengths}
+        return PAGED, {"page_table": page_table, "k_lengths": k_lengths}
     if k_lengths is not None:
         raise ValueError("k_lengths needs page_table; without pages, hide keys with key_mask")
     if cu_seqlens is None:
-        return IN_SAMPLES, given if k_offset is None else {**given, "k_offset": k_offset}
+        return IN_SAMPLES, {"k_offset": k_offset}
     if k_offset is not None:
         raise ValueError("k_offset cannot be given with cu_seqlens, whose keys each count from 0")
     if not _is_pair(cu_seqlens):
@@ -62,15 +60,15 @@ def choose_op(
             "a pair of cu_seqlens needs q_offset: the position of each sequence's first query, "
             "even if it is 0"
         )
-    return PACKED, {**given, "q_bounds": cu_seqlens[0], "k_bounds": cu_seqlens[1]}
+    return PACKED, {"q_bounds": cu_seqlens[0], "k_bounds": cu_seqlens[1]}
 
 
-def add_inputs(to: Backend, given: Mapping[str, Any], inputs: dict[str, Tensor]) -> None:
-    for name, value in given.items():
-        if name in _OFFSETS:
-            inputs[name] = to.vector(name, value)
-        else:
-            inputs[name] = to.integers("cu_seqlens" if name in BOUNDS else name, value)
+def as_inputs(to: Backend, given: Mapping[str, Any]) -> dict[str, Tensor]:
+    if "k_offset" in given:
+        return {"k_offset": to.vector("k_offset", given["k_offset"])}
+    return {
+        name: to.integers("cu_seqlens" if name in BOUNDS else name, x) for name, x in given.items()
+    }
 
 
 def poison_of_samples(to: Backend, poison: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:

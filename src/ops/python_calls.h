@@ -54,7 +54,6 @@ inline Tensor tensor_of(py::handle view) {
 }
 
 inline void add_attributes(Call& call, const py::dict& attributes) {
-  call.attributes.reserve(attributes.size());
   for (const auto& [name, value] : attributes) {
     AttributeValue& attribute = call.attributes[text_of(name)];
     if (PyUnicode_Check(value.ptr())) {

@@ -104,7 +104,8 @@ PYBIND11_MODULE(_kernels, module) {
              "stream"_a, "allow_tf32"_a, "allocate"_a);
   module.def("are_plain", are_plain);
   py::class_<TorchRunner>(module, "TorchRunner", py::module_local())
-      .def(py::init<std::string_view, const py::dict&, const py::dict&, py::object>())
+      .def(py::init<std::string_view, const py::dict&, const py::dict&, const py::dict&,
+                    py::object>())
       .def("on_cpu", &TorchRunner::on_cpu)
       .def("on_cuda", &TorchRunner::on_cuda);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });

@@ -17,7 +17,7 @@ inline bool is_number(py::handle x) {
 }
 
 // Whether PyTorch's dispatcher would have nothing to do for these inputs.
-inline bool are_plain(const py::iterable& inputs, py::handle device, bool may_require_grad) {
+inline bool are_plain(py::handle inputs, py::handle device, bool may_require_grad) {
   const Torch& torch = Torch::get();
   for (py::handle x : inputs) {
     if (is_number(x)) continue;
@@ -26,12 +26,12 @@ inline bool are_plain(const py::iterable& inputs, py::handle device, bool may_re
   return true;
 }
 
-// It keeps the inputs that all its calls share. Every tensor must be on its device.
+// It keeps the inputs and attributes that all its calls share. Every tensor must be on its device.
 class TorchRunner {
  public:
-  TorchRunner(std::string_view op, const py::dict& shared_inputs, const py::dict& labels,
-              py::object device)
-      : shared_(call_of(op, {}, {}, labels)), device_(std::move(device)) {
+  TorchRunner(std::string_view op, const py::dict& shared_inputs, const py::dict& shared_attributes,
+              const py::dict& labels, py::object device)
+      : shared_(call_of(op, {}, shared_attributes, labels)), device_(std::move(device)) {
     for (const auto& [name, x] : shared_inputs) {
       kept_.push_back(py::reinterpret_borrow<py::object>(x));
       shared_.inputs[text_of(name)] = Torch::get().read(x, operand_named(text_of(name)), kept_);
@@ -108,6 +108,7 @@ class TorchRunner {
   Call checked(const py::dict& inputs, const py::dict& attributes, Temporaries& temporaries) const {
     Call call{};
     call.inputs.reserve(shared_.inputs.size() + inputs.size());
+    call.attributes.reserve(shared_.op->attributes.size());
     call = shared_;
     for (const auto& [key, x] : inputs) {
       const std::string_view name = text_of(key);

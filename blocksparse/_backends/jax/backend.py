@@ -16,7 +16,7 @@ from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.jax import meshes, primitive
 from blocksparse._backends.jax.call import Arrays, Call
 from blocksparse._backends.jax.local import TARGET
-from blocksparse._backends.ops import OPS
+from blocksparse._backends.ops import OPS, layout_attributes
 from blocksparse._layout import Layout
 
 
@@ -142,7 +142,7 @@ class _Jax(Backend):
             op,
             _in_order(op, inputs),
             _in_order(op, of_layout),
-            tuple(attributes.items()),
+            (*layout_attributes(layout).items(), *attributes.items()),
             _allows_tf32(),
         )
         return _compiled(call, tuple(labels.items()), inputs)

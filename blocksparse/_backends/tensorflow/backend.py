@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v2 as tf
 
 from blocksparse._backends.interface import Backend, Tables
+from blocksparse._backends.ops import layout_attributes
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.constants import constants
 from blocksparse._layout import Layout
@@ -46,6 +47,7 @@ class _TensorFlow(Backend):
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[tf.Tensor]:
+        attributes = {**layout_attributes(layout), **attributes}
         return call(op, {**inputs, **constants(layout, tables)}, attributes, labels)
 
     def shape(self, x: tf.Tensor) -> list[Any] | None:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from blocksparse._backends.interface import Backend, Tables
+from blocksparse._backends.ops import layout_attributes
 from blocksparse._backends.torch import calls, constants, operators, tracers
 from blocksparse._layout import Layout
 
@@ -102,7 +103,7 @@ class PyTorch(Backend):
         operands = {**inputs, **self._tables(layout, tables)}
         if not torch.compiler.is_dynamo_compiling():
             operands = tracers.beside_fakes(operands)
-        return operators.call(op, operands, attributes, labels)
+        return operators.call(op, operands, {**layout_attributes(layout), **attributes}, labels)
 
     def _tables(self, layout: Layout, tables: Tables) -> dict[str, torch.Tensor]:
         names = constants.table_names(layout._key, tables).split()

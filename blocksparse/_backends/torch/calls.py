@@ -75,7 +75,7 @@ def run(
     if device != CPU and _kernels.falls_back(device.index):
         on_host = {name: x.cpu() for name, x in inputs.items()}
         return [x.to(device) for x in run(op, on_host, attributes, labels)]
-    runner = _kernels.TorchRunner(op, {}, labels or {}, device)
+    runner = _kernels.TorchRunner(op, {}, {}, labels or {}, device)
     if device != CPU:
         return on_cuda(runner, inputs, attributes, device.index)
     return runner.on_cpu(inputs, attributes, len(OPS[op].outputs), torch.get_num_threads())

@@ -1,13 +1,20 @@
-"""The short path, for calls that nothing observes. It leaves all that is unusual to `PyTorch`."""
+"""The short path, for calls that nothing observes. It leaves all that is unusual to `PyTorch`.
+
+Functions are imported by name: on this path, looking them up in `torch` would show in the time.
+"""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 
 from blocksparse import _checks, _kernels
 from blocksparse._backends.interface import Tables
+from blocksparse._backends.ops import layout_attributes
 from blocksparse._backends.torch import calls, tracers
 from blocksparse._backends.torch.backend import PyTorch
 from blocksparse._layout import Layout
@@ -18,21 +25,23 @@ _FLOAT_TYPES = frozenset(getattr(torch, name) for name in _checks.FLOAT_TYPES)
 class _Eager(PyTorch):
     """On the CPU, numbers reach the op as they are. Without a gradient, no operator is called."""
 
-    def __init__(self, device: torch.device, may_autocast: bool) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._ready_types = frozenset() if may_autocast else _FLOAT_TYPES
         self._is_cpu = self.op_checks_values = device == calls.CPU
 
     def can_warn(self) -> bool:
         return True
 
-    def shape(self, x: torch.Tensor) -> Any:
-        return x.shape
+    shape: Any = staticmethod(operator.attrgetter("shape"))
 
-    def floats(self, name: str, value: Any) -> torch.Tensor:
-        if type(value) is torch.Tensor and value.dtype in self._ready_types:
-            return value
-        return super().floats(name, value)
+    def dense_inputs(self, q: Any, k: Any, v: Any) -> dict[str, Tensor]:
+        if (
+            type(q) is type(k) is type(v) is Tensor
+            and q.dtype is k.dtype is v.dtype in _FLOAT_TYPES
+            and not _is_any_autocast_enabled()
+        ):
+            return {"q": q, "k": k, "v": v}
+        return super().dense_inputs(q, k, v)
 
     def scalar(self, name: str, value: Any) -> Any:
         if self._is_cpu and type(value) is float:
@@ -55,7 +64,7 @@ class _Eager(PyTorch):
         wanted: int,
     ) -> Sequence[Any]:
         device = self._device
-        is_plain = _kernels.are_plain(inputs.values(), device, not torch.is_grad_enabled())
+        is_plain = _kernels.are_plain(inputs.values(), device, not is_grad_enabled())
         if not (is_plain and (self._is_cpu or not _kernels.falls_back(device.index))):
             tensors = {name: self._as_tensor(x) for name, x in inputs.items()}
             return super().run(op, tensors, attributes, layout, tables, labels, wanted)
@@ -64,24 +73,27 @@ class _Eager(PyTorch):
             key, functools.partial(self._runner, op, layout, tables, labels)
         )
         if self._is_cpu:
-            return runner.on_cpu(inputs, attributes, wanted, torch.get_num_threads())
+            return runner.on_cpu(inputs, attributes, wanted, get_num_threads())
         return calls.on_cuda(runner, inputs, attributes, device.index)
 
-    def _as_tensor(self, x: Any) -> torch.Tensor:
+    def _as_tensor(self, x: Any) -> Tensor:
         return self.convert(x).view(1) if type(x) is int else self.convert(x)
 
     def _runner(
         self, op: str, layout: Layout, tables: Tables, labels: Mapping[str, str]
     ) -> _kernels.TorchRunner:
-        return _kernels.TorchRunner(op, self._tables(layout, tables), labels, self._device)
+        shared = self._tables(layout, tables), layout_attributes(layout)
+        return _kernels.TorchRunner(op, *shared, labels, self._device)
 
 
-@functools.cache
-def _unobserved(device: torch.device, may_autocast: bool) -> PyTorch:
-    return _Eager(device, may_autocast) if device.type in ("cpu", "cuda") else PyTorch(device)
+_ON_CPU = _Eager(calls.CPU)
+_on_gpu = functools.cache(_Eager)
 
 
-def backend_for(x: Any) -> PyTorch:
-    if tracers.is_unobserved() and isinstance(x, torch.Tensor):
-        return _unobserved(x.device, torch._C._is_any_autocast_enabled())
+def backend_for(x: Any, *_: Any) -> PyTorch:
+    if tracers.is_unobserved() and (type(x) is Tensor or isinstance(x, torch.nn.Parameter)):
+        if x.is_cpu:
+            return _ON_CPU
+        if x.is_cuda:
+            return _on_gpu(x.device)
     return PyTorch(getattr(x, "device", None))

@@ -1,15 +1,22 @@
 """What is recording or transforming PyTorch's calls. PyTorch has no public way to ask."""
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd import forward_ad
+from torch.autograd import _profiler_enabled, forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._device import DeviceContext
 
 
 def in_transform() -> bool:
     """Inside one of `torch.func`'s."""
-    return torch._C._are_functorch_transforms_active()
+    return _are_functorch_transforms_active()
 
 
 def in_functionalize() -> bool:
@@ -19,9 +26,9 @@ def in_functionalize() -> bool:
 
 def is_recording() -> bool:
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or _len_torch_dispatch_stack() > 0
         or get_proxy_mode() is not None
     )
 
@@ -32,16 +39,14 @@ def any_active() -> bool:
 
 def is_unobserved() -> bool:
     """Nothing would see an operator's call: no tracer, transform, mode, tangent or profiler."""
-    if torch.compiler.is_compiling():
-        return False
-    state = torch._C
     return not (
-        state._is_tracing()
-        or state._are_functorch_transforms_active()
-        or state._len_torch_dispatch_stack()
-        or (state._len_torch_function_stack() and _has_function_mode())
+        is_dynamo_compiling()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or (_len_torch_function_stack() and _has_function_mode())
         or forward_ad._current_level >= 0
-        or state._autograd._profiler_enabled()
+        or _profiler_enabled()
     )
 
 

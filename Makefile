@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 NATIVE = $(shell find src tests bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
+# Files are tested side by side; ARGS=-n0 uses one process.
+PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: build demo test test-all test-emulated gpu-check gpu-check-dry-run bench lint format clean
 
@@ -26,11 +28,11 @@ demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: build
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: test .venv/installed-peers
 	$(MAKE) gpu-check-dry-run ARGS=
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-emulated: build
 	$(BIN)/python -m tests.emulator -m pytest $(or $(ARGS),tests/tensorflow_ops)

@@ -1,12 +1,14 @@
 """Compiles files side by side, and only those whose command or inputs have changed."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +51,15 @@ def _digest(words: Iterable[object]) -> str:
     return hashlib.sha256("\0".join(map(str, words)).encode()).hexdigest()[:10]
 
 
+@contextlib.contextmanager
+def alone_in(directory: Path) -> Iterator[None]:
+    """Processes that build the same files take turns, and the later ones find them made."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with (directory / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _compile(unit: Unit, directory: Path) -> Path:
     # The command is part of the name, so that other flags mean another file.
     target = directory / f"{unit.source.stem}-{_digest([unit.source, *unit.command])}.o"
@@ -64,8 +75,7 @@ def _compile(unit: Unit, directory: Path) -> Path:
 
 def compile_all(units: Sequence[Unit], directory: Path) -> list[Path]:
     """The object files. Beside each, a `.log` keeps what its compiler said."""
-    directory.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+    with alone_in(directory), ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         return list(pool.map(lambda unit: _compile(unit, directory), units))
 
 
@@ -74,10 +84,10 @@ def combine(
 ) -> Path:
     """Runs `before output inputs after`, a linker or an archiver, beside the first input."""
     target = inputs[0].parent / _digest([*before, *inputs, *after]) / name
-    if not _is_newer(target, inputs):
-        target.parent.mkdir(exist_ok=True)
-        partial = target.with_suffix(".partial")
-        partial.unlink(missing_ok=True)
-        _run([*before, partial, *inputs, *after])
-        partial.replace(target)
+    with alone_in(target.parent):
+        if not _is_newer(target, inputs):
+            partial = target.with_suffix(".partial")
+            partial.unlink(missing_ok=True)
+            _run([*before, partial, *inputs, *after])
+            partial.replace(target)
     return target

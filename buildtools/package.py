@@ -11,7 +11,7 @@ from pathlib import Path
 import pybind11
 
 from buildtools.cuda import find_toolkit
-from buildtools.objects import Unit, combine, compile_all
+from buildtools.objects import Unit, alone_in, combine, compile_all
 from buildtools.sources import ROOT, SOURCE, compile_command, cpu_units, host_compiler
 
 OBJECTS = ROOT / "build" / "objects"
@@ -49,8 +49,10 @@ def link_package(
     archive = combine("libkernels.a", [os.environ.get("AR", "ar"), "qcsD"], objects[: len(kernels)])
     link = [*compile_command(host_compiler()), "-shared", "-Wl,--exclude-libs,ALL", "-o"]
     inputs = [*objects[len(kernels) :], archive, *runtimes]
-    _install(combine(module.name, link, inputs, ["-ldl", "-lrt"]), module)
-    _install_glue_inputs([archive, *runtimes], module.parent / "_native")
+    linked = combine(module.name, link, inputs, ["-ldl", "-lrt"])
+    with alone_in(OBJECTS):
+        _install(linked, module)
+        _install_glue_inputs([archive, *runtimes], module.parent / "_native")
 
 
 def build_package(module: Path) -> None:

@@ -18,6 +18,8 @@ sys.meta_path.insert(0, Redirect())
 """
 
 module = build()
-(SITE / "sitecustomize.py").write_text(REDIRECT.format(module=str(module)))
+written = SITE / f"sitecustomize.{os.getpid()}"
+written.write_text(REDIRECT.format(module=str(module)))
+written.replace(SITE / "sitecustomize.py")  # at once, since another process may be starting
 path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
 os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | {"PYTHONPATH": path})

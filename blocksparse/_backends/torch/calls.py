@@ -33,15 +33,20 @@ def empty_outputs(op: Op, inputs: Mapping[str, torch.Tensor]) -> list[torch.Tens
     return [first.new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in specs]
 
 
+def _operand_type(op: str, name: str, x: torch.Tensor) -> str:
+    """A uint32 operand may come as int32 with the same bits."""
+    is_table = x.dtype == torch.int32 and OPS[op].inputs[name].type == "uint32"
+    return "uint32" if is_table else type_name(x)
+
+
 def check(
     op: str, inputs: Mapping[str, torch.Tensor], attributes: Attributes, labels: Mapping[str, str]
 ) -> None:
     """The op's own checks, for tensors that have no data."""
     views = {}
     for name, x in inputs.items():
-        is_table = x.dtype == torch.int32 and OPS[op].inputs[name].type == "uint32"
         shape = [n if isinstance(n, int) else _UNKNOWN for n in x.shape]
-        views[name] = "uint32" if is_table else type_name(x), shape, 0
+        views[name] = _operand_type(op, name, x), shape, 0
     _kernels.infer(op, views, attributes, labels)
 
 
@@ -60,6 +65,25 @@ def on_cuda(
         return runner.on_cuda(inputs, attributes, index, stream, _allows_tf32())
 
 
+def _on_cpu(
+    op: str, inputs: Mapping[str, torch.Tensor], attributes: Attributes, labels: Mapping[str, str]
+) -> list[torch.Tensor]:
+    """Through the module's entry for raw addresses, behind which a tool can put another device."""
+    views, copies = dict[str, Any](), []
+    for name, x in inputs.items():
+        has_rows = name in OPS[op].strided_inputs and x.ndim > 0 and x.stride(-1) == 1
+        copies.append(x := x if has_rows else x.contiguous())
+        strides = () if x.is_contiguous() else (x.stride(),)
+        views[name] = _operand_type(op, name, x), x.shape, x.data_ptr(), *strides
+    outputs = [
+        torch.empty(shape, dtype=getattr(torch, dtype), device=CPU)
+        for dtype, shape in _kernels.infer(op, views, attributes, labels)
+    ]
+    places = [(type_name(x), x.shape, x.data_ptr()) for x in outputs]
+    _kernels.run_cpu(op, views, attributes, places, torch.get_num_threads(), None)
+    return outputs
+
+
 def run(
     op: str,
     inputs: Mapping[str, torch.Tensor],
@@ -75,7 +99,7 @@ def run(
     if device != CPU and _kernels.falls_back(device.index):
         on_host = {name: x.cpu() for name, x in inputs.items()}
         return [x.to(device) for x in run(op, on_host, attributes, labels)]
+    if device == CPU:
+        return _on_cpu(op, inputs, attributes, labels or {})
     runner = _kernels.TorchRunner(op, {}, {}, labels or {}, device)
-    if device != CPU:
-        return on_cuda(runner, inputs, attributes, device.index)
-    return runner.on_cpu(inputs, attributes, len(OPS[op].outputs), torch.get_num_threads())
+    return on_cuda(runner, inputs, attributes, device.index)

@@ -13,6 +13,9 @@ struct Extent {
   BS_INLINE int end() const { return first + count; }
   BS_INLINE int row_of(int position) const { return position - origin; }
   BS_INLINE bool contains(int position) const { return first <= position && position < end(); }
+  BS_INLINE bool covers(int start, int width) const {
+    return first <= start && start + width <= end();
+  }
   BS_INLINE bool overlaps(int start, int width) const {
     return count > 0 && start < end() && first < start + width;
   }

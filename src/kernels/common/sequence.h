@@ -68,10 +68,12 @@ class Sequence : public Placement {
   // A bit for each of up to 64 positions of one block from `start` on: has it a query, or a key
   // that is in no missing page and that key_mask leaves?
   BS_INLINE uint64_t real_queries(int start, int width) const {
+    if (queries.covers(start, width)) return first_bits(width);
     const Extent part = queries.within(start, width);
     return part.count == 0 ? 0 : first_bits(part.count) << (part.first - start);
   }
   BS_INLINE uint64_t real_keys(int start, int width) const {
+    if (!op_->key_mask && !is_paged && keys.covers(start, width)) return first_bits(width);
     const Extent part = keys.within(start, width);
     if (part.count == 0) return 0;
     const KeyPlace place = key_place(part.first);

@@ -55,7 +55,44 @@ class UnitCopier {
   // Starts this thread's part of its unit, which begins at that row and column of the tensor. Rows
   // without a bit in `existing`, and columns past the tensor's size, become 0.
   BS_DEVICE void start(Target tile, int first_row, uint32_t existing, int first_column = 0) const {
-    if (!is_copyable_) return convert(tile, first_row, existing, first_column);
+    if (is_copyable_) return copy(tile, first_row, existing, first_column);
+    convert(tile, first_row, existing, first_column);
+  }
+
+  // The same rows of two tensors that are both copyable or both not. Behind one branch, the two
+  // share the work of finding their places.
+  BS_DEVICE void start_with(const UnitCopier& other, Target tile, Target others_tile, int first_row,
+                            uint32_t existing) const {
+    if (is_copyable_) {
+      copy(tile, first_row, existing, 0);
+      other.copy(others_tile, first_row, existing, 0);
+    } else {
+      convert(tile, first_row, existing, 0);
+      other.convert(others_tile, first_row, existing, 0);
+    }
+  }
+
+  BS_DEVICE void skip(int64_t bytes) { rows_.first = rows_.first.plus_bytes(bytes); }
+
+  // In place of `start`. All bits set are a NaN in every type.
+  static BS_DEVICE void fill_with_nan(Target tile) {
+    for_each_own_chunk(
+        tile, [](int address, int, int) { store_shared(address, uint4{~0u, ~0u, ~0u, ~0u}); });
+  }
+
+ private:
+  static constexpr int kBytes = sizeof(T), kThreadsPerUnit = kThreads / kUnits;
+  // Eight adjacent threads take a span of a row.
+  static constexpr int kOwnRows = 8 * kUnitRows / kThreadsPerUnit;
+
+  static BS_DEVICE int own_row(uint32_t thread = thread_index()) {
+    return thread % kThreadsPerUnit / 8 * kOwnRows;
+  }
+  static BS_DEVICE int own_byte(uint32_t thread = thread_index()) {
+    return thread % 8 * kChunkBytes;
+  }
+
+  BS_DEVICE void copy(Target tile, int first_row, uint32_t existing, int first_column) const {
     existing >>= own_row();
     const auto place = tile.place(kUnitRows * own_unit() + own_row(), own_byte());
     const int stride = rows_.stride_bytes;
@@ -71,31 +108,6 @@ class UnitCopier {
                                 static_cast<char*>(advance(from, r, stride)) + span, rows & 1 << r);
       }
     }
-  }
-
-  // For rows that lie so many bytes later.
-  BS_DEVICE UnitCopier moved(int64_t bytes) const {
-    UnitCopier other = *this;
-    other.rows_.first = rows_.first.plus_bytes(bytes);
-    return other;
-  }
-
-  // In place of `start`. All bits set are a NaN in every type.
-  BS_DEVICE void fill_with_nan(Target tile) const {
-    for_each_own_chunk(
-        tile, [](int address, int, int) { store_shared(address, uint4{~0u, ~0u, ~0u, ~0u}); });
-  }
-
- private:
-  static constexpr int kBytes = sizeof(T), kThreadsPerUnit = kThreads / kUnits;
-  // Eight adjacent threads take a span of a row.
-  static constexpr int kOwnRows = 8 * kUnitRows / kThreadsPerUnit;
-
-  static BS_DEVICE int own_row(uint32_t thread = thread_index()) {
-    return thread % kThreadsPerUnit / 8 * kOwnRows;
-  }
-  static BS_DEVICE int own_byte(uint32_t thread = thread_index()) {
-    return thread % 8 * kChunkBytes;
   }
 
   // For the rare paths: calls visit(its address, its row in the unit, its byte in the row).

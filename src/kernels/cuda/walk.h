@@ -72,9 +72,21 @@ class Walk {
 
   BS_DEVICE void start(int step, int stage) const {
     const Unit unit = pipeline().unit(step, Copier::own_unit());
-    if (sequence_.is_paged) return start_from_page(unit, stage);
-    first_.start(Tiles::gathered({stage}, 0), unit.row, unit.existing());
-    second_.start(Tiles::gathered({stage}, 1), unit.row, unit.existing());
+    Copier first = first_, second = second_;
+    int first_row = unit.row;
+    if (sequence_.is_paged) {
+      if (unit.row == kBadPage) {  // an error would need a wait for the device
+        for (int which = 0; which < 2; ++which)
+          Copier::fill_with_nan(Tiles::gathered({stage}, which));
+        return;
+      }
+      const Attention& op = sequence_.op();
+      first.skip(unit.row * op.k.sample_bytes);
+      second.skip(unit.row * op.v.sample_bytes);
+      first_row = unit.position % opaque(op.pages.size);
+    }
+    first.start_with(second, Tiles::gathered({stage}, 0), Tiles::gathered({stage}, 1), first_row,
+                     unit.existing());
     if constexpr (kOwner == Owner::kKeys) {
       const int row = copied_statistic();
       if (row >= kUnitRows) return;
@@ -82,17 +94,6 @@ class Walk {
           Tiles::statistics({stage}, kUnitRows * Copier::own_unit() + row),
           advance(statistics_, unit.row, sizeof(QueryStatistics)), unit.existing() & 1 << row);
     }
-  }
-
-  // An error would need a wait for the device, so the keys of a bad page are NaN.
-  BS_DEVICE void start_from_page(const Unit& unit, int stage) const {
-    const Attention& op = sequence_.op();
-    const int row = unit.position % op.pages.size;
-    const bool is_bad = unit.row == kBadPage;
-    const auto keys = Tiles::gathered({stage}, 0), values = Tiles::gathered({stage}, 1);
-    if (is_bad) first_.fill_with_nan(keys);
-    if (!is_bad) first_.moved(unit.row * op.k.sample_bytes).start(keys, row, unit.existing());
-    second_.moved(unit.row * op.v.sample_bytes).start(values, row, is_bad ? 0 : unit.existing());
   }
 
   BS_DEVICE View<kUnits> look(int step) const {

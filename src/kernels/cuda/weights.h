@@ -15,7 +15,9 @@ template <class Tiles>
 class Scoring {
  public:
   BS_DEVICE Scoring(const Sequence& sequence, const LaneSlots& own)
-      : sequence_(sequence), own_(own), plain_factor_(sequence.score_rule().plain_factor()) {}
+      : sequence_(sequence),
+        own_(own),
+        plain_factor_(is_plain() ? sequence.score_rule().plain_factor() : 0) {}
 
   // Calls visit(cell, its Score).
   template <class Visit>
@@ -46,11 +48,11 @@ class Scoring {
 
  private:
   BS_DEVICE bool is_plain() const { return Tiles::kPlain || sequence_.op().scores.is_plain(); }
-  BS_DEVICE bool is_factor_enough() const { return is_plain() && plain_factor_ > 0; }
+  BS_DEVICE bool is_factor_enough() const { return plain_factor_ > 0; }
 
   const Sequence& sequence_;
   const LaneSlots& own_;
-  float plain_factor_;
+  float plain_factor_;  // 0 if the scores are not plain
 };
 
 // For rows that are all of one head.

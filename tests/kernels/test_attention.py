@@ -175,6 +175,19 @@ def test_the_value_gradient_has_the_forward_weights_of_close_huge_scores(run, si
     assert dv.sum() == pytest.approx(1, 1e-5)
 
 
+@pytest.mark.parametrize("small_term", [4000, -1000])
+def test_the_weight_of_a_decoded_query_is_1_in_any_order_of_summing(cpu, small_term):
+    q, k = np.ones((1, 1, 1, 4), np.float32), np.float32([[[[small_term, 0, 2**40, -(2**40)]]]])
+    oracle.assert_close(fused(cpu, P.full().layout(1), q, k, q, q)[4], q)
+
+
+def test_the_value_gradient_of_short_sequences_at_huge_scores(run):
+    q, k, v, d_out = normal(0, *[(16, 4, 4, 64)] * 4)
+    inputs = 1e5 * q, 1e5 * k, v, d_out
+    want = oracle.attention(*inputs, np.tri(4, dtype=bool), 0.125)[3]
+    oracle.assert_close(fused(run, P.causal().layout(4), *inputs)[4], want)
+
+
 def test_gradients_where_the_lse_is_large_and_the_weights_are_spread(run):
     q, k, v, d_out = normal(0, *[(1, 80, 1, 16)] * 4)
     q[..., 0], k[..., 0] = 64, 64  # adds 1,024 to every score

@@ -1,5 +1,9 @@
 #include "kernels/cpu/backward_pass.h"
 
+#include <cmath>
+
+#include "kernels/cpu/decoding.h"
+
 namespace blocksparse::cpu {
 namespace {
 
@@ -54,11 +58,11 @@ void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
 }
 
 void BackwardPass::begin(const QueryTile& tile, State& state) {
-  find_statistics(tile, state);
   for (QueryOperand* operand :
        {&state.q_transposed, &state.q, &state.d_out_transposed, &state.d_out})
     operand->load(tile);
   state.dq.make_room(tile);
+  find_statistics(tile, state);
   state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
   if (state.is_coarse) find_corrections(tile, state);
 }
@@ -96,8 +100,24 @@ void BackwardPass::finish(const RowWalk& walk, const State& state) const {
   store_slots(kernels_, dq, tile, grad_.dq, factors);
 }
 
-void BackwardPass::find_statistics(const QueryTile& tile, State& state) const {
-  float dots[kGroupPositions];
+// Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
+// far from the scores that this pass finds, so the lse of those is found anew.
+void BackwardPass::find_lse(const QueryTile& tile, const State& state, float* lse) {
+  if (tile.sequence.queries.count > kMostDecodedQueries)
+    return tile.for_each_query([&](int slot, int64_t index) { lse[slot] = op_.lse[index]; });
+  float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
+  std::fill_n(top, kGroupPositions, -kInfinity);
+  for (RowWalk walk(tile, lanes(), reach()); walk.advance();) {
+    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    kernels_.weigh(walk.panel(), weights_, {top, sum, rescale});
+  }
+  tile.for_each_query(
+      [&](int slot, int64_t) { lse[slot] = (top[slot] + std::log2(sum[slot])) * kLn2; });
+}
+
+void BackwardPass::find_statistics(const QueryTile& tile, State& state) {
+  float lse[kGroupPositions], dots[kGroupPositions];
+  find_lse(tile, state, lse);
   tile.for_each_run([&](int slot, const Extent& queries) {
     kernels_.row_dots(tile.patch(op_.out, queries), tile.patch(grad_.d_out, queries), dots + slot);
   });
@@ -107,7 +127,7 @@ void BackwardPass::find_statistics(const QueryTile& tile, State& state) const {
   };
   for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
   tile.for_each_query([&](int slot, int64_t index) {
-    set(slot, QueryStatistics::of(op_.lse[index], grad_.d_lse[index], dots[slot]));
+    set(slot, QueryStatistics::of(lse[slot], grad_.d_lse[index], dots[slot]));
   });
 }
 

@@ -42,7 +42,8 @@ class BackwardPass {
 
  private:
   KeyTiles& keys_across() { return keys_across_ ? *keys_across_ : keys_; }
-  void find_statistics(const QueryTile& tile, State& state) const;
+  void find_lse(const QueryTile& tile, const State& state, float* lse);
+  void find_statistics(const QueryTile& tile, State& state);
   void find_corrections(const QueryTile& tile, State& state);
   void add_to_keys(const RowWalk& walk, const State& state);
 

@@ -178,15 +178,15 @@ class Worker {
 bool is_decoding(const Attention& op) {
   // Tiles cost a copy of the keys, but then multiply faster. Against 4,096 keys they draw level at
   // 16 to 32 positions, and against 128 at about 8.
-  constexpr int kAlways = 4, kMost = 16, kKeysPerPosition = 32;
+  constexpr int kAlways = 4, kKeysPerPosition = 32;
   int positions = 0;
   int64_t keys = 0;
-  for (int64_t index = 0; index < op.sequences && positions <= kMost; ++index) {
+  for (int64_t index = 0; index < op.sequences && positions <= kMostDecodedQueries; ++index) {
     const Placement placement = op.placement(index);
     positions = std::max(positions, placement.queries.count);
     keys += placement.keys.count;
   }
-  if (positions == 0 || positions > kMost) return false;
+  if (positions == 0 || positions > kMostDecodedQueries) return false;
   return positions <= kAlways || keys >= op.sequences * positions * kKeysPerPosition;
 }
 

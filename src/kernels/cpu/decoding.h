@@ -7,6 +7,8 @@
 
 namespace blocksparse::cpu {
 
+constexpr int kMostDecodedQueries = 16;  // of a sequence
+
 // Whether `decode` is the faster way. `op` need not have been checked.
 bool is_decoding(const Attention& op);
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -28,11 +29,13 @@ bool was_forked_before_loading() {
   const char* after_name = std::strrchr(status, ')');
   unsigned flags;
   return !after_name || std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) != 1 ||
-         flags & kForkedWithoutExec;
+         flags == 0 /* as in a sandbox that does not tell */ || flags & kForkedWithoutExec;
 }
 
 // Each calling thread has its own team. This is its size when it was last borrowed.
 thread_local int started = 1;
+// Looked up beforehand, since a fork's handlers must not wait for the loader's lock.
+thread_local int (*pause_runtime)(int) = nullptr;
 
 // A team that these kernels have started must not make the child's PyTorch hang. The parent starts
 // it anew when it needs it.
@@ -40,7 +43,7 @@ void end_borrowed_team() {
   constexpr int kSoftPause = 1;
   if (started == 1) return;
   started = 1;
-  if (const auto pause = loaded<int(int)>("omp_pause_resource_all")) pause(kSoftPause);
+  if (pause_runtime) pause_runtime(kSoftPause);
 }
 
 // In a child, GNU's runtime waits for ever for the threads of any team that the parent had.
@@ -52,10 +55,14 @@ std::atomic<bool> is_forked =
 bool can_start(int count) {
   std::vector<std::thread> threads;
   threads.reserve(count);
+  std::mutex gate;  // keeps them all alive at once, as a limit on tasks counts them
+  gate.lock();
   try {
-    while (static_cast<int>(threads.size()) < count) threads.emplace_back([] {});
+    while (static_cast<int>(threads.size()) < count)
+      threads.emplace_back([&gate] { const std::lock_guard passing(gate); });
   } catch (const std::exception&) {
   }
+  gate.unlock();
   for (std::thread& thread : threads) thread.join();
   return static_cast<int>(threads.size()) == count;
 }
@@ -71,6 +78,7 @@ bool run_on_openmp_team(int threads, const std::function<void()>& body) {
   if (!team_size && !(team_size = loaded<int()>("omp_get_max_threads"))) return false;
   // Always the whole team: a smaller one would end the other threads.
   if (team_size() != threads || (threads > started && !can_start(threads - started))) return false;
+  if (started == 1) pause_runtime = loaded<int(int)>("omp_pause_resource_all");
   started = threads;
   parallel([](void* function) { (*static_cast<const std::function<void()>*>(function))(); },
            const_cast<std::function<void()>*>(&body), 0, 0);

@@ -13,7 +13,7 @@ namespace blocksparse::cpu {
 // PyTorch's ops, on the cores that any others would need. Else it has lasting threads of its own.
 class ThreadExecutor : public Executor {
  public:
-  explicit ThreadExecutor(int threads) : threads_(threads) {}
+  explicit ThreadExecutor(int threads) : threads_(threads < 1 ? 1 : threads) {}
 
   int threads() const override { return threads_; }
   void run(int workers, const std::function<void(int)>& body) override;

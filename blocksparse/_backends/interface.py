@@ -30,7 +30,7 @@ def _is_plain(value: Any) -> bool:
 
 class Backend(ABC):
     math: Any  # a module with where, maximum, exp, log, ones_like and cumsum
-    op_checks_values = False  # whether a bad offset, bound or page is sure to raise a ValueError
+    op_checks_values = False  # whether the op raises a ValueError for a bad offset, bound or page
 
     @abstractmethod
     def convert(self, value: Any) -> Tensor: ...
@@ -160,7 +160,7 @@ class Backend(ABC):
                 "`mask != 0` for a mask of ones and zeros, or `mask == 0` for an additive one"
             )
         flags = self.cast(x, "bool")
-        if not has_sign or values is not None or self.shape(x) == []:
+        if not has_sign or values is not None or self.shape(x) in ([], ()):
             return flags, None
         poison = self.math.where(self.any_along_rows(x < 0), float("nan"), 1.0)
         return flags, self.cast(poison, "float32")

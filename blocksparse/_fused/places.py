@@ -76,7 +76,7 @@ def poison_of_samples(to: Backend, poison: Tensor, inputs: Mapping[str, Tensor])
     if "page_table" not in inputs:
         return poison
     math, table, mask = to.math, inputs["page_table"], inputs["key_mask"]
-    if to.shape(poison) == [0]:
+    if list(to.shape(poison) or []) == [0]:
         return to.real("key_mask", 1.0)
     starts = (math.cumsum(math.ones_like(table), 1) - 1) * to.size(mask, 1)
     in_use = (starts < inputs["k_lengths"][:, None]) & (table >= 0) & (table < to.size(mask, 0))

@@ -75,4 +75,10 @@ inline Call call_of(std::string_view op, const py::dict& inputs, const py::dict&
   return call;
 }
 
+// A tensor whose storage has been freed keeps its shape.
+inline void require_memory(const Call& call) {
+  for (const auto& [name, input] : call.inputs)
+    require(input.data || input.size() == 0, call.label(name), " has no memory");
+}
+
 }  // namespace blocksparse::python

@@ -29,6 +29,7 @@ Call complete_call(std::string_view op, const py::dict& inputs, const py::dict& 
   Call call = call_of(op, inputs, attributes);
   for (py::handle view : as_tuple(outputs)) call.outputs.push_back(tensor_of(view));
   check_complete(call);
+  require_memory(call);
   return call;
 }
 

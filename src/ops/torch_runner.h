@@ -33,8 +33,9 @@ class TorchRunner {
               const py::dict& labels, py::object device)
       : shared_(call_of(op, {}, shared_attributes, labels)), device_(std::move(device)) {
     for (const auto& [name, x] : shared_inputs) {
-      kept_.push_back(py::reinterpret_borrow<py::object>(x));
-      shared_.inputs[text_of(name)] = Torch::get().read(x, operand_named(text_of(name)), kept_);
+      std::vector<py::object> read{py::reinterpret_borrow<py::object>(x)};  // and any copy of it
+      shared_.inputs[text_of(name)] = Torch::get().read(x, operand_named(text_of(name)), read);
+      kept_[text_of(name)] = read.back();
     }
   }
 
@@ -110,20 +111,22 @@ class TorchRunner {
     call.inputs.reserve(shared_.inputs.size() + inputs.size());
     call.attributes.reserve(shared_.op->attributes.size());
     call = shared_;
+    // A tensor's memory can move, as it does in `share_memory_`.
+    for (const auto& [name, x] : kept_) call.inputs[name].data = Torch::get().address(x);
     for (const auto& [key, x] : inputs) {
       const std::string_view name = text_of(key);
       Tensor& input = call.inputs[name];
       input = is_number(x) ? temporaries.numbers.emplace_front().holding(x)
                            : Torch::get().read(x, operand_named(name), temporaries.tensors);
-      require(input.data || input.size() == 0, name, " has no memory");
     }
+    require_memory(call);
     add_attributes(call, attributes);
     call.outputs = infer_outputs(call);
     return call;
   }
 
   Call shared_;
-  std::vector<py::object> kept_;
+  ByName<py::object> kept_;  // the tensors of its inputs
   py::object device_;
 };
 

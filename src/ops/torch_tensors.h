@@ -30,6 +30,10 @@ class Torch {
 
   bool requires_grad(py::handle x) const { return is_true(py::getattr(x, requires_grad_)); }
 
+  void* address(py::handle x) const {
+    return reinterpret_cast<void*>(integer_of(call(x, data_ptr_)));
+  }
+
   // If the kernels cannot read `x` where it lies, they read a copy, which joins `copies`.
   Tensor read(py::handle x, const Operand& operand, std::vector<py::object>& copies) const {
     Tensor tensor{dtype_of(x, operand), shape_of(py::getattr(x, shape_))};
@@ -75,10 +79,6 @@ class Torch {
     return result(PyObject_CallMethodNoArgs(x.ptr(), method.ptr()));
   }
   static bool is_true(py::handle flag) { return flag.ptr() == Py_True; }
-
-  void* address(py::handle x) const {
-    return reinterpret_cast<void*>(integer_of(call(x, data_ptr_)));
-  }
 
   // A uint32 operand may come as int32 with the same bits.
   DType dtype_of(py::handle x, const Operand& operand) const {

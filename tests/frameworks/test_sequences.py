@@ -111,6 +111,17 @@ def test_an_additive_mask_of_a_pool_gives_nan_where_its_page_is_used(framework, 
     assert_close(got[~is_bad], PAGED.expected()[0][~is_bad])
 
 
+def test_a_narrow_page_table_finds_an_additive_mask_in_a_large_pool(framework):
+    pool, layout = np.ones((256, 8, 1, 4), np.float32), bs.Layout([[1]], 8)
+
+    def step(q, pool, table, mask):
+        options = {"page_table": table, "k_lengths": [8], "q_offset": 0, "key_mask": mask}
+        return bs.attention(q, pool, pool, layout, **options)
+
+    arrays = pool[:1], pool, np.uint8([[3]]), -np.ones((256, 8), np.int32)
+    assert np.isnan(np.asarray(framework.compile(step)(*map(framework.tensor, arrays)))).all()
+
+
 @pytest.mark.filterwarnings("error")
 def test_pools_and_packed_rows_get_no_hint():
     """Such shapes would hint at swapped axes, or at an element mask, in a plain call."""

@@ -27,6 +27,26 @@ def step(x):
     return bs.attention(x[:, -1:], x, x, problem.LAYOUT, scale=0.3, q_offset=29)
 
 
+def test_tables_whose_memory_has_moved_are_found():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, layout = torch.tensor(X), bs.patterns.causal().layout(30, block_size=8)
+    before = bs.attention(x, x, x, layout)
+    program = make_fx(lambda x: bs.attention(x, x, x, layout))(x).share_memory()
+    for table in program.buffers():  # a kept address would miss this
+        if table.dtype == torch.uint8:
+            table.fill_(255)
+    assert torch.equal(bs.attention(x, x, x, layout), program(x))
+    assert not torch.equal(before, program(x))
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    x, freed = torch.tensor(X), torch.tensor(X)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="k has no memory"):
+        bs.attention(x, freed, x, problem.LAYOUT)
+
+
 class Watching(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         return function(*args, **kwargs or {})

@@ -110,7 +110,9 @@ class _Jax(Backend):
         return np.asarray(value)  # JAX would cut int64 and float64 short
 
     def cast(self, x: Any, dtype: str) -> Any:
-        return x if dtype == "int64" else x.astype(dtype)  # `_halves` widens integers
+        if dtype == "int64":  # which JAX may lack; `_halves` widens them for the op
+            return x.astype("int32") if x.dtype.itemsize < 4 else x
+        return x.astype(dtype)
 
     def constant(self, x: Any) -> Any:
         return jax.lax.stop_gradient(x)

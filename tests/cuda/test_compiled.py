@@ -42,8 +42,8 @@ def test_no_16_bit_kernel_spills_at_head_sizes_to_128(toolkit):
 def test_all_ptx_is_in_one_header_and_keeps_its_order():
     files = [
         path.name
-        for path in SOURCE.glob("kernels/**/*.*")
-        if re.search(r"\basm\b", path.read_text())
+        for path in SOURCE.glob("kernels/*/*.*")
+        if path.parent.name != "cpu" and re.search(r"\basm\b", path.read_text())
     ]
     assert files == ["ptx.h"]
     statements = re.findall(

@@ -78,14 +78,15 @@ struct ForwardKernel {
     });
 
     const int64_t before = split * op.batch * op.q.axis.length * op.q.heads;  // of other splits
+    const Sequence again = anew(sequence);
     PerRow totals, factors;
     Elements rows[2];
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Slot& slot = own.at[half];
-      const int row = sequence.queries.row_of(opaque(slot.position));
-      const Sequence of_slot = sequence.sharer(slot.head_step);
-      totals[half] = softmax.total(half) + (sequence.fits ? 0 : float_of_bits(kNanBits));
+      const int row = again.queries.row_of(opaque(slot.position));
+      const Sequence of_slot = again.sharer(slot.head_step);
+      totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
       factors[half] = fast_quotient(dropout.kept_factor(), totals[half]);
       if (slot.exists && index_in_quad() == 0)
         store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));

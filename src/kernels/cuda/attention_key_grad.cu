@@ -94,15 +94,19 @@ struct KeyGradKernel {
       });
     }
 
+    const Sequence sequence = anew(first_head);
     // A key that key_mask hides has a row too, which gets 0.
     const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense) {
-      const RowPair rows = own.in(first_head.key_rows(dense));
+      const auto row = [&](const Slot& slot) {
+        return sequence.key_rows(dense).at(sequence.keys.row_of(slot.position));
+      };
+      const RowPair rows{{row(own.at[0]), row(own.at[1])}};
       const int size = dense.size - first_column;
       Tiles::for_each_piece(sums, size, [&](int half, int column, Eight x) {
         const Slot& slot = own.at[half];
         x.scale(factor);
         if (!slot.exists) x = {};
-        if (first_head.keys.contains(slot.position))
+        if (sequence.keys.contains(slot.position))
           Tiles::Access::store(rows.at[half], first_column + column, x, size - column);
       });
     };

@@ -19,11 +19,11 @@ template <Owner kOwner>
 class Gather {
  public:
   BS_DEVICE Gather(const Sequence& sequence, const GroupTable& table, int group)
-      : sequence_(sequence), table_(table), shift_(count_bits(axis().block_size - 1)) {
+      : op_(sequence.op()), table_(table), shift_(count_bits(axis().block_size - 1)) {
     const LineTable::Span span = table.span(group);
     if (!table.is_sound(span, axis().blocks)) return;
     // Only as far as the tensor reaches.
-    const Extent extent = this->extent();
+    const Extent extent = extent_of(sequence);
     uint32_t end = span.offset + span.count;
     first_entry_ = extent.first > 0 ? table.lower_bound(span, extent.first >> shift_) : span.offset;
     if (extent.end() < axis().length)
@@ -33,19 +33,20 @@ class Gather {
 
   BS_DEVICE int units() const { return units_; }
 
-  BS_DEVICE Unit unit(int n) const {
+  // `sequence` equals the one that this was made for.
+  BS_DEVICE Unit unit(const Sequence& sequence, int n) const {
     if (n >= units_) return {};
     const int along = n * kUnitRows;
     const uint32_t entry = first_entry_ + (along >> shift_);
     const uint32_t cross = table_.cross(entry), of_members = table_.flags(entry) & 0xffff;
     if (cross >= static_cast<uint32_t>(axis().blocks)) return {};
     const int position = (cross << shift_) + (along & (axis().block_size - 1));
-    uint32_t existing = kOwner == Owner::kKeys ? sequence_.real_queries(position, kUnitRows)
-                                               : sequence_.real_keys(position, kUnitRows);
-    int row = extent().row_of(position);
-    if (sequence_.is_paged && extent().contains(position)) {
-      const int64_t page = sequence_.key_place(position).sample;
-      row = page < sequence_.op().pages.count ? page : kBadPage;
+    uint32_t existing = kOwner == Owner::kKeys ? sequence.real_queries(position, kUnitRows)
+                                               : sequence.real_keys(position, kUnitRows);
+    int row = extent_of(sequence).row_of(position);
+    if (sequence.is_paged && extent_of(sequence).contains(position)) {
+      const int64_t page = sequence.key_place(position).sample;
+      row = page < sequence.op().pages.count ? page : kBadPage;
       if (page >= 0 && row == kBadPage) existing = 0xff;
     }
     if (existing == 0) return {};
@@ -54,14 +55,12 @@ class Gather {
   }
 
  private:
-  BS_DEVICE const Axis& axis() const {
-    return kOwner == Owner::kKeys ? sequence_.op().queries : sequence_.op().keys;
-  }
-  BS_DEVICE Extent extent() const {
-    return kOwner == Owner::kKeys ? sequence_.queries : sequence_.keys;
+  BS_DEVICE const Axis& axis() const { return kOwner == Owner::kKeys ? op_.queries : op_.keys; }
+  static BS_DEVICE Extent extent_of(const Sequence& sequence) {
+    return kOwner == Owner::kKeys ? sequence.queries : sequence.keys;
   }
 
-  const Sequence& sequence_;
+  const Attention& op_;
   GroupTable table_;
   int shift_;
   uint32_t first_entry_ = 0;

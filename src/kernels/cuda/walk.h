@@ -34,7 +34,7 @@ class Walk {
       steps_ = steps_ * (split + 1) / splits - first_step_;
     }
     if (has_segments()) segments().publish_ranges();
-    pipeline().begin([&](int n) { return describe(n); },
+    pipeline().begin([&](int n) { return describe(sequence, n); },
                      [&](int step, int stage) { start(step, stage); });
   }
 
@@ -42,7 +42,8 @@ class Walk {
   template <class Compute>
   BS_DEVICE void run(Compute compute) const {
     pipeline().run(
-        steps_, [&](int n) { return describe(n); },
+        steps_,
+        [&](int n) { return describe(kOwner == Owner::kKeys ? sequence_ : anew(sequence_), n); },
         [&](int step, int stage) { start(step, stage); },
         [&](int step, int stage) {
           const View<kUnits> view = look(step);
@@ -65,8 +66,8 @@ class Walk {
     return {sequence_, own_, shared_address(Tiles::kRangesOffset)};
   }
 
-  BS_DEVICE Unit describe(int n) const {
-    const Unit unit = gather_.unit(first_step_ * kUnits + n);
+  BS_DEVICE Unit describe(const Sequence& sequence, int n) const {
+    const Unit unit = gather_.unit(sequence, first_step_ * kUnits + n);
     return has_segments() ? segments().flagged(unit) : unit;
   }
 

@@ -13,7 +13,7 @@ _Operand = tuple[str, str, list[str], bool, bool]
 
 # The fields of `_backends.ops.Op`.
 def describe_ops() -> list[
-    tuple[str, list[_Operand], list[_Operand], list[str], str, dict[str, str]]
+    tuple[str, list[_Operand], list[_Operand], list[str], dict[str, dict[str, str]]]
 ]: ...
 def infer(
     op: str, inputs: Mapping[str, _View], attributes: _Attributes, labels: Mapping[str, str]

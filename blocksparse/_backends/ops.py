@@ -36,8 +36,11 @@ class Op(NamedTuple):
     outputs: dict[str, Operand]
     attributes: tuple[str, ...]
     strided_inputs: frozenset[str]  # those that may have strides
-    gradient_op: str  # empty unless one op computes all of the gradient
-    gradient_outputs: dict[str, str]  # of that op, by the input that each belongs to
+    gradient_ops: dict[str, dict[str, str]]  # each one's outputs, by the input that they serve
+
+    @property
+    def gradient_op(self) -> str:
+        return next(iter(self.gradient_ops), "")
 
     @property
     def why_no_derivative(self) -> str:
@@ -67,7 +70,7 @@ class Op(NamedTuple):
         by_name = dict(zip(OPS[self.gradient_op].outputs, results, strict=True))
         return {
             name: partial((lambda x: x) if self.inputs[name].axes else total, by_name[output])
-            for name, output in self.gradient_outputs.items()
+            for name, output in self.gradient_ops[self.gradient_op].items()
         }
 
 

@@ -65,9 +65,10 @@ py::list describe_ops() {
   for (const Op& op : all_ops()) {
     std::vector<std::string> attributes;
     for (const Attribute& attribute : op.attributes) attributes.push_back(attribute.name);
-    const Gradient gradient = op.gradient.value_or(Gradient{});
-    all.append(py::make_tuple(op.name, describe(op.inputs), describe(op.outputs), attributes,
-                              gradient.op, gradient.outputs));
+    py::dict gradients;
+    for (const auto& [name, outputs] : op.gradients) gradients[name.c_str()] = outputs;
+    all.append(
+        py::make_tuple(op.name, describe(op.inputs), describe(op.outputs), attributes, gradients));
   }
   return all;
 }

@@ -4,6 +4,7 @@
 #include "kernels/common/dense.h"
 #include "kernels/common/group_table.h"
 #include "kernels/common/mask.h"
+#include "kernels/common/order.h"
 #include "kernels/common/placement.h"
 #include "kernels/common/scores.h"
 
@@ -21,6 +22,7 @@ struct Attention {
   MaskBits masks;
   Side q_side, k_side;
   Pages pages;
+  Order q_order, k_order;   // both or neither; never with offsets, bounds or pages
   bool rows_are_positions;  // there are no offsets, bounds or pages
 
   // Null or 0 where an option is off.
@@ -38,6 +40,7 @@ struct Attention {
 
   BS_INLINE bool is_packed() const { return q_side.bounds; }
   BS_INLINE bool is_paged() const { return pages.size != 0; }
+  BS_INLINE bool is_reordered() const { return q_order.is_given(); }
   BS_INLINE bool has_k_offset() const { return k_side.offsets.values; }
   // Whether a row may belong to no sequence. Its results are 0, and its lse is -inf.
   BS_INLINE bool may_have_padding() const { return is_packed() || has_k_offset(); }
@@ -67,6 +70,17 @@ struct AttentionGrad {
   Dense d_out, dq, dk, dv;
   const float* d_lse;
   float* d_scale;  // [batch, q_len, heads]: each query's term of the scale's gradient
+  // Each sample's and head's terms. Null unless they are wanted.
+  float* d_relative_bias;  // [batch, heads, 2 * reach + 1]; null too if there is no table
+  float* d_alibi_slopes;   // [batch, heads]; to be filled with 0 if there are no slopes
+};
+
+// The gradient of the dense bias is an op of its own, so that it costs nothing unless it is wanted.
+struct BiasGrad {
+  Attention forward;
+  Dense d_out;
+  const float* d_lse;
+  DenseBias d_bias;  // contiguous float32
 };
 
 }  // namespace blocksparse

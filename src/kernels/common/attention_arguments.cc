@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 #include "kernels/common/layout_arguments.h"
 
@@ -87,6 +89,71 @@ void check_options(const Call& call, const Shape& q, const Shape& k, int64_t seq
   }
 }
 
+RelativeBias relative_bias_of(const Call& call, int64_t heads) {
+  if (!call.has("relative_bias")) return {};
+  const Shape& shape = call.input("relative_bias").shape;
+  if (!may_be(shape[0], 1, heads) || shape[1] % 2 == 0) {
+    fail(ErrorCode::kBadValue, "relative_bias must have shape [heads or 1, 2 * R + 1], an odd ",
+         "number of distances for each of ", heads, " heads, got ", to_string(shape));
+  }
+  require(shape[1] / 2 <= kMaxLength, "relative_bias may reach at most ", kMaxLength,
+          " positions to each side, got ", shape[1] / 2);
+  return {call.data<float>("relative_bias"), shape[0] == 1 ? 0 : shape[1],
+          static_cast<int>(shape[1] / 2)};
+}
+
+// The bias, or its gradient.
+DenseBias dense_bias_in(const Tensor& tensor) {
+  const Shape& shape = tensor.shape;
+  const auto stride = [&](int axis) -> int64_t {
+    if (shape[axis] == 1) return 0;
+    if (!tensor.strides.empty()) return tensor.strides[axis];
+    // Unsigned, since a shape that is only being checked need not fit any memory.
+    return std::accumulate(shape.begin() + axis + 1, shape.end(), uint64_t{1},
+                           std::multiplies<uint64_t>());
+  };
+  return {tensor.elements(), shape[0], shape[1], shape[2], stride(0), stride(1), stride(2)};
+}
+
+DenseBias dense_bias_of(const Call& call, const Shape& q, const Shape& k) {
+  if (!call.has("bias")) return {};
+  const Tensor& bias = call.input("bias");
+  const DType of_q = call.input("q").dtype;
+  if (bias.dtype != DType::kFloat32 && bias.dtype != of_q) {
+    fail(ErrorCode::kBadType, "bias must be float32 or, like q, ", dtype_name(of_q), ", got ",
+         dtype_name(bias.dtype));
+  }
+  const Shape& shape = bias.shape;
+  if (!(may_be(shape[0], 1, q[0]) && may_be(shape[1], 1, q[2]) && may_be(shape[2], 1, q[1]) &&
+        may_be(shape[3], k[1], k[1]))) {
+    fail(ErrorCode::kBadValue,
+         "bias must have shape [batch or 1, heads or 1, q_len or 1, k_len] = ",
+         to_string({q[0], q[2], q[1], k[1]}), ", got ", to_string(shape));
+  }
+  return dense_bias_in(bias);
+}
+
+// Makes `axis`, which is of the tokens, that of the slots.
+Order order_of(const Call& call, const char* input, Axis& axis) {
+  const Order order{call.data<uint32_t>(input), axis.length};
+  const int64_t given = call.input(input).shape[0];
+  const int64_t slots = given == kUnknown ? round_up(axis.length, axis.block_size) : given;
+  require(axis.length <= slots && slots <= kMaxLength && slots % axis.block_size == 0, input,
+          " must have from ", axis.length, " to ", kMaxLength, " slots, in whole blocks, got ",
+          slots);
+  axis.length = slots;
+  axis.blocks = slots / axis.block_size;
+  return order;
+}
+
+void reorder(const Call& call, Attention& op) {
+  if (!call.has("q_order") && !call.has("k_order")) return;
+  require(call.has("q_order") && call.has("k_order"), "q_order and k_order go together");
+  require(!call.has("q_offset"), "q_order cannot be given with q_offset");
+  op.q_order = order_of(call, "q_order", op.queries);
+  op.k_order = order_of(call, "k_order", op.keys);
+}
+
 // With the strides of `tensor`, which has the same shape.
 Dense in_memory(const Dense& like, const Tensor& tensor) {
   Dense dense = like.in(tensor.elements());
@@ -158,6 +225,7 @@ Attention parameters_of(const Call& call) {
   op.k = dense("k", k);
   op.v = dense("v", v);
   op.out = Dense::contiguous({}, op.q.axis, q[2], v[3]);
+  reorder(call, op);
   op.rows = table_of(call, "rows", op.queries, 1, q[2]);
   op.row_groups = table_of(call, "row_groups", op.queries, kGroupPositions / size, q[2]);
   op.column_groups = table_of(call, "column_groups", op.keys, kGroupPositions / size, q[2]);
@@ -168,7 +236,10 @@ Attention parameters_of(const Call& call) {
   // Over a larger cap a score would be denormal, which processors may flush. This one changes no
   // score below 2^88.
   const float softcap = std::min(call.real("softcap"), 0x1p100f);
-  op.scores = {softcap, softcap == 0 ? 0 : 1 / softcap, call.data<float>("alibi_slopes")};
+  op.scores = {softcap,
+               softcap == 0 ? 0 : 1 / softcap,
+               call.data<float>("alibi_slopes"),
+               {relative_bias_of(call, q[2]), dense_bias_of(call, q, k)}};
   op.dropout_rate = call.real("dropout");
   op.given_scale = call.data<float>("scale");
   op.key_mask = call.data<uint8_t>("key_mask");
@@ -187,6 +258,22 @@ Shape shape_of(const Attention& op, const Dense& dense) {
 
 Shape lse_shape(const Attention& op) { return {op.batch, op.q.axis.length, op.q.heads}; }
 
+// Also checks what every gradient op takes.
+Attention backward_parameters_of(const Call& call) {
+  const Attention op = parameters_of(call);
+  for (const char* input : {"out", "d_out"}) {
+    require_shape(call, input, shape_of(op, op.out), "[batch, q_len, heads, dv]");
+  }
+  for (const char* input : {"lse", "d_lse"}) {
+    require_shape(call, input, lse_shape(op), "[batch, q_len, heads]");
+  }
+  return op;
+}
+
+enum GradOutput { kDq, kDk, kDv, kDScale, kDRelativeBias, kDAlibiSlopes };
+
+bool gives_tables(const Call& call) { return call.op->outputs.size() > kDRelativeBias; }
+
 }  // namespace
 
 std::vector<Shape> attention_shapes(const Call& call) {
@@ -195,14 +282,19 @@ std::vector<Shape> attention_shapes(const Call& call) {
 }
 
 std::vector<Shape> attention_grad_shapes(const Call& call) {
-  const Attention op = parameters_of(call);
-  for (const char* input : {"out", "d_out"}) {
-    require_shape(call, input, shape_of(op, op.out), "[batch, q_len, heads, dv]");
-  }
-  for (const char* input : {"lse", "d_lse"}) {
-    require_shape(call, input, lse_shape(op), "[batch, q_len, heads]");
-  }
-  return {shape_of(op, op.q), shape_of(op, op.k), shape_of(op, op.v), lse_shape(op)};
+  const Attention op = backward_parameters_of(call);
+  std::vector<Shape> shapes{shape_of(op, op.q), shape_of(op, op.k), shape_of(op, op.v),
+                            lse_shape(op)};
+  if (!gives_tables(call)) return shapes;
+  const int64_t distances = call.has("relative_bias") ? call.input("relative_bias").shape[1] : 0;
+  shapes.push_back({op.batch, op.q.heads, distances});
+  shapes.push_back({op.batch, op.q.heads});
+  return shapes;
+}
+
+std::vector<Shape> bias_grad_shapes(const Call& call) {
+  backward_parameters_of(call);
+  return {call.input("bias").shape};
 }
 
 Attention attention_of(const Call& call) {
@@ -215,13 +307,22 @@ Attention attention_of(const Call& call) {
 
 AttentionGrad attention_grad_of(const Call& call) {
   const Attention op = attention_of(call);
+  const auto floats = [&](GradOutput at) { return static_cast<float*>(call.outputs[at].data); };
   return {op,
           in_memory(op.out, call.input("d_out")),
-          in_memory(op.q, call.outputs[0]),
-          in_memory(op.k, call.outputs[1]),
-          in_memory(op.v, call.outputs[2]),
+          in_memory(op.q, call.outputs[kDq]),
+          in_memory(op.k, call.outputs[kDk]),
+          in_memory(op.v, call.outputs[kDv]),
           call.data<float>("d_lse"),
-          static_cast<float*>(call.outputs[3].data)};
+          floats(kDScale),
+          gives_tables(call) && call.has("relative_bias") ? floats(kDRelativeBias) : nullptr,
+          gives_tables(call) ? floats(kDAlibiSlopes) : nullptr};
+}
+
+BiasGrad bias_grad_of(const Call& call) {
+  const Attention op = attention_of(call);
+  return {op, in_memory(op.out, call.input("d_out")), call.data<float>("d_lse"),
+          dense_bias_in(call.outputs[0])};
 }
 
 }  // namespace blocksparse

@@ -8,8 +8,10 @@ namespace blocksparse {
 
 std::vector<Shape> attention_shapes(const Call& call);
 std::vector<Shape> attention_grad_shapes(const Call& call);
+std::vector<Shape> bias_grad_shapes(const Call& call);
 
 Attention attention_of(const Call& call);
 AttentionGrad attention_grad_of(const Call& call);
+BiasGrad bias_grad_of(const Call& call);
 
 }  // namespace blocksparse

@@ -11,6 +11,7 @@ namespace {
 struct Arrangement {
   std::string name;
   std::string queries, keys, sequences;  // the axes before the heads, and that of the offsets
+  std::string bias;                      // its axes
   std::vector<Operand> required;
   std::vector<std::string> without;
 };
@@ -37,7 +38,10 @@ Op forward_op(const Arrangement& at) {
         option("alibi_slopes", DType::kFloat32, "heads"), option("seed", DType::kInt64, "_"),
         option("batch_indices", DType::kInt64, "batch"),
         option("heads_indices", DType::kInt64, "heads"),
-        option("k_offset", DType::kInt64, at.sequences + "?")}) {
+        option("k_offset", DType::kInt64, at.sequences + "?"),
+        option("relative_bias", DType::kFloat32, "heads? distances"),
+        Operand("bias", "B", at.bias.c_str(), true).with_strides(),
+        option("q_order", DType::kUInt32, "_"), option("k_order", DType::kUInt32, "_")}) {
     if (!std::count(at.without.begin(), at.without.end(), input.name)) inputs.push_back(input);
   }
   return {OpKind::kAttention,
@@ -54,50 +58,85 @@ Op forward_op(const Arrangement& at) {
           attention_shapes};
 }
 
-// Also notes it in `forward`.
-Op gradient_op(Op& forward) {
-  forward.gradient = {forward.name + "Grad",
-                      {{"q", "dq"}, {"k", "dk"}, {"v", "dv"}, {"scale", "d_scale"}}};
-  const auto like = [](Operand operand, const char* name) {
-    operand.name = name;
-    operand.may_have_strides = false;
-    return operand;
-  };
+Operand like(Operand operand, const char* name) {
+  operand.name = name;
+  operand.optional = operand.may_have_strides = false;
+  return operand;
+}
+
+// Appends the op, and then its gradient ops. Stored programs hold the first of those, so further
+// outputs come with further ops.
+void add_with_gradients(Op forward, std::vector<Op>& ops) {
   std::vector<Operand> inputs = forward.inputs;
   const Operand &out = forward.outputs[0], &lse = forward.outputs[1];
   inputs.insert(inputs.begin() + 3,
                 {out, lse, like(out, "d_out").with_strides(), like(lse, "d_lse")});
-  return {
-      OpKind::kAttentionGrad,
-      forward.gradient->op,
-      inputs,
-      {like(inputs[0], "dq"), like(inputs[1], "dk"), like(inputs[2], "dv"), like(lse, "d_scale")},
-      forward.attributes,
-      attention_grad_shapes};
+  const Operand& bias = *std::find_if(inputs.begin(), inputs.end(),
+                                      [](const Operand& input) { return input.name == "bias"; });
+  const std::string per_head = out.axes[0] + " heads";
+  using Terms = std::vector<std::pair<std::string, Operand>>;  // with the inputs that they serve
+  const Terms usual{{"q", like(inputs[0], "dq")},
+                    {"k", like(inputs[1], "dk")},
+                    {"v", like(inputs[2], "dv")},
+                    {"scale", like(lse, "d_scale")}};
+  Terms with_tables = usual;
+  // Without a relative_bias, there are no distances.
+  with_tables.emplace_back("relative_bias", Operand("d_relative_bias", DType::kFloat32,
+                                                    (per_head + " distances").c_str()));
+  with_tables.emplace_back("alibi_slopes",
+                           Operand("d_alibi_slopes", DType::kFloat32, per_head.c_str()));
+  Operand d_bias = like(bias, "d_bias");
+  d_bias.type = DType::kFloat32;
+
+  std::vector<Op> gradient_ops;
+  const auto add = [&](const char* suffix, OpKind kind, const Terms& terms, auto shapes) {
+    Op op{kind, forward.name + suffix, inputs, {}, forward.attributes, shapes};
+    Gradient gradient{op.name, {}};
+    for (const auto& [input, output] : terms) {
+      op.outputs.push_back(output);
+      gradient.outputs[input] = output.name;
+    }
+    forward.gradients.push_back(gradient);
+    gradient_ops.push_back(op);
+  };
+  add("Grad", OpKind::kAttentionGrad, usual, attention_grad_shapes);
+  add("TablesGrad", OpKind::kAttentionGrad, with_tables, attention_grad_shapes);
+  add("BiasGrad", OpKind::kBiasGrad, {{"bias", d_bias}}, bias_grad_shapes);
+  ops.push_back(forward);
+  ops.insert(ops.end(), gradient_ops.begin(), gradient_ops.end());
 }
 
 }  // namespace
 
 std::vector<Op> attention_ops() {
-  Op in_samples =
-      forward_op({"BlocksparseAttention", "batch q_len", "batch k_len", "batch", {}, {}});
+  std::vector<Op> ops;
+  add_with_gradients(forward_op({"BlocksparseAttention",
+                                 "batch q_len",
+                                 "batch k_len",
+                                 "batch",
+                                 "batch? heads? q_len? k_len",
+                                 {},
+                                 {}}),
+                     ops);
   // Its one sample is not a batch that a binding could cut, or fold another axis into.
-  Op packed =
+  add_with_gradients(
       forward_op({"BlocksparsePackedAttention",
                   "pack q_len",
                   "pack k_len",
                   "sequences",
+                  "pack heads? q_len? k_len",
                   {{"q_bounds", DType::kInt64, "bounds"}, {"k_bounds", DType::kInt64, "bounds"}},
-                  {"batch_indices", "k_offset"}});
-  const Op paged = forward_op(
+                  {"batch_indices", "k_offset", "q_order", "k_order"}}),
+      ops);
+  ops.push_back(forward_op(
       {"BlocksparsePagedAttention",
        "batch q_len",
        "pages page_size",
        "batch",
+       "",
        {{"page_table", DType::kInt64, "batch table_len"}, {"k_lengths", DType::kInt64, "batch"}},
-       {"q_segments", "k_segments", "k_offset"}});
-  const Op in_samples_grad = gradient_op(in_samples), packed_grad = gradient_op(packed);
-  return {in_samples, in_samples_grad, packed, packed_grad, paged};
+       {"q_segments", "k_segments", "k_offset", "bias", "q_order", "k_order"}}));
+  return ops;
 }
 
 }  // namespace blocksparse

@@ -47,15 +47,16 @@ struct Attribute {
 
 using AttributeValue = std::variant<int64_t, float, DType>;
 
-enum class OpKind { kNT, kNN, kTN, kSoftmax, kSoftmaxGrad, kAttention, kAttentionGrad };
+enum class OpKind { kNT, kNN, kTN, kSoftmax, kSoftmaxGrad, kAttention, kAttentionGrad, kBiasGrad };
 
 struct Call;
 
-// The gradient op takes the op's inputs, attributes and outputs, and "d_" before each output's
+// A gradient op takes the op's inputs, attributes and outputs, and "d_" before each output's
 // name.
 struct Gradient {
   std::string op;
-  // For each input that has a gradient, the output that holds it; for a scalar, its terms.
+  // By input, the output that holds its gradient, or terms of it: those along leading axes that
+  // the input lacks, or has with size 1, are still to be summed.
   std::map<std::string, std::string> outputs;
 };
 
@@ -69,7 +70,8 @@ struct Op {
   std::vector<Shape> (*output_shapes)(const Call&);
   // The input whose memory the first output may take over, if it has the same type.
   std::optional<std::string> in_place_input = std::nullopt;
-  std::optional<Gradient> gradient = std::nullopt;  // where one op computes all of it
+  // Where whole ops compute it. Of those that serve an input, the first is the cheapest.
+  std::vector<Gradient> gradients = {};
 };
 
 // An op with its arguments. A binding fills in inputs and attributes, asks `infer_outputs`,

@@ -22,6 +22,8 @@ void with_parameters(const Call& call, Kernel kernel) {
       return kernel(attention_of(call));
     case OpKind::kAttentionGrad:
       return kernel(attention_grad_of(call));
+    case OpKind::kBiasGrad:
+      return kernel(bias_grad_of(call));
   }
 }
 

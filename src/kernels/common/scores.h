@@ -4,7 +4,7 @@
 // them, and `Math` has a device's `exp2`, `quotient`, and `real` for integers.
 #pragma once
 
-#include "kernels/common/types.h"
+#include "kernels/common/biases.h"
 
 namespace blocksparse {
 
@@ -30,9 +30,10 @@ struct Score {
 struct ScoreOptions {
   float softcap, softcap_inverse;
   const float* alibi_slopes;  // [heads]
+  Biases biases;              // which a device looks up, and adds to what a ScoreRule gives
 
   // Both devices take a shorter way if this holds, and then never call a ScoreRule.
-  BS_INLINE bool is_plain() const { return softcap == 0 && !alibi_slopes; }
+  BS_INLINE bool is_plain() const { return softcap == 0 && !alibi_slopes && !biases.are_given(); }
 };
 
 // The scale and the options, for one head.

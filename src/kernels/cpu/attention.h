@@ -9,5 +9,6 @@ namespace blocksparse::cpu {
 
 void run(const Attention& op, const InstructionSet& set, Executor& executor);
 void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor);
+void run(const BiasGrad& op, const InstructionSet& set, Executor& executor);
 
 }  // namespace blocksparse::cpu

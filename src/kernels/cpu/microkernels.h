@@ -98,7 +98,9 @@ struct ScorePanel {
   int run_count = 0, keys = 0;
   Units seeing = 0;                    // of all runs together
   int width = 0;                       // slots, in whole vectors and units
-  const int32_t* positions = nullptr;  // [width]
+  const int32_t* positions = nullptr;  // [width]; in a reordered layout, the queries' tokens
+  // In a reordered layout, the token of each of its key positions: anything for a hidden key.
+  const uint32_t* key_tokens = nullptr;
   ScoreRule rule;
   Dropout dropout;
 };

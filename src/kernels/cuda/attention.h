@@ -9,6 +9,7 @@ namespace blocksparse::cuda {
 
 void run(const Attention& op, const Stream& stream);
 void run(const AttentionGrad& op, const Stream& stream);
+void run(const BiasGrad& op, const Stream& stream);
 
 // What the first pass of the gradient leaves for the second, at each query's workspace_index.
 struct QueryNotes {

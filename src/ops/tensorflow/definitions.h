@@ -45,7 +45,12 @@ inline absl::Status define(const Op& op, tf::OpRegistrationData* definition) {
   };
   for (const Operand& input : op.inputs) builder.Input(declaration(input));
   for (const Operand& output : op.outputs) builder.Output(declaration(output));
-  for (const std::string& name : variables) builder.Attr(name + ": {float, bfloat16, half}");
+  for (const std::string& name : variables) {
+    const bool may_be_unbound = std::any_of(op.inputs.begin(), op.inputs.end(), [&](auto& input) {
+      return input.optional && input.type == decltype(input.type)(name);
+    });
+    builder.Attr(name + ": {float, bfloat16, half}" + (may_be_unbound ? " = DT_FLOAT" : ""));
+  }
   for (const auto& [name, kind] : op.attributes) {
     if (kind == AttributeKind::kInt) builder.Attr(name + ": int");
     if (kind == AttributeKind::kFloat) builder.Attr(name + ": float");

@@ -99,7 +99,7 @@ def _split(ax: Any, count: int) -> list[Axes]:
     return [given[0].inset_axes((n / count, 0, 0.75 / count, 1)) for n in range(count)]
 
 
-def plot_layout(structure: Structure, ax: Any = None, managed: bool = True) -> Figure:
+def plot_layout(structure: Structure, ax: Any = None, managed: bool = True, **_: Any) -> Figure:
     grid, heads = structure.grid, distinct_heads(structure)
     axes = _panels(len(heads), grid, managed)[1] if ax is None else _split(ax, len(heads))
     fine = max(grid.q_len, grid.k_len) <= _FINEST
@@ -120,10 +120,14 @@ def plot_layout(structure: Structure, ax: Any = None, managed: bool = True) -> F
     return figure
 
 
-def layout_png(structure: Structure) -> bytes:
+def png_of(figure: Figure) -> bytes:
     file = io.BytesIO()
-    plot_layout(structure, managed=False).savefig(file, format="png")
+    figure.savefig(file, format="png")
     return file.getvalue()
+
+
+def layout_png(structure: Structure) -> bytes:
+    return png_of(plot_layout(structure, managed=False))
 
 
 def _largest_in_cells(packed: np.ndarray, places: np.ndarray, grid: Grid, cell: int) -> np.ndarray:

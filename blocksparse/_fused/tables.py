@@ -68,6 +68,10 @@ def _build(layout: Layout) -> dict[str, np.ndarray]:
         zip(*(np.split(x, ends) for x in (at.query, at.key, structure.mask_ids)), strict=True)
     )
     masks = {"mask_bits": bits.as_bytes(structure.masks)} if len(structure.masks) else {}
+    orders = {  # a spare slot's -1 wraps to _SPARE
+        name: order.astype(np.uint32)
+        for name, order in zip(("q_order", "k_order"), layout._orders or (), strict=False)
+    }
     return {
         "rows": _stack(
             [_head_table(q, k, ids, np.arange(grid.q_blocks), 1) for q, k, ids in heads]
@@ -75,9 +79,10 @@ def _build(layout: Layout) -> dict[str, np.ndarray]:
         "row_groups": _groups(heads, grid.q_blocks, members),
         "column_groups": _groups([(k, q, ids) for q, k, ids in heads], grid.k_blocks, members),
         **masks,
+        **orders,
     }
 
 
 def attention_inputs(layout: Layout) -> dict[str, np.ndarray]:
-    """The tables and the element masks as the fused op takes them, by input name."""
+    """The tables, element masks and orders as the fused op takes them, by input name."""
     return layout._once("attention_inputs", lambda: _build(layout))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from io import BytesIO
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,6 +16,7 @@ from blocksparse._draw import text as _text_picture
 from blocksparse._layout import files
 from blocksparse._structure import bits
 from blocksparse._structure.from_arrays import MaskCallback, from_blocks, from_element_mask
+from blocksparse._structure.passes import Orders, Pass, TokenGrid
 from blocksparse._structure.structure import Grid, Structure
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-# For tracers that pass a string where they cannot pass an object. Equal layouts have one key.
+# For tracers that pass a string where they cannot pass an object. Equal layouts have one key,
+# unless their passes differ.
 BY_KEY: weakref.WeakValueDictionary[str, Layout] = weakref.WeakValueDictionary()
 _registering = threading.Lock()
 
@@ -42,18 +43,41 @@ class Layout:
             live block. It returns `[block_size, block_size]`, true where a position is visible.
     """
 
-    __slots__ = ("__weakref__", "_derived", "_grid", "_key", "_listed", "_metadata", "_structure")
+    __slots__ = (
+        "__weakref__",
+        "_derived",
+        "_grid",
+        "_key",
+        "_lengths",
+        "_listed",
+        "_metadata",
+        "_orders",
+        "_passes",
+        "_structure",
+        "_token_grid",
+    )
 
     def __init__(
         self, blocks: Any, block_size: int = 64, mask_callback: MaskCallback | None = None
     ) -> None:
         self._become(from_blocks("blocks", blocks, block_size_of(block_size), mask_callback), {})
 
-    def _become(self, structure: Structure, metadata: files.Metadata) -> None:
+    def _become(
+        self,
+        structure: Structure,
+        metadata: files.Metadata,
+        passes: Sequence[Pass] = (),
+        token_grid: TokenGrid | None = None,
+        orders: Orders | None = None,
+    ) -> None:
+        """A pass is a layout too: `structure` is then over the slots of `orders`, if it has any."""
         self._structure, self._metadata = structure, metadata
+        self._token_grid, self._orders = token_grid, orders
         self._grid: Grid = structure.grid  # a tracer that reads it must not meet the arrays
+        self._lengths = Pass(structure, orders).lengths
+        self._passes = tuple(Layout._of(x.structure, orders=x.orders) for x in passes)
         self._derived: dict[Hashable, Any] = {}
-        self._key = self._digest.hex()
+        self._key = "-".join(x._digest.hex() for x in (self, *self._passes))
         with _registering:
             listed = BY_KEY.setdefault(self._key, self)
         self._listed = None if listed is self else listed  # the entry must outlive its equals
@@ -85,10 +109,17 @@ class Layout:
         }
 
     @classmethod
-    def _of(cls, structure: Structure, metadata: files.Metadata | None = None) -> Layout:
+    def _of(
+        cls,
+        structure: Structure,
+        metadata: files.Metadata | None = None,
+        passes: Sequence[Pass] = (),
+        token_grid: TokenGrid | None = None,
+        orders: Orders | None = None,
+    ) -> Layout:
         """Pickles of the first release call this by name."""
         layout = cls.__new__(cls)
-        layout._become(structure, metadata or {})
+        layout._become(structure, metadata or {}, passes, token_grid, orders)
         return layout
 
     def _once(self, key: Hashable, make: Callable[[], _T]) -> _T:
@@ -116,6 +147,23 @@ class Layout:
     def num_visible(self) -> int:
         """The number of visible positions, over all of the layout's heads."""
         return self._once("num_visible", lambda: int(self._structure.visible_counts().sum()))
+
+    @property
+    def num_computed(self) -> int:
+        """The number of scores that the fused op computes, over all of the layout's heads.
+
+        These are the positions of the live blocks, less those past the lengths.
+        """
+        passes = self._passes or (self,)
+        return self._once("num_computed", lambda: sum(x._as_pass.num_computed() for x in passes))
+
+    @property
+    def _as_pass(self) -> Pass:
+        return Pass(self._structure, self._orders)
+
+    @property
+    def _plan(self) -> list[Pass]:
+        return [x._as_pass for x in self._passes]
 
     def to_blocks(self) -> np.ndarray:
         """bool `[heads, q_blocks, k_blocks]`, true where a block is live."""
@@ -150,13 +198,7 @@ class Layout:
 
     @property
     def _digest(self) -> bytes:
-        def compute() -> bytes:
-            digest = hashlib.sha256(repr((self.block_size, self.shape)).encode())
-            for array in self._structure.arrays:
-                digest.update(np.ascontiguousarray(array).data)
-            return digest.digest()
-
-        return self._once("digest", compute)
+        return self._once("digest", self._as_pass.digest)
 
     def __eq__(self, other: object) -> bool:
         return self._digest == other._digest if isinstance(other, Layout) else NotImplemented
@@ -174,21 +216,42 @@ class Layout:
         self._become(*files.read(BytesIO(state), None))
 
     def __copy__(self) -> Layout:
-        return self._of(self._structure, self._metadata)
+        return self._of(self._structure, self._metadata, self._plan, self._token_grid, self._orders)
 
     def __deepcopy__(self, memo: object) -> Layout:
         return self.__copy__()  # nothing in it can change
 
-    def plot(self, ax: Any = None) -> Figure:
-        """A Matplotlib figure with a panel for each distinct head, drawn in `ax` if given."""
+    def plot(self, ax: Any = None, *, title: str | None = None, style: str = "blocks") -> Figure:
+        """A Matplotlib figure with a panel for each distinct head, and for each of its passes.
+
+        Args:
+            ax: where to draw: one Axes, which is divided among the panels, or one for each.
+            title: stands above the panels.
+            style: "blocks" tells full, partial and dead blocks apart. "mask" draws the visible
+                positions alone, in one colour.
+        """
+        return self._figure(ax, title, style)
+
+    def _figure(
+        self, ax: Any = None, title: str | None = None, style: str = "blocks", managed: bool = True
+    ) -> Figure:
         from blocksparse._draw.figures import plot_layout
 
-        return plot_layout(self._structure, ax)
+        passes = [(one._structure, one._orders is not None) for one in self._passes]
+        return plot_layout(
+            self._structure,
+            ax,
+            managed,
+            title=title,
+            style=style,
+            passes=passes,
+            token_grid=self._token_grid,
+        )
 
     def _repr_png_(self) -> bytes:
-        from blocksparse._draw.figures import layout_png
+        from blocksparse._draw.figures import png_of
 
-        return layout_png(self._structure)
+        return png_of(self._figure(managed=False))
 
     def __str__(self) -> str:
         return _text_picture.draw(self._structure)

@@ -12,6 +12,7 @@ from blocksparse._layout import Layout
 
 Tensor = Any  # a framework's tensor, or anything that it converts to one
 Tables = Callable[[Layout], dict[str, np.ndarray]]  # a layout's arrays, by an op's names for them
+_T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -66,6 +67,14 @@ class Backend(ABC):
     def can_warn(self) -> bool:
         return True
 
+    def derived(self, layout: Layout, make: Callable[[Layout], _T]) -> _T:
+        """Plain numbers that follow from a layout. `make` runs once, and is not traced."""
+        return layout._once(make, lambda: make(layout))
+
+    def is_known_below(self, size: Any, limit: int) -> bool:
+        """False for a size that is not known yet, on which this puts no condition."""
+        return isinstance(size, int) and size < limit
+
     def known_integers(self, value: Any) -> int | np.ndarray | None:
         """An argument that `integers` takes, as an int or in int64, if it lies on the host."""
         if isinstance(value, int):
@@ -102,6 +111,14 @@ class Backend(ABC):
         """From `[batch, length, heads]` to what multiplies `out`."""
         return factors[..., None]
 
+    def weighted_sum(self, outs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        """With float32 weights `[batch, length, heads]`. Rounded once, to the type of `outs`."""
+        first, *others = [
+            self.cast(out, "float32") * self.per_head(weight, out)
+            for out, weight in zip(outs, weights, strict=True)
+        ]
+        return self.cast(sum(others, first), self.type_name(outs[0]))
+
     # The rest make a tensor of an argument, and name it in their errors.
 
     def tensor(self, name: str, value: Any) -> Tensor:
@@ -134,6 +151,28 @@ class Backend(ABC):
             value = _checks.finite_number(name, value)
         x = self._typed(name, value, ("float", "bfloat", "int", "uint"), "a real number's")
         return self.cast(x, "float32")
+
+    def bias(self, name: str, value: Any) -> Tensor:
+        """It keeps its type, since it may be as large as the scores."""
+        x = self.tensor(name, value)
+        if self.type_name(x).startswith(("bool", "int", "uint")):
+            raise TypeError(
+                f"{name} must have a float type, got {self.type_name(x)}. It is added to the "
+                "scores: for a mask, pass `where(mask, 0.0, -inf)`, or use Layout.from_mask or "
+                "key_mask, which also skip the work"
+            )
+        _checks.float_type(name, self.type_name(x))
+        return self.cast(x, self.type_name(x))
+
+    def real_for_each_head(self, name: str, value: Any, lse: Tensor) -> Tensor:
+        """As `real`, of shape `[heads]`, for a value that no op checks."""
+        x = self.real(name, value)
+        shape, heads = self.shape(x), (self.shape(lse) or [None])[-1]
+        if shape is not None and (
+            len(shape) != 1 or (shape[0] is not None and heads is not None and shape[0] != heads)
+        ):
+            raise ValueError(f"{name} must have shape [heads] = [{heads}], got {list(shape)}")
+        return x
 
     def integers(self, name: str, value: Any) -> Tensor:
         """int64. A uint64 keeps its bits, so that ids stay distinct."""

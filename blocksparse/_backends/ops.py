@@ -1,7 +1,6 @@
 """The ops as src/kernels/common/op.h describes them. All that a binding knows of one is here."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from blocksparse import _kernels
@@ -39,10 +38,6 @@ class Op(NamedTuple):
     gradient_ops: dict[str, dict[str, str]]  # each one's outputs, by the input that they serve
 
     @property
-    def gradient_op(self) -> str:
-        return next(iter(self.gradient_ops), "")
-
-    @property
     def why_no_derivative(self) -> str:
         return NO_GRADIENT_THROUGH_PAGES if self.name == PAGED else NO_SECOND_DERIVATIVE
 
@@ -52,26 +47,46 @@ class Op(NamedTuple):
         for name, (dtype, shape) in inputs.items():
             types.setdefault(self.inputs[name].type, dtype)
             sizes = dict(zip(self.inputs[name].axes, shape, strict=False)) | sizes
-        return [
-            (types.get(x.type, x.type), [sizes[axis] for axis in x.axes])
-            for x in self.outputs.values()
-        ]
+
+        def shape_of(name: str, output: Operand) -> list[Any]:
+            if any(axis.endswith("?") for axis in output.axes):  # a gradient, broadcast alike
+                return list(inputs[name.removeprefix("d_")][1])
+            return [sizes.get(axis, 0) for axis in output.axes]  # 0 for an absent input's axis
+
+        return [(types.get(x.type, x.type), shape_of(name, x)) for name, x in self.outputs.items()]
 
     def gradient_inputs(
         self, inputs: Mapping[str, Tensor], outputs: Sequence[Tensor], upstream: Sequence[Tensor]
     ) -> dict[str, Tensor]:
+        """Of any of the gradient ops."""
         names = [*self.outputs, *(f"d_{name}" for name in self.outputs)]
         return {**inputs, **dict(zip(names, [*outputs, *upstream], strict=True))}
 
     def gradients(
-        self, results: Sequence[Tensor], total: Callable[[Tensor], Tensor]
-    ) -> dict[str, Callable[[], Tensor]]:
-        """By input, from the gradient op's results. `total` sums a tensor, if that is wanted."""
-        by_name = dict(zip(OPS[self.gradient_op].outputs, results, strict=True))
-        return {
-            name: partial((lambda x: x) if self.inputs[name].axes else total, by_name[output])
-            for name, output in self.gradient_ops[self.gradient_op].items()
-        }
+        self,
+        wanted: Iterable[str],
+        inputs: Mapping[str, Tensor],
+        run: Callable[[str], Sequence[Tensor]],
+        sum_like: Callable[[Tensor, Tensor], Tensor],
+    ) -> dict[str, Tensor]:
+        """Of those wanted inputs that have one, from the fewest and cheapest gradient ops.
+
+        `run` calls one of them. `sum_like(terms, x)` sums over the axes along which `x` would be
+        broadcast, and casts to its type.
+        """
+        gradients, missing = dict[str, Tensor](), set(wanted)
+        while True:
+            # Of those that serve equally many, the first is the cheapest.
+            op = max(self.gradient_ops, key=lambda x: len(missing & self.gradient_ops[x].keys()))
+            served = {name: x for name, x in self.gradient_ops[op].items() if name in missing}
+            if not served:
+                return gradients
+            results = dict(zip(OPS[op].outputs, run(op), strict=True))
+            for name, output in served.items():
+                is_whole = OPS[op].outputs[output][:2] == self.inputs[name][:2]  # type and axes
+                terms = results[output]
+                gradients[name] = terms if is_whole else sum_like(terms, inputs[name])
+            missing -= served.keys()
 
 
 def _operands(described: Sequence[tuple[str, str, list[str], bool, bool]]) -> dict[str, Operand]:
@@ -89,6 +104,6 @@ OPS = {described[0]: _op(*described) for described in _kernels.describe_ops()}
 
 def layout_attributes(layout: Layout, heads: int | None = None) -> dict[str, int]:
     """The chain's ops also need `heads`."""
-    _, q_len, k_len = layout.shape
+    q_len, k_len = layout._lengths
     shared = {"block_size": layout.block_size, "q_len": q_len, "k_len": k_len}
     return {"version": _kernels.FORMAT_VERSION, **shared, **({"heads": heads} if heads else {})}

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
 from blocksparse._backends.ops import IN_SAMPLES
-from blocksparse._fused import arguments, known_places, places
+from blocksparse._fused import arguments, known_places, passes, places
+from blocksparse._fused.merge import join
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
@@ -34,6 +35,9 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         k_lengths: Tensor = None,
         softcap: float | None = None,
         alibi_slopes: Tensor = None,
+        relative_bias: Tensor = None,
+        bias: Tensor = None,
+        sink_logits: Tensor = None,
         dropout: float = 0.0,
         seed: Tensor = None,
         return_lse: bool = False,
@@ -62,6 +66,11 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             k_lengths: int `[batch]`: how many keys each sample has in its pages.
             softcap: turns a scaled score `s` into `softcap * tanh(s / softcap)`.
             alibi_slopes: `[heads]`; `slope * abs(i - j)` is then taken off the score.
+            relative_bias: `[heads or 1, 2 * R + 1]`; the entry `clip(j - i, -R, R) + R` is added.
+            bias: `[batch or 1, heads or 1, q_len or 1, k_len]`, float32 or the type of `q`. It is
+                added too, and read in live blocks only. `-inf` hides a position.
+            sink_logits: `[heads]`: one more score in each softmax, unscaled, with a value of 0.
+                It gets a gradient, as do the slopes and both biases.
             dropout: the share of weights to drop, after the softmax.
             seed: for dropout, an int or an int tensor `[2]`. Change it at each step.
             return_lse: also return the log of each softmax's sum, float32 `[batch, q_len, heads]`.
@@ -82,7 +91,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             or k_lengths is not None
         ):
             op, placed = places.choose_op(
-                q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids is not None
+                q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids, bias
             )
         to = choose(q, k, v)
         inputs = to.dense_inputs(q, k, v)
@@ -104,11 +113,22 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             known_places.check(to, placed, inputs, layout)
         if alibi_slopes is not None:
             inputs["alibi_slopes"] = to.real("alibi_slopes", alibi_slopes)
+        if relative_bias is not None:
+            inputs["relative_bias"] = to.real("relative_bias", relative_bias)
+        if bias is not None:
+            inputs["bias"] = to.bias("bias", bias)
         if seed is not None and attributes["dropout"] > 0:
             inputs["seed"] = to.vector("seed", seed)
 
         wanted = 2 if return_lse else 1
-        results = to.run(op, inputs, attributes, layout, attention_inputs, _LABELS, wanted)
+        parts = passes.choose(to, layout, inputs) if layout._passes and not placed else (layout,)
+        if sink_logits is None and len(parts) == 1:
+            results = to.run(op, inputs, attributes, parts[0], attention_inputs, _LABELS, wanted)
+        else:
+            pairs = [to.run(op, inputs, attributes, x, attention_inputs, _LABELS, 2) for x in parts]
+            if sink_logits is not None:
+                sink_logits = to.real_for_each_head("sink_logits", sink_logits, pairs[0][1])
+            results = join(to, pairs, sink_logits)
         if poison is not None:
             poison = places.poison_of_samples(to, poison, inputs)
             results = [to.poisoned(x, poison) for x in results[:wanted]]

@@ -1,11 +1,11 @@
 """Joins attention results over disjoint keys, in whichever framework made them."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from blocksparse._backends.choice import backend_of
-from blocksparse._backends.interface import Tensor, untraced
+from blocksparse._backends.interface import Backend, Tensor, untraced
 
 
 def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
@@ -27,6 +27,24 @@ def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
             )
 
 
+def join(
+    to: Backend, pairs: Sequence[Sequence[Tensor]], sink: Tensor = None
+) -> tuple[Tensor, Tensor]:
+    """As `merge`, without checks. `sink` is one more score for each head, with a value of 0."""
+    math, lses = to.math, [lse for _, lse in pairs]
+    logs = lses if sink is None else [*lses, sink]
+    top = to.constant(functools.reduce(math.maximum, logs))
+    blind = top == float("-inf")
+    shift = math.where(blind, 0.0, top)
+    sums = [math.exp(x - shift) for x in logs]
+    total = math.where(blind, 1.0, sum(sums))  # keeps 0 / 0 out of the gradients too
+    # Whatever gradient reaches the output of a query that sees no key, none reaches the sink.
+    weights = [
+        math.where(lse == float("-inf"), 0.0, sums[at] / total) for at, lse in enumerate(lses)
+    ]
+    return to.weighted_sum([out for out, _ in pairs], weights), top + math.log(total)
+
+
 @untraced
 def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """One `(out, lse)` from those that `attention(..., return_lse=True)` gave on disjoint keys."""
@@ -34,18 +52,8 @@ def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     if not pairs or not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
         raise ValueError("results must be one or more (out, lse) pairs, as return_lse=True gives")
     to = backend_of(*pairs[0])
-    math = to.math
     pairs = [
         (to.tensor("out", out), to.cast(to.tensor("lse", lse), "float32")) for out, lse in pairs
     ]
     _check_shapes(pairs)
-
-    top = to.constant(functools.reduce(math.maximum, (lse for _, lse in pairs)))
-    blind = top == float("-inf")
-    weights = [math.exp(lse - math.where(blind, 0.0, top)) for _, lse in pairs]
-    total = math.where(blind, 1.0, sum(weights))  # keeps 0 / 0 out of the gradients too
-    merged: Tensor = sum(
-        to.cast(out, "float32") * to.per_head(weight / total, out)
-        for (out, _), weight in zip(pairs, weights, strict=True)
-    )
-    return to.cast(merged, to.type_name(pairs[0][0])), top + math.log(total)
+    return join(to, pairs)

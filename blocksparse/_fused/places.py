@@ -34,7 +34,8 @@ def choose_op(
     cu_seqlens: Tensor,
     page_table: Tensor,
     k_lengths: Tensor,
-    has_segments: bool,
+    segment_ids: Tensor,
+    bias: Tensor,
 ) -> tuple[str, dict[str, Any]]:
     """The form of the fused op and, by its names, the options given besides `q_offset`."""
     if page_table is not None:
@@ -44,8 +45,10 @@ def choose_op(
             raise ValueError("cu_seqlens cannot be given with page_table")
         if k_offset is not None:
             raise ValueError("k_offset cannot be given with page_table; mark dropped pages with -1")
-        if has_segments:
+        if segment_ids is not None:
             raise ValueError("segment_ids cannot be given with page_table")
+        if bias is not None:
+            raise ValueError("bias cannot be given with page_table; relative_bias can")
         return PAGED, {"page_table": page_table, "k_lengths": k_lengths}
     if k_lengths is not None:
         raise ValueError("k_lengths needs page_table; without pages, hide keys with key_mask")

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from blocksparse._backends.glue import Glue, library_path
 from blocksparse._backends.interface import Backend, Tables
@@ -47,22 +48,35 @@ def _differentiable(call: Call, inputs: Arrays) -> Any:
     return tuple(primitive.bind(call, inputs))
 
 
-def _forward(call: Call, inputs: Arrays) -> Any:
+def _forward(call: Call, primals: Mapping[str, Any]) -> Any:
+    inputs = {name: x.value for name, x in primals.items()}
+    wanted = {name: None for name, x in primals.items() if x.perturbed}  # keys stay static
     outputs = tuple(primitive.bind(call, inputs))
-    return outputs, (inputs, outputs)
+    return outputs, (inputs, outputs, wanted)
+
+
+def _sum_like(terms: jax.Array, x: jax.Array) -> jax.Array:
+    terms = terms.sum(range(terms.ndim - x.ndim))
+    terms = terms.sum([at for at, size in enumerate(x.shape) if size == 1], keepdims=True)
+    return meshes.sharded_like(x, terms.astype(x.dtype))
 
 
 def _backward(call: Call, kept: Any, upstream: Any) -> Any:
-    (inputs, outputs), described = kept, call.described
-    all_inputs = described.gradient_inputs(inputs, outputs, upstream)
-    backward = replace(
-        call, op=described.gradient_op, inputs=_in_order(described.gradient_op, all_inputs)
-    )
-    gradients = described.gradients(primitive.bind(backward, all_inputs), jnp.sum)
-    return ({name: gradients[name]() if name in gradients else None for name in inputs},)
+    (inputs, outputs, wanted), described = kept, call.described
+    upstream = [
+        jnp.zeros_like(output) if isinstance(x, SymbolicZero) else x
+        for x, output in zip(upstream, outputs, strict=True)
+    ]
+    given = described.gradient_inputs(inputs, outputs, upstream)
+
+    def run(op: str) -> Sequence[jax.Array]:
+        return primitive.bind(replace(call, op=op, inputs=_in_order(op, given)), given)
+
+    gradients = described.gradients(wanted, inputs, run, _sum_like)
+    return ({name: gradients.get(name) for name in inputs},)
 
 
-_differentiable.defvjp(_forward, _backward)
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would be traced anew
@@ -71,7 +85,7 @@ def _compiled(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -
     lengths = call.index_lengths(inputs)
     inputs = {**inputs, **{name: _halves(jnp.arange(n)) for name, n in lengths.items()}}
     call = replace(call, inputs=_in_order(call.op, inputs))
-    bind = _differentiable if call.described.gradient_op else primitive.bind
+    bind = _differentiable if call.described.gradient_ops else primitive.bind
     return bind(call, meshes.varying_alike(inputs))
 
 

@@ -19,6 +19,13 @@ Axes = tuple[str, ...]
 Arrays = Mapping[str, Any]  # by an op's names for them; anything with a shape and a dtype
 
 
+def _unless_broadcast(axes: Sequence[str], shape: Sequence[Any]) -> Axes:
+    return tuple(
+        UNNAMED if axis.endswith("?") and size == 1 else axis.rstrip("?")
+        for axis, size in zip(axes, shape, strict=True)
+    )
+
+
 @dataclass(frozen=True)
 class Call:
     op: str
@@ -50,15 +57,13 @@ class Call:
         def axes_of(name: str, shape: Sequence[Any]) -> Axes:
             axes = [*self.leading_axes(name), *self.described.inputs[name].axes]
             axes += [UNNAMED] * (len(shape) - len(axes))  # an integer's two halves
-            return tuple(
-                UNNAMED if axis.endswith("?") and size == 1 else axis.rstrip("?")
-                for axis, size in zip(axes, shape, strict=True)
-            )
+            return _unless_broadcast(axes, shape)
 
         return {name: axes_of(name, x.shape) for name, x in inputs.items()}
 
-    def output_axes(self) -> list[Axes]:
-        return [(*self.leading_axes(), *x.axes) for x in self.described.outputs.values()]
+    def output_axes(self, inputs: Arrays) -> list[Axes]:
+        outputs = zip(self.described.outputs.values(), self.output_types(inputs), strict=True)
+        return [_unless_broadcast((*self.leading_axes(), *x.axes), y.shape) for x, y in outputs]
 
     def output_types(self, inputs: Arrays) -> list[jax.ShapeDtypeStruct]:
         """Sizes may be symbolic."""
@@ -73,14 +78,36 @@ class Call:
             for dtype, shape in self.described.output_specs(own)
         ]
 
-    def output_sizes(self, inputs: Arrays) -> dict[str, Any]:
-        """Of the first output, by the names of its axes."""
-        return dict(zip(self.output_axes()[0], self.output_types(inputs)[0].shape, strict=True))
+    def sizes(self, inputs: Arrays) -> dict[str, Any]:
+        """By the names of the inputs' axes."""
+        return {
+            axis: size
+            for name, axes in self.input_axes(inputs).items()
+            for axis, size in zip(axes, inputs[name].shape, strict=True)
+        }
 
     def separable_axes(self) -> set[str]:
-        """The axes along which the op on a piece of the inputs gives that piece of the outputs."""
-        in_all_outputs = set.intersection(*({*map(cut_as, axes)} for axes in self.output_axes()))
-        return {BATCH, "heads"} & in_all_outputs | set(self.leading_axes())
+        """The axes along which the op on a piece of the inputs gives that piece of the outputs.
+
+        For an output that is broadcast along one, it gives a term of the output instead.
+        """
+        outputs = self.described.outputs.values()
+        in_all = set.intersection(*({cut_as(a.rstrip("?")) for a in x.axes} for x in outputs))
+        return {BATCH, "heads"} & in_all | set(self.leading_axes())
+
+    def summed_axes(self, inputs: Arrays) -> list[dict[int, str]]:
+        """For each output, the separable axes along which it is broadcast, by their places."""
+        separable, leading = self.separable_axes(), self.leading_axes()
+        return [
+            {
+                at: axis.rstrip("?")
+                for at, axis in enumerate((*leading, *x.axes))
+                if named[at] == UNNAMED and axis.rstrip("?") in separable
+            }
+            for x, named in zip(
+                self.described.outputs.values(), self.output_axes(inputs), strict=True
+            )
+        ]
 
     def index_lengths(self, inputs: Arrays) -> dict[str, Any]:
         """The inputs that must count along an axis for it to be separable, with their lengths.
@@ -91,7 +118,7 @@ class Call:
         arguments = (self.described.inputs[x] for x in self.inputs if x not in self.tables)
         if not any(set(x.axes) == {UNNAMED} for x in arguments):
             return {}
-        sizes = self.output_sizes(inputs)
+        sizes = self.sizes(inputs)
         return {f"{axis}_indices": sizes[axis] for axis in self.separable_axes()}
 
     def check(self, inputs: Arrays, labels: Mapping[str, str]) -> None:

@@ -42,6 +42,8 @@ def _should_fold(call: Call, inputs: Arrays) -> bool:
     mapped, axes = call.mapped[0], call.input_axes(inputs)
     if BATCH not in call.separable_axes() or any(_batch_axis(call, x) is None for x in mapped):
         return False
+    if any(BATCH in summed.values() for summed in call.summed_axes(inputs)):
+        return False  # the sum would mix the mapped elements
     shared = [x for name, x in inputs.items() if name not in mapped and BATCH in axes[name]]
     count = inputs[mapped[0]].shape[0]
     copied = count * sum(math.prod(x.shape) * x.dtype.itemsize for x in shared)
@@ -50,7 +52,7 @@ def _should_fold(call: Call, inputs: Arrays) -> bool:
 
 def _folded(call: Call, inputs: Arrays) -> list[jax.Array]:
     mapped, inner, axes = call.mapped[0], call.without_outer_map(), call.input_axes(inputs)
-    count, batch = inputs[mapped[0]].shape[0], call.output_sizes(inputs)[BATCH]
+    count, batch = inputs[mapped[0]].shape[0], call.sizes(inputs)[BATCH]
 
     def fold(name: str, x: Any) -> Any:
         at = _batch_axis(inner, name)
@@ -64,10 +66,9 @@ def _folded(call: Call, inputs: Arrays) -> list[jax.Array]:
     def unfold(x: jax.Array, at: int) -> jax.Array:
         return jnp.moveaxis(x.reshape(*x.shape[:at], count, batch, *x.shape[at + 1 :]), at, 0)
 
-    outputs = run(inner, *(fold(name, x) for name, x in inputs.items()))
-    return [
-        unfold(x, own.index(BATCH)) for x, own in zip(outputs, inner.output_axes(), strict=True)
-    ]
+    folded = {name: fold(name, x) for name, x in inputs.items()}
+    outputs = run(inner, *folded.values())
+    return [unfold(x, len(inner.leading_axes())) for x in outputs]  # the batch is their first axis
 
 
 def _looped(call: Call, inputs: Arrays) -> list[jax.Array]:

@@ -53,6 +53,17 @@ def type_varying_like(other: Any, output: jax.ShapeDtypeStruct) -> Any:
     return other.update(shape=output.shape, dtype=output.dtype, weak_type=False, sharding=sharding)
 
 
+def sharded_like(other: Any, x: jax.Array) -> jax.Array:
+    """An explicit sharding is part of a type, and a gradient must have its input's."""
+    sharding = getattr(_type_of(other), "sharding", None)
+    if sharding is None or not getattr(sharding.mesh, "explicit_axes", ()):
+        return x
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(
+            lambda x: x, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+        )(x)
+
+
 def with_explicit_axes(function: Callable[..., Any], call: Call, inputs: Arrays) -> Sequence[Any]:
     """Calls `function` with XLA in charge of the sharding, and gives its outputs their types.
 
@@ -73,7 +84,7 @@ def with_explicit_axes(function: Callable[..., Any], call: Call, inputs: Arrays)
         by_axis = dict(zip(input_axes[like], spec, strict=False))
         return NamedSharding(mesh, PartitionSpec(*map(by_axis.get, axes)))
 
-    outputs = [sharding_of(axes) for axes in call.output_axes()]
+    outputs = [sharding_of(axes) for axes in call.output_axes(inputs)]
     with jax.sharding.use_abstract_mesh(mesh):
         automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=outputs)
         return automatic(*inputs.values())

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding
@@ -75,9 +76,9 @@ def _grid(call: Call, operands: Sequence[Any], devices: int) -> _Grid:
     return max(grids, key=lambda grid: grid.pieces)
 
 
-def _propagation_rule(call: Call, operands: Sequence[Any]) -> str:
+def _propagation_rule(call: Call, operands: Sequence[Any], output_axes: list[Axes]) -> str:
     """In Shardy's notation, like einsum's: a sharding spreads among the axes of one name."""
-    arrays = [*call.input_axes(call.named(operands)).values(), *call.output_axes()]
+    arrays = [*call.input_axes(call.named(operands)).values(), *output_axes]
     terms = [
         " ".join(f"own{n}_{at}" if axis == UNNAMED else axis for at, axis in enumerate(axes))
         for n, axes in enumerate(arrays)
@@ -88,15 +89,29 @@ def _propagation_rule(call: Call, operands: Sequence[Any]) -> str:
 
 
 def _partitioned(call: Call, devices: Sequence[Any], *operands: Any) -> Sequence[jax.Array]:
+    # Without a mesh, a device cannot add its term of an output to the others'. So such an output
+    # keeps the axis, with each term at the start of its piece among zeros, and XLA sums it.
+    summed = call.summed_axes(call.named(operands))
+    output_axes = [
+        tuple(kept.get(at, axis) for at, axis in enumerate(axes))
+        for kept, axes in zip(summed, call.output_axes(call.named(operands)), strict=True)
+    ]
+
     def run(_fingerprint: Any, *pieces: Any) -> tuple[jax.Array, ...]:
-        return tuple(local.run(call, *pieces))
+        sizes = call.sizes(call.named(pieces))
+
+        def among_zeros(x: jax.Array, kept: dict[int, str]) -> jax.Array:
+            widths = [(0, sizes[kept[at]] - 1 if at in kept else 0) for at in range(x.ndim)]
+            return jnp.pad(x, widths) if kept else x
+
+        return tuple(map(among_zeros, local.run(call, *pieces), summed))
 
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, Callable[..., Any], Any, Any]:
         grid = _grid(call, arguments[1:], len(devices))
         input_axes = [(UNNAMED,), *call.input_axes(call.named(arguments[1:])).values()]
         outputs, inputs = (
             tuple(grid.sharding(axes, devices) for axes in arrays)
-            for arrays in (call.output_axes(), input_axes)
+            for arrays in (output_axes, input_axes)
         )
         return mesh, run, outputs, inputs
 
@@ -105,11 +120,12 @@ def _partitioned(call: Call, devices: Sequence[Any], *operands: Any) -> Sequence
         partition=partition,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
         decode_shardings=False,
-        sharding_rule=_propagation_rule(call, operands),
+        sharding_rule=_propagation_rule(call, operands, output_axes),
     )
     # The program holds only a pointer to `partition`, which the compilation cache may leave out of
     # its key. Calls that differ in an attribute must still be different programs.
-    return function(np.array([zlib.crc32(repr(call).encode())], np.uint32), *operands)
+    outputs = function(np.array([zlib.crc32(repr(call).encode())], np.uint32), *operands)
+    return [x.sum(tuple(kept), keepdims=True) for x, kept in zip(outputs, summed, strict=True)]
 
 
 def lower(context: Any, operands: Sequence[Any], call: Call, devices: Sequence[Any]) -> Any:

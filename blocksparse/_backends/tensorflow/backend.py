@@ -70,6 +70,13 @@ class _TensorFlow(Backend):
             value = self.readable(value)
         return super().known_integers(value)
 
+    def real_for_each_head(self, name: str, value: Any, lse: tf.Tensor) -> tf.Tensor:
+        x = super().real_for_each_head(name, value, lse)
+        if x.shape.is_fully_defined() and lse.shape[-1] is not None:
+            return x
+        # Fails at run time, where a wrong size could otherwise be broadcast.
+        return tf.reshape(tf.ensure_shape(x, [None], name=name), tf.shape(lse)[-1:], name=name)
+
     def per_head(self, factors: tf.Tensor, out: tf.Tensor) -> tf.Tensor:
         # BlocksparseTransformer.attention joins the output's last two axes.
         if out.shape.rank != 3 or factors.shape.rank != 3:

@@ -27,7 +27,7 @@ def _shared(layout: Layout, arrays: Tables, device: str) -> dict[str, tf.Tensor]
 def _in_this_graph(layout: Layout, arrays: Tables, device: str) -> dict[str, tf.Tensor]:
     # A function shares its caller's collections. Those whose key is no string are never exported.
     graph = tf.compat.v1.get_default_graph()
-    kept = graph.get_collection_ref((layout, arrays, device, graph))
+    kept = graph.get_collection_ref((layout._key, arrays, device, graph))
     if not kept:
         with tf.control_dependencies(None):  # also leaves any v1 loop or branch
             kept.append({name: tf.constant(x, name=name) for name, x in arrays(layout).items()})

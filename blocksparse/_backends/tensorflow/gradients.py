@@ -1,5 +1,6 @@
 """Registers the gradients. Those of the chain are made of its own ops, and so have gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +15,22 @@ Gradients = dict[str, Callable[[], tf.Tensor]]
 Inputs = dict[str, tf.Tensor]
 
 
-def _gradient_of(name: str) -> Callable[[Callable[..., Gradients]], None]:
-    operands = OPS[name].inputs
+def _inputs_and_wanted(op: Any) -> tuple[Inputs, list[str]]:
+    """Only a tape tells which gradients it can do without."""
+    operands = OPS[op.type].inputs
+    keys = [key for key, x in operands.items() if not x.optional or op.get_attr(f"{key}_count")]
+    unwanted = getattr(op, "skip_input_indices", None) or ()
+    wanted = [key for at, key in enumerate(keys) if at not in unwanted]
+    return dict(zip(keys, op.inputs, strict=True)), wanted
 
+
+def _gradient_of(name: str) -> Callable[[Callable[..., Gradients]], None]:
     def register(rule: Callable[..., Gradients]) -> None:
         @tf.RegisterGradient(name)
         def gradient(op: Any, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
-            keys = [k for k, x in operands.items() if not x.optional or op.get_attr(f"{k}_count")]
-            inputs = dict(zip(keys, op.inputs, strict=True))
+            inputs, wanted = _inputs_and_wanted(op)
             gradients = rule(op, inputs, *map(tf.convert_to_tensor, upstream))
-            for unwanted in getattr(op, "skip_input_indices", None) or ():
-                gradients.pop(keys[unwanted], None)
-            return [gradients[key]() if key in gradients else None for key in keys]
+            return [gradients[x]() if x in gradients and x in wanted else None for x in inputs]
 
     return register
 
@@ -99,11 +104,32 @@ def _softmax_grad(op: Any, inputs: Inputs, u: tf.Tensor) -> Gradients:
     }
 
 
-def _by_gradient_op(op: Any, inputs: Inputs, *upstream: tf.Tensor) -> Gradients:
-    described = OPS[op.type]
+def _sum_like(terms: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    if x.shape.rank == 0:
+        return tf.reduce_sum(terms)
+    shape = tf.shape(x)
+    axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(terms))
+    return tf.cast(tf.reshape(tf.reduce_sum(terms, axes), shape), x.dtype)
+
+
+def _looks_constant(x: tf.Tensor) -> bool:
+    while x.op.type in ("Cast", "Identity"):
+        x = x.op.inputs[0]
+    return x.op.type in ("Const", "StopGradient")
+
+
+def _by_gradient_ops(op: Any, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
+    described, (inputs, wanted) = OPS[op.type], _inputs_and_wanted(op)
     attributes = {name: op.get_attr(name) for name in described.attributes}
-    inputs = described.gradient_inputs(inputs, op.outputs, upstream)
-    return described.gradients(call(described.gradient_op, inputs, attributes), tf.reduce_sum)
+    given = described.gradient_inputs(inputs, op.outputs, [*map(tf.convert_to_tensor, upstream)])
+    run = functools.cache(lambda gradient_op: call(gradient_op, given, attributes))
+    # A graph asks for every gradient, and prunes those that nothing uses. So a constant's comes
+    # last, from an op that serves nothing else unless that op is needed anyway.
+    unlikely = [x for x in wanted if isinstance(op, tf.Operation) and _looks_constant(inputs[x])]
+    unlikely = [x for x in unlikely if x not in next(iter(described.gradient_ops.values()))]
+    gradients = described.gradients(set(wanted) - set(unlikely), inputs, run, _sum_like)
+    gradients |= described.gradients(unlikely, inputs, run, _sum_like)
+    return [gradients.get(name) for name in inputs]
 
 
 def _refuse(op: Any, *_: Any) -> None:
@@ -111,7 +137,8 @@ def _refuse(op: Any, *_: Any) -> None:
 
 
 for _op in OPS.values():
-    if _op.gradient_op:
-        _gradient_of(_op.name)(_by_gradient_op)
-        tf.RegisterGradient(_op.gradient_op)(_refuse)
+    if _op.gradient_ops:
+        tf.RegisterGradient(_op.name)(_by_gradient_ops)
+    for _name in _op.gradient_ops:
+        tf.RegisterGradient(_name)(_refuse)
 tf.RegisterGradient(PAGED)(_refuse)

@@ -4,7 +4,7 @@
 `isinstance(x, A | B)`, so such code passes a tuple of types.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,14 @@ class PyTorch(Backend):
         """A warning would break the graph, and its conditions would pin the lengths."""
         return not torch.compiler.is_compiling()
 
+    def derived(self, layout: Layout, make: Callable[[Layout], Any]) -> Any:
+        return constants.derived(layout._key, make)
+
+    def is_known_below(self, size: Any, limit: int) -> bool:
+        if not torch.compiler.is_dynamo_compiling():  # to which a symbolic size looks like an int
+            return super().is_known_below(size, limit)
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(size < limit)
+
     def type_name(self, x: torch.Tensor) -> str:
         return calls.type_name(x)
 
@@ -83,6 +91,10 @@ class PyTorch(Backend):
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
             return x.to(torch.get_autocast_dtype(kind))
         return x
+
+    def bias(self, name: str, value: Any) -> torch.Tensor:
+        x = super().bias(name, value)
+        return x if x.dtype == torch.float32 else self.floats(name, x)  # autocast, along with q
 
     def real(self, name: str, value: Any) -> torch.Tensor:
         # The compiler takes NumPy's numbers for arrays, whose values it cannot check.

@@ -12,6 +12,14 @@ def _has_batch(operand: Operand) -> bool:
     return operand.axes[:1] in (("batch",), ("batch?",))
 
 
+def _sums_over_batch(op: Op, stacked: Mapping[str, torch.Tensor]) -> bool:
+    """As the gradient of an input that the samples share does. It would mix the mapped elements."""
+    return any(
+        x.axes[0] == "batch?" and stacked[name.removeprefix("d_")].shape[1] != stacked["q"].shape[1]
+        for name, x in op.outputs.items()
+    )
+
+
 def mapped(
     op: Op,
     call: Callable[[dict[str, torch.Tensor]], list[torch.Tensor]],
@@ -30,7 +38,7 @@ def mapped(
         return [x.expand(0, *x.shape) for x in empty_outputs(op, one)]
 
     batched = {name for name in inputs if _has_batch(op.inputs[name]) and stacked[name].ndim > 1}
-    if not (batched and varying <= batched):
+    if not (batched and varying <= batched) or _sums_over_batch(op, stacked):
         results = [
             call({name: stacked[name][i] if name in varying else x for name, x in inputs.items()})
             for i in range(count)

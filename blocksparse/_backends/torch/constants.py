@@ -4,12 +4,13 @@ import ctypes
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 import torch
 
 from blocksparse._backends.interface import Tables
 from blocksparse._backends.torch import calls, tracers
-from blocksparse._layout.layout import BY_KEY
+from blocksparse._layout.layout import BY_KEY, Layout
 
 _CU_STREAM_CAPTURE_MODE_RELAXED = 2
 
@@ -45,8 +46,15 @@ def _make(key: str, tables: Tables, device: torch.device) -> list[torch.Tensor]:
     return _on_new_thread(copy, capturing) if capturing or tracers.any_active() else copy()
 
 
-# `torch.compile` runs these two while it traces, and takes only plain values as their arguments.
-# It compiles again when one of those changes, and equal layouts have the same key.
+# `torch.compile` runs these while it traces, and takes only plain values as their arguments.
+# It compiles again when one of those changes, and layouts that are equal and in the same order have
+# the same key.
+@torch.compiler.assume_constant_result
+def derived(key: str, make: Callable[[Layout], Any]) -> Any:
+    layout = BY_KEY[key]
+    return layout._once(make, lambda: make(layout))
+
+
 @torch.compiler.assume_constant_result
 def table_names(key: str, tables: Tables) -> str:
     return " ".join(tables(BY_KEY[key]))

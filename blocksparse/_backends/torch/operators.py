@@ -9,6 +9,7 @@ operand may come as int32 with the same bits.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -78,20 +79,29 @@ def _remember(op: Op, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Te
     ctx.save_for_backward(*tensors, *output)
 
 
-def _gradients(ctx: Any, upstream: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+def _sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return terms.sum_to_size(x.shape).to(x.dtype)
+
+
+def _gradients(
+    ctx: Any, upstream: Sequence[torch.Tensor], is_wanted: Sequence[bool]
+) -> list[torch.Tensor | None]:
     op, saved = ctx.op, ctx.saved_tensors
-    if not op.gradient_op:
+    if not op.gradient_ops:
         raise NotImplementedError(op.why_no_derivative)
     inputs = _by_name(saved[: -len(upstream)], ctx.names)
     given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
-    results = _call(op.gradient_op, list(given.values()), " ".join(given), *ctx.attributes)
-    gradients = op.gradients(results, torch.sum)
-    return [gradients[name]() if name in gradients else None for name in inputs]
+
+    def run(gradient_op: str) -> Sequence[torch.Tensor]:
+        return _call(gradient_op, list(given.values()), " ".join(given), *ctx.attributes)
+
+    gradients = op.gradients(compress(inputs, is_wanted), inputs, run, _sum_like)
+    return [gradients.get(name) for name in inputs]
 
 
 def _define(name: str, op: Op) -> Any:
     def backward(ctx: Any, upstream: Tensors) -> tuple[Any, ...]:
-        return _gradients(ctx, upstream), None, None, None, None
+        return _gradients(ctx, upstream, ctx.needs_input_grad[0]), None, None, None, None
 
     operator = torch.library.custom_op(
         f"blocksparse::{name}", lambda *x: _run(op, *x), mutates_args=(), schema=_SCHEMA
@@ -106,9 +116,13 @@ _OPERATORS = {
     op: _define(name, OPS[op])
     for name, op in {
         "attention": IN_SAMPLES,
-        "attention_grad": OPS[IN_SAMPLES].gradient_op,
+        "attention_grad": f"{IN_SAMPLES}Grad",
+        "attention_tables_grad": f"{IN_SAMPLES}TablesGrad",
+        "attention_bias_grad": f"{IN_SAMPLES}BiasGrad",
         "packed_attention": PACKED,
-        "packed_attention_grad": OPS[PACKED].gradient_op,
+        "packed_attention_grad": f"{PACKED}Grad",
+        "packed_attention_tables_grad": f"{PACKED}TablesGrad",
+        "packed_attention_bias_grad": f"{PACKED}BiasGrad",
         "paged_attention": PAGED,
     }.items()
 }
@@ -138,7 +152,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *_gradients(ctx, upstream)
+        return None, *_gradients(ctx, upstream, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> None:

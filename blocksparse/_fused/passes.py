@@ -1,0 +1,50 @@
+"""Whether a call takes the passes of a reordered layout, or the plain layout."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from blocksparse._backends.interface import Backend, Tensor
+from blocksparse._layout import Layout
+
+_STEPS = 1024  # into which both lengths are divided
+_JOIN_COST = 32  # of a further pass, in scores for each query
+
+
+def _first_steps(order: np.ndarray | None, length: int, size: int) -> np.ndarray:
+    """For each block of slots, the step that holds its first token. `_STEPS` if it has none."""
+    if order is None:
+        return np.arange(0, length, size) * _STEPS // length
+    tokens = np.where(order < 0, length, order).reshape(-1, size).min(axis=1)
+    return tokens.astype(np.int64) * _STEPS // length
+
+
+def _scores_up_to_each_step(layout: Layout) -> np.ndarray:
+    """For one head, on average."""
+    size, at = layout.block_size, layout._structure.coordinates()
+    of_queries, of_keys = (
+        _first_steps(order, length, size)
+        for order, length in zip(layout._orders or (None, None), layout._lengths, strict=True)
+    )
+    blocks = np.bincount(np.maximum(of_queries[at.query], of_keys[at.key]), minlength=_STEPS)
+    return blocks[:_STEPS].cumsum() * size**2 / layout._grid.heads
+
+
+def _least_lengths(layout: Layout) -> tuple[int, int]:
+    """From which the passes pay. A shorter input leaves a few tokens in each of many blocks."""
+    q_len, k_len = layout._lengths
+    queries = np.arange(1, _STEPS + 1) * q_len / _STEPS
+    joins = (len(layout._passes) - 1) * _JOIN_COST * queries
+    cost = sum(map(_scores_up_to_each_step, layout._passes), joins)
+    steps = int(np.flatnonzero(cost > _scores_up_to_each_step(layout)).max(initial=-1)) + 1
+    return steps * q_len // _STEPS, steps * k_len // _STEPS
+
+
+def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[Layout, ...]:
+    """What to run. Lengths that are not known yet count as long."""
+    least_q, least_k = to.derived(layout, _least_lengths)
+    for name, least in (("q", least_q), ("k", least_k)):
+        shape = to.shape(inputs[name])
+        if shape is not None and len(shape) == 4 and to.is_known_below(shape[1], least):
+            return (layout,)
+    return layout._passes

@@ -43,7 +43,7 @@ struct Side {
   int limit;  // positions that a sequence may have
   PerSequence offsets;
   const int64_t* bounds;   // [sequences + 1], if they are packed into one sample
-  const int64_t* lengths;  // [sequences], if they lie in pages
+  const int64_t* lengths;  // [sequences], if they are not those of the rows, as in pages
 
   // The rows of one sequence, and the position of the first. Nothing here has been checked.
   struct Claim {

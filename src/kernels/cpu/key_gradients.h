@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "kernels/common/sequence.h"
+#include "kernels/cpu/slots.h"
 #include "kernels/cpu/tile_cache.h"
 #include "kernels/cpu/tile_plan.h"
 
@@ -64,15 +64,16 @@ class KeyGradients {
 
   // Writes the block's gradients, which are 0 if it has no sums.
   void write(const Sequence& sequence, uint32_t block) const {
-    const int size = op_.forward.block_size(), start = block * size;
-    const Extent keys = sequence.keys.within(start, size);
     const auto store = [&](Tile from, const Dense& to, float factor) {
       float factors[64];
       std::fill_n(factors, 64, has(block) ? factor : 0);
       const Rows rows = sequence.key_rows(to);
-      kernels_.store({from.data + (keys.first - start) * from.stride, from.stride},
-                     {rows.at(keys.row_of(keys.first)), rows.stride(), keys.count, rows.size},
-                     factors);
+      for_each_key_run(
+          sequence, block * op_.forward.block_size(), [&](int first, const Extent& keys) {
+            kernels_.store({from.data + first * from.stride, from.stride},
+                           {rows.at(keys.row_of(keys.first)), rows.stride(), keys.count, rows.size},
+                           factors);
+          });
     };
     store(sums(block).keys, op_.dk, op_.forward.scale());
     store(sums(block).values, op_.dv, 1);

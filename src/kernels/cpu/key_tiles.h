@@ -39,13 +39,14 @@ class KeyTiles {
     const int64_t wanted = identity(sequence, block);
     if (slots_.holds(wanted, block) ||
         std::exchange(announced_[slots_.slot(block)], wanted) == wanted ||
-        sequence.real_keys(block * size_, size_) == 0) {
+        real_keys_in_block(sequence, block * size_) == 0) {
       return;
     }
     constexpr int kRun = 256;  // floats at a time
     expect(lookahead,
            {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
-    expect(lookahead, rows_of(sequence, sequence.keys.within(block * size_, size_)));
+    for_each_key_run(sequence, block * size_,
+                     [&](int, const Extent& keys) { expect(lookahead, rows_of(sequence, keys)); });
   }
 
  private:
@@ -66,17 +67,20 @@ class KeyTiles {
 
   Patch patch(const Sequence& sequence, uint32_t block) const {
     const int start = block * size_;
-    const Extent keys = sequence.keys.within(start, size_);
-    const Patch rows = rows_of(sequence, keys);
-    const uint64_t real = sequence.real_keys(start, size_);
-    if (real == first_bits(keys.count)) return rows;
-    for (int r = 0; r < size_; ++r) {
-      char* row = gathered_ + r * row_bytes();
-      const int64_t from = (start + r - keys.first) * rows.stride;
-      real >> r & 1 ? std::memcpy(row, (rows.elements + from).data, row_bytes())
-                    : std::memset(row, 0, row_bytes());
-    }
-    return {{gathered_, rows.elements.dtype}, rows.columns, size_, rows.columns};
+    const Extent all = sequence.keys.within(start, size_);
+    const uint64_t real = real_keys_in_block(sequence, start);
+    if (!sequence.op().is_reordered() && real == first_bits(all.count))
+      return rows_of(sequence, all);
+    for_each_bit(first_bits(size_) & ~real,
+                 [&](int r) { std::memset(gathered_ + r * row_bytes(), 0, row_bytes()); });
+    for_each_key_run(sequence, start, [&](int first, const Extent& keys) {
+      const Patch rows = rows_of(sequence, keys);
+      for_each_bit(real >> first & first_bits(keys.count), [&](int r) {
+        std::memcpy(gathered_ + (first + r) * row_bytes(), (rows.elements + r * rows.stride).data,
+                    row_bytes());
+      });
+    });
+    return {{gathered_, source_.elements.dtype}, source_.size, size_, source_.size};
   }
 
   const Dense& source_;
@@ -85,7 +89,7 @@ class KeyTiles {
   int64_t layout_blocks_;
   TileSlots slots_;
   std::vector<int64_t> announced_;  // for each slot
-  char* gathered_;                  // a block that has gaps
+  char* gathered_;                  // a block that has gaps, or whose rows lie apart
 };
 
 // Announces the key blocks of a later tile, and leaves half the lookahead for more urgent ones.

@@ -8,7 +8,8 @@ namespace blocksparse::cpu {
 
 // The most slots that a tile of the call has.
 inline int most_slots(const Attention& op) {
-  return std::min(kGroupPositions, std::max(1, op.query_blocks()) * op.block_size());
+  const int blocks = op.is_reordered() ? op.queries.blocks : op.query_blocks();
+  return std::min(kGroupPositions, std::max(1, blocks) * op.block_size());
 }
 
 // Has a tile's rows of a tensor prefetched.
@@ -52,7 +53,8 @@ class QueryOperand {
   int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
 
   Patch gather(const QueryTile& tile) const {
-    std::memset(gathered_, 0, tile.slots * row_bytes());
+    for_each_bit(first_bits(tile.slots) & ~tile.filled,
+                 [&](int slot) { std::memset(gathered_ + slot * row_bytes(), 0, row_bytes()); });
     tile.for_each_run([&](int slot, const Extent& queries) {
       const Patch from = tile.patch(source_, queries);
       for (int r = 0; r < from.rows; ++r) {

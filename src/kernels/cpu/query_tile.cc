@@ -3,7 +3,7 @@
 namespace blocksparse::cpu {
 
 QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
-    : sequence(sequence) {
+    : sequence(sequence), is_contiguous(!sequence.op().is_reordered()) {
   const Attention& op = sequence.op();
   const int size = op.block_size();
   const TilePlan::Source source = plan.source(sequence.index, number);
@@ -11,9 +11,13 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
   for (int m = 0; m < table.members; ++m) {
     const uint32_t row = source.is_group ? table.line(source.record, m) : source.record;
     if (row == kSpare) continue;
-    const Extent queries = sequence.queries.within(row * size, size);
-    if (queries.count == 0) continue;
+    Extent queries = sequence.queries.within(row * size, size);
+    const uint64_t own =
+        op.is_reordered() ? Slots::of_queries(op, queries.first).filled : first_bits(queries.count);
+    if (own == 0) continue;
+    queries.count = 64 - __builtin_clzll(own);
     const int slot = member_count * size;
+    filled |= own << slot;
     members[member_count++] = {queries, slot, m};
     is_contiguous &= slot == slots && queries.first == members[0].queries.first + slot;
     slots = slot + queries.count;
@@ -21,6 +25,7 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
   const BlockRange keys(sequence.keys, size);
   entries.offset = table.lower_bound(table.span(source.record), keys.first);
   entries.count = table.lower_bound(table.span(source.record), keys.end) - entries.offset;
+  if (member_count == 0) entries.count = 0;
 }
 
 }  // namespace blocksparse::cpu

@@ -24,6 +24,23 @@ uint64_t mask_word(const MaskBits& masks, uint32_t id, int query) {
                                   : read(uint8_t{});
 }
 
+// The units that have one of `slots`.
+Units units_with(uint64_t slots) {
+  Units units = 0;
+  for (int unit = 0; unit < kGroupPositions / kUnit; ++unit)
+    units |= Units{uint8_t(slots >> unit * kUnit) != 0} << unit;
+  return units;
+}
+
+// A slot without a query stands in for one of its unit, and so meets only biases that count.
+void copy_tokens(const uint32_t* tokens, uint64_t filled, int32_t* positions) {
+  for_each_bit(units_with(filled), [&](int unit) {
+    const int first = unit * kUnit, stand_in = first + __builtin_ctzll(filled >> first);
+    for (int slot = first; slot < first + kUnit; ++slot)
+      positions[slot] = tokens[filled >> slot & 1 ? slot : stand_in];
+  });
+}
+
 }  // namespace
 
 RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
@@ -36,12 +53,17 @@ RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
       next_(tile.entries.offset) {
   for (int m = 0; m < tile.member_count; ++m) {
     const QueryTile::Member& member = tile.members[m];
-    occupied_ |= member_units_[m] = units_of(member.slot, member.queries.count);
-    std::iota(positions_ + member.slot, positions_ + member.slot + size_, member.queries.first);
+    occupied_ |= member_units_[m] = units_with(tile.filled_of(member) << member.slot);
+    if (const uint32_t* tokens = tile.tokens_of(member)) {
+      copy_tokens(tokens, tile.filled_of(member), positions_ + member.slot);
+    } else {
+      std::iota(positions_ + member.slot, positions_ + member.slot + size_, member.queries.first);
+    }
   }
   panel_.runs = runs_;
   panel_.width = round_up(tile.slots, std::max(lanes, kUnit));
   panel_.positions = positions_;
+  panel_.key_tokens = tile.sequence.op().k_order.tokens;
   panel_.rule = tile.sequence.score_rule();
   panel_.dropout = tile.sequence.dropout();
 }
@@ -70,7 +92,7 @@ void RowWalk::add_block(uint32_t entry, int key) {
     having |= member_units_[m];
     has_mask |= tile_.table.mask_id(entry, tile_.members[m].in_group) != kFullBlock;
   }
-  const uint64_t real = having ? tile_.sequence.real_keys(key, size_) : 0;
+  const uint64_t real = having ? real_keys_in_block(tile_.sequence, key) : 0;
   if (real == 0) return;
   const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
   if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
@@ -125,11 +147,14 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, uint64_t real) {
     const Extent queries = member.queries;
     const bool has_block = has(member, entry);
     const uint32_t id = has_block ? tile_.table.mask_id(entry, member.in_group) : kFullBlock;
+    const uint64_t filled = tile_.filled_of(member);
     for (int first = 0; first < queries.count; first += kUnit) {
+      if (uint8_t(filled >> first) == 0) continue;
       uint64_t some = 0, every = has_block ? ~uint64_t{0} : 0;
       for (int r = first; has_block && r < std::min(first + kUnit, queries.count); ++r) {
+        if (!(filled >> r & 1)) continue;
         if (has_segments) {
-          const int64_t own = sequence.query_segment(queries.row_of(queries.first + r));
+          const int64_t own = sequence.query_segment(queries.row_of(positions_[member.slot + r]));
           if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
         }
         const uint64_t word = allowed & mask_word(masks, id, queries.first + r);
@@ -146,10 +171,12 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, uint64_t real) {
 }
 
 uint64_t RowWalk::keys_in_segment(int key, int64_t segment) const {
-  const Extent keys = tile_.sequence.keys.within(key, size_);
   uint64_t word = 0;
-  for (int at = keys.first; at < keys.end(); ++at)
-    word |= uint64_t{tile_.sequence.key_segment(keys.row_of(at)) == segment} << (at - key);
+  for_each_key_run(tile_.sequence, key, [&](int first, const Extent& keys) {
+    for (int r = 0; r < keys.count; ++r)
+      word |= uint64_t{tile_.sequence.key_segment(keys.row_of(keys.first + r)) == segment}
+              << (first + r);
+  });
   return word;
 }
 

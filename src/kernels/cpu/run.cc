@@ -3,10 +3,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <optional>
+
 #include "kernels/common/parameters.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/chain.h"
 #include "kernels/cpu/decoding.h"
+#include "kernels/cpu/reordering.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -20,13 +23,31 @@ void ask_for_huge_pages(const Tensor& tensor) {
   madvise(reinterpret_cast<void*>(first), (start + bytes - first) / page * page, MADV_HUGEPAGE);
 }
 
+// `forward` is the whole of `op`, or part of it.
+template <class Parameters>
+void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
+                  Executor& executor) {
+  std::optional<Reordering> reordering;
+  if (forward.is_reordered()) reordering.emplace(forward);
+  run(op, set, executor);
+}
+
 template <class Parameters>
 void run_best(const Parameters& op, const InstructionSet& set, Executor& executor) {
   run(op, set, executor);
 }
 
-void run_best(const Attention& op, const InstructionSet& set, Executor& executor) {
-  is_decoding(op) ? decode(op, set, executor) : run(op, set, executor);
+void run_best(Attention op, const InstructionSet& set, Executor& executor) {
+  if (!op.is_reordered() && is_decoding(op)) return decode(op, set, executor);
+  run_in_tiles(op, op, set, executor);
+}
+
+void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
+  run_in_tiles(grad, grad.forward, set, executor);
+}
+
+void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
+  run_in_tiles(grad, grad.forward, set, executor);
 }
 
 }  // namespace

@@ -1,0 +1,69 @@
+// The rows of a sequence's tensors that lie in one block of the layout, in any order of the tokens.
+#pragma once
+
+#include "kernels/common/sequence.h"
+
+namespace blocksparse::cpu {
+
+// Calls visit(n) for each bit n that is set.
+template <class Visit>
+void for_each_bit(uint64_t bits, Visit visit) {
+  for (; bits != 0; bits &= bits - 1) visit(__builtin_ctzll(bits));
+}
+
+// One block of an order.
+struct Slots {
+  const uint32_t* tokens;
+  uint64_t filled;  // a bit for each slot whose token has a row
+
+  Slots(const Order& order, const Side& side, int start, int size)
+      : tokens(order.tokens + start), filled(0) {
+    for (int slot = 0; slot < size; ++slot)
+      filled |= uint64_t{tokens[slot] < static_cast<uint32_t>(side.rows)} << slot;
+  }
+  static Slots of_queries(const Attention& op, int start) {
+    return {op.q_order, op.q_side, start, op.block_size()};
+  }
+  static Slots of_keys(const Attention& op, int start) {
+    return {op.k_order, op.k_side, start, op.block_size()};
+  }
+};
+
+// Calls visit(first slot, tokens) for runs of adjacent tokens that cover the slots in `filled`.
+template <class Visit>
+void for_each_token_run(const uint32_t* tokens, uint64_t filled, Visit visit) {
+  while (filled != 0) {
+    const int first = __builtin_ctzll(filled);
+    int end = first + 1;
+    while (end < 64 && (filled >> end & 1) && tokens[end] == tokens[end - 1] + 1) ++end;
+    visit(first, Extent{static_cast<int>(tokens[first]), end - first, 0});
+    filled &= ~first_bits(end);
+  }
+}
+
+// Calls visit(first row of the block, keys) for runs of adjacent rows that cover the keys of the
+// block at position `start`.
+template <class Visit>
+void for_each_key_run(const Sequence& sequence, int start, Visit visit) {
+  if (sequence.op().is_reordered()) {
+    const Slots slots = Slots::of_keys(sequence.op(), start);
+    return for_each_token_run(slots.tokens, slots.filled, visit);
+  }
+  const Extent keys = sequence.keys.within(start, sequence.op().block_size());
+  visit(keys.first - start, keys);
+}
+
+// As Sequence::real_keys, for the block at position `start`.
+inline uint64_t real_keys_in_block(const Sequence& sequence, int start) {
+  const Attention& op = sequence.op();
+  if (!op.is_reordered()) return sequence.real_keys(start, op.block_size());
+  const Slots slots = Slots::of_keys(op, start);
+  if (!op.key_mask) return slots.filled;
+  const uint8_t* key_mask = op.key_mask + sequence.sample * op.k_side.rows;
+  uint64_t real = 0;
+  for_each_bit(slots.filled,
+               [&](int slot) { real |= uint64_t{key_mask[slots.tokens[slot]] != 0} << slot; });
+  return real;
+}
+
+}  // namespace blocksparse::cpu

@@ -3,26 +3,33 @@
 import io
 import json
 import os
-from collections.abc import Mapping
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
-from blocksparse._checks import MAX_BLOCKS, block_size_of, expanded, printable
-from blocksparse._layout import npz
+from blocksparse._checks import block_size_of, expanded, printable
+from blocksparse._layout import npz, stored_blocks, stored_passes
 from blocksparse._layout.replacing import replacing
-from blocksparse._structure import bits
 from blocksparse._structure.from_arrays import from_blocks
-from blocksparse._structure.structure import FULL, Grid, MaskPool, Structure
+from blocksparse._structure.passes import Pass, TokenGrid
+from blocksparse._structure.structure import Grid, Structure
 
 Metadata = dict[str, str | bytes | np.ndarray]
 FilePath = str | os.PathLike[str]
 
-VERSION = 1
+# A plain layout keeps the first version, so that older releases read it.
+_PLAIN_VERSION, _REORDERED_VERSION = 1, 2
 _VERSION_ARRAY = "blocksparse_layout_version"
-_ARRAYS = ("row_starts", "key_blocks", "mask_ids", "masks")
 _MOST_BYTES = 2**30  # of all metadata, or of one array in a file from NumPy or SciPy
+
+
+class Contents(NamedTuple):
+    structure: Structure
+    metadata: Mapping[str, Any]
+    passes: Sequence[Pass] = ()
+    token_grid: TokenGrid | None = None  # stored only with passes
 
 
 def _as_array(data: bytes) -> np.ndarray:
@@ -82,60 +89,40 @@ def _decode_metadata(archive: npz.Archive) -> Metadata:
     return metadata
 
 
-def write(file: IO[bytes], structure: Structure, metadata: Mapping[str, Any]) -> None:
+def write(file: IO[bytes], contents: Contents) -> None:
+    structure, metadata, passes, token_grid = contents
     grid = structure.grid
-    header = {
-        _VERSION_ARRAY: np.array(VERSION),
+    arrays = {
+        _VERSION_ARRAY: np.array(_REORDERED_VERSION if passes else _PLAIN_VERSION),
         "block_size": np.array(grid.block_size),
         "shape": np.array([grid.heads, grid.q_len, grid.k_len]),
+        **stored_blocks.arrays_of(structure),
+        **(stored_passes.arrays_of(structure, passes, token_grid) if passes else {}),
     }
-    arrays = dict(zip(_ARRAYS, structure.arrays, strict=True))
-    npz.write(file, header | arrays | _encode_metadata(metadata))
+    npz.write(file, arrays | _encode_metadata(metadata))
 
 
-def save(path: FilePath, structure: Structure, metadata: Mapping[str, Any]) -> None:
+def save(path: FilePath, contents: Contents) -> None:
     with replacing(path) as file:
-        write(file, structure, metadata)
+        write(file, contents)
 
 
-def _integers(archive: npz.Archive, name: str, shape: tuple[int, ...], top: int) -> np.ndarray:
-    array = archive.read(name, 8 * int(np.prod(shape)))
-    if array.dtype.kind not in "iu" or array.shape != shape:
-        raise ValueError(f"{name} must be integers {list(shape)}, got {array.dtype} {array.shape}")
-    if array.size and not 0 <= int(array.min()) <= int(array.max()) <= top:
-        raise ValueError(f"{name} must lie between 0 and {top:,}")
-    return array.astype(np.int64)
-
-
-def _read_structure(archive: npz.Archive) -> Structure:
-    version = int(_integers(archive, _VERSION_ARRAY, (), 2**62))
-    if version != VERSION:
-        advice = "; upgrade from this project's source" if version > VERSION else ""
+def _read_own(archive: npz.Archive, block_size: int | None) -> Contents:
+    version = int(archive.integers(_VERSION_ARRAY, (), 2**62))
+    if version not in (_PLAIN_VERSION, _REORDERED_VERSION):
+        advice = "; upgrade from this project's source" if version > _REORDERED_VERSION else ""
         raise ValueError(
-            f"it has format version {version}, and this release reads {VERSION}{advice}"
+            f"it has format version {version}, and this release reads {_PLAIN_VERSION} and "
+            f"{_REORDERED_VERSION}{advice}"
         )
-    size = block_size_of(int(_integers(archive, "block_size", (), 2**62)))
-    grid = Grid(size, *_integers(archive, "shape", (3,), 2**62).tolist())
-    starts = _integers(archive, "row_starts", (grid.heads * grid.q_blocks + 1,), MAX_BLOCKS)
-    if starts[0] != 0 or (np.diff(starts) < 0).any():
-        raise ValueError("row_starts must ascend from 0")
-    live = int(starts[-1])
-    keys = _integers(archive, "key_blocks", (live,), grid.k_blocks - 1)
-    index = np.arange(len(starts) - 1).repeat(np.diff(starts)) * grid.k_blocks + keys
-    if (np.diff(index) <= 0).any():
-        raise ValueError("key_blocks must ascend in each row")
-    masks = archive.read("masks", live * size**2 // 8)
-    if masks.dtype != bits.word_type(size) or masks.shape[1:] != (size,):
-        raise ValueError(
-            f"masks must be uint{size} [count, {size}], got {masks.dtype} {masks.shape}"
-        )
-    ids = _integers(archive, "mask_ids", (live,), len(masks))
-
-    # Through a pool, since equality needs the canonical form, whoever wrote the file.
-    at, pool, partial = grid.coordinates(index), MaskPool(grid), np.flatnonzero(ids != FULL)
-    for which, piece in at.take(partial).pieces(grid.blocks_per_piece):
-        ids[partial[which]] = pool.add(piece, masks[ids[partial[which]] - 1])
-    return pool.structure(at, ids)
+    size = block_size_of(int(archive.integers("block_size", (), 2**62)))
+    if block_size not in (None, size):
+        raise ValueError(f"its block size is {size}, not {block_size}")
+    grid = Grid(size, *archive.integers("shape", (3,), 2**62).tolist())
+    structure, metadata = stored_blocks.read(archive, grid), _decode_metadata(archive)
+    if version == _PLAIN_VERSION:
+        return Contents(structure, metadata)
+    return Contents(structure, metadata, *stored_passes.read(archive, structure))
 
 
 def _read_sparse(archive: npz.Archive, file: IO[bytes]) -> Any:
@@ -150,7 +137,7 @@ def _read_sparse(archive: npz.Archive, file: IO[bytes]) -> Any:
     return matrix
 
 
-def read(file: IO[bytes], block_size: int | None) -> tuple[Structure, Metadata]:
+def read(file: IO[bytes], block_size: int | None) -> Contents:
     magic = file.read(6)
     file.seek(0)
     if magic == b"\x93NUMPY":
@@ -158,10 +145,7 @@ def read(file: IO[bytes], block_size: int | None) -> tuple[Structure, Metadata]:
     elif not magic.startswith(b"PK"):
         raise ValueError("it is not an .npz or .npy file" if magic else "it is empty")
     elif _VERSION_ARRAY in (archive := npz.Archive(file)).names:
-        structure = _read_structure(archive)
-        if block_size not in (None, structure.grid.block_size):
-            raise ValueError(f"its block size is {structure.grid.block_size}, not {block_size}")
-        return structure, _decode_metadata(archive)
+        return _read_own(archive, block_size)
     elif {"format", "shape", "data"} <= archive.names:
         blocks = _read_sparse(archive, file)
     elif len(archive.names) == 1:
@@ -174,10 +158,10 @@ def read(file: IO[bytes], block_size: int | None) -> tuple[Structure, Metadata]:
         )
     if block_size is None:
         raise ValueError("it holds only an array of blocks, so the block size must be given")
-    return from_blocks("its array", blocks, block_size, None), {}
+    return Contents(from_blocks("its array", blocks, block_size, None), {})
 
 
-def load(path: FilePath, block_size: int | None) -> tuple[Structure, Metadata]:
+def load(path: FilePath, block_size: int | None) -> Contents:
     block_size = None if block_size is None else block_size_of(block_size)
     with open(expanded(path), "rb") as file:
         try:

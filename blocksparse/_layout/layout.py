@@ -33,7 +33,8 @@ _registering = threading.Lock()
 class Layout:
     """An immutable, hashable block layout with its element mask.
 
-    Two layouts are equal when their block size, shape, live blocks and visible positions are.
+    Two layouts are equal when their block size, shape, live blocks and visible positions are,
+    whatever the order in which the fused op visits their tokens.
 
     Args:
         blocks: `[q_blocks, k_blocks]` for all heads, or `[heads, q_blocks, k_blocks]`: an array, a
@@ -65,7 +66,7 @@ class Layout:
     def _become(
         self,
         structure: Structure,
-        metadata: files.Metadata,
+        metadata: Mapping[str, Any],
         passes: Sequence[Pass] = (),
         token_grid: TokenGrid | None = None,
         orders: Orders | None = None,
@@ -98,7 +99,14 @@ class Layout:
         Args:
             metadata: names to strings, bytes or arrays. None keeps the layout's own.
         """
-        files.save(path, self._structure, self._metadata if metadata is None else metadata)
+        contents = self._contents
+        files.save(path, contents if metadata is None else contents._replace(metadata=metadata))
+
+    @property
+    def _contents(self) -> files.Contents:
+        if self._orders is not None:
+            raise TypeError("a pass has no file of its own; store the layout that it belongs to")
+        return files.Contents(self._structure, self._metadata, self._plan, self._token_grid)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -112,7 +120,7 @@ class Layout:
     def _of(
         cls,
         structure: Structure,
-        metadata: files.Metadata | None = None,
+        metadata: Mapping[str, Any] | None = None,
         passes: Sequence[Pass] = (),
         token_grid: TokenGrid | None = None,
         orders: Orders | None = None,
@@ -209,7 +217,7 @@ class Layout:
     def __getstate__(self) -> bytes:
         """The layout's file, which has a version, so a pickle outlives our private classes."""
         file = BytesIO()
-        files.write(file, self._structure, self._metadata)
+        files.write(file, self._contents)
         return file.getvalue()
 
     def __setstate__(self, state: bytes) -> None:

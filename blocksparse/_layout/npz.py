@@ -53,6 +53,16 @@ class Archive:
         with self._zip.open(entry) as member:
             return read_array(member, name, stored, most_bytes)
 
+    def integers(self, name: str, shape: tuple[int, ...], top: int, low: int = 0) -> np.ndarray:
+        array = self.read(name, 8 * math.prod(shape))
+        if array.dtype.kind not in "iu" or array.shape != shape:
+            raise ValueError(
+                f"{name} must be integers {list(shape)}, got {array.dtype} {array.shape}"
+            )
+        if array.size and not low <= int(array.min()) <= int(array.max()) <= top:
+            raise ValueError(f"{name} must lie between {low} and {top:,}")
+        return array.astype(np.int64)
+
 
 def write(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:

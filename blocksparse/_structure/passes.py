@@ -1,6 +1,7 @@
 """The passes of a reordered layout, each of which visits the tokens in an order of its own."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,3 +46,31 @@ class Pass(NamedTuple):
         for array in (*self.structure.arrays, *(self.orders or ())):
             digest.update(np.ascontiguousarray(array).data)
         return digest.digest()
+
+
+def _counts_by_token(one: Pass, lengths: tuple[int, int]) -> Iterator[np.ndarray]:
+    """How many positions each query, and then each key, has visible: [heads, length]."""
+    for axis, (name, length) in enumerate(zip(("query", "key"), lengths, strict=True)):
+        counts = one.structure.visible_by_line(axis)
+        if one.orders is None:
+            yield counts
+            continue
+        order = one.orders[axis]
+        slots = np.flatnonzero(order != SPARE)
+        slots = slots[order[slots].argsort()]
+        if not np.array_equal(order[slots], np.arange(length)):
+            raise ValueError(f"an order must hold every {name} exactly once")
+        if counts[:, order == SPARE].any():
+            raise ValueError("a pass must hide its spare slots")
+        yield counts[:, slots]
+
+
+def check_passes(plain: Structure, passes: Sequence[Pass]) -> None:
+    """Each query and each key must have as many visible positions in them as in `plain`."""
+    lengths = plain.grid.q_len, plain.grid.k_len
+    missing = list(_counts_by_token(Pass(plain, None), lengths))
+    for one in passes:
+        for total, counts in zip(missing, _counts_by_token(one, lengths), strict=True):
+            total -= counts
+    if any(total.any() for total in missing):
+        raise ValueError("its passes do not show the positions that its plain layout shows")

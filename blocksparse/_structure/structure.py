@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from blocksparse._checks import MAX_LENGTH, MAX_LINES, check_fullest_head, check_live_blocks
 from blocksparse._structure import bits
@@ -111,6 +112,21 @@ class Structure:
         queries, keys = self.grid.extents(self.coordinates())
         of_masks = np.append(0, bits.count(self.masks))
         return np.where(self.mask_ids == FULL, queries * keys, of_masks[self.mask_ids])
+
+    def visible_by_line(self, axis: int) -> np.ndarray:
+        """The visible positions of each query (axis 0) or key (axis 1): [heads, length]."""
+        grid, at, size = self.grid, self.coordinates(), self.grid.block_size
+        lines = grid.heads * (grid.q_blocks, grid.k_blocks)[axis]
+        line = at.head * (lines // grid.heads) + (at.query, at.key)[axis]
+        in_mask = np.ones((1 + len(self.masks), size), np.int32)
+        for first in range(0, len(self.masks), grid.blocks_per_piece):
+            visible = bits.unpack(self.masks[first : first + grid.blocks_per_piece])
+            in_mask[1 + first : 1 + first + len(visible)] = visible.sum(2 - axis, np.uint8)
+        # A full block counts once for each position across it.
+        weights = np.where(self.mask_ids == FULL, grid.extents(at)[1 - axis], 1).astype(np.int32)
+        uses = scipy.sparse.coo_array((weights, (line, self.mask_ids)), (lines, len(in_mask)))
+        counts = (uses.tocsr() @ in_mask).reshape(grid.heads, -1)
+        return counts[:, : (grid.q_len, grid.k_len)[axis]]
 
     def words(self) -> Iterator[tuple[slice, Coordinates, np.ndarray]]:
         """The visible positions of all live blocks, as words [n, b], a piece at a time."""

@@ -1,10 +1,10 @@
-"""Refuses rules with too many live blocks from a sample, since counting them may take minutes.
+"""Estimates a rule's live blocks from a sample, since counting them may take minutes.
 
 A probe picks a row of blocks and follows one random path down the ranges that the search would cut
 it into. Weighted by the choices it had, what it finds is an unbiased estimate of the live blocks
 (Knuth's estimate of a tree's size).
 
-The probes are judged by betting. If the true count is within the limit, the product of
+Too many blocks are refused by a bet. If the true count is within the limit, the product of
 `1 + stake * (estimate / limit - 1)` over the probes has a mean of 1 at most, so the chance that it
 ever reaches `_ODDS` is at most `1 / _ODDS`, whatever the rule. What is not refused here is counted
 exactly by the search.
@@ -57,6 +57,18 @@ def _estimates(rule: Rule, grid: Grid, count: int, random: np.random.Generator) 
         if start < stop:
             live += (stop - start) * _probe(rule, grid, random.integers(start, stop, count), random)
     return live
+
+
+def live_blocks(rule: Rule, grid: Grid) -> float:
+    """About how many one head has, in a time that does not grow with them."""
+    if (blocks := grid.q_blocks * grid.k_blocks) <= grid.blocks_per_piece // 4:
+        return int(visible_words(rule, grid, grid.coordinates(np.arange(blocks))).any(axis=1).sum())
+    # Evenly spaced rows, and more closely among the first, which global tokens may fill.
+    edges = np.unique(np.minimum([0, 1, 16, grid.q_blocks], grid.q_blocks))
+    probes = np.append(np.full(len(edges) - 2, _PROBES // 32), _PROBES // 2)
+    spacing = (np.diff(edges) / probes).repeat(probes)
+    rows = (spacing.cumsum() - spacing / 2).astype(np.int64)
+    return float((spacing * _probe(rule, grid, rows, np.random.default_rng(0))).sum())
 
 
 def refuse_clear_excess(grid: Grid, rules: Sequence[Rule]) -> None:

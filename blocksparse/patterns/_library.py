@@ -10,6 +10,7 @@ import numpy as np
 from blocksparse._checks import MAX_LENGTH, printable, whole_number
 from blocksparse.patterns import _shapes
 from blocksparse.patterns._draws import Draws
+from blocksparse.patterns._neighbors import Axis, Neighbors
 from blocksparse.patterns._pattern import RULES, Pattern
 from blocksparse.patterns._rule import Rule, union
 
@@ -32,8 +33,8 @@ def _named(rule: Callable[..., Rule]) -> Callable[[_Maker], _Maker]:
 def _call(maker: Callable[..., Pattern], *arguments: Any) -> Pattern:
     parameters = inspect.signature(maker).parameters.values()
     words = [
-        repr(value) if parameter.default is parameter.empty else f"{parameter.name}={value}"
-        for parameter, value in zip(parameters, arguments, strict=True)
+        repr(value) if parameter.default is parameter.empty else f"{parameter.name}={value!r}"
+        for parameter, value in zip(parameters, arguments, strict=False)
         if value != parameter.default
     ]
     return Pattern(maker.__name__, (), arguments, ", ".join(words))
@@ -157,30 +158,98 @@ def bigbird(
     return _call(bigbird, _count("size", size, 1), _odd("window", window), *counts, _seed(seed))
 
 
-def _neighborhood(lengths: _Lengths, grid: Sequence[int], kernel: Sequence[int]) -> Rule:
-    if max(lengths) > math.prod(grid):
+def _each_axis(value: Any, axes: int) -> list[Any]:
+    several = isinstance(value, Sequence) or np.ndim(value) > 0
+    return list(value) if several else [value] * axes
+
+
+def _counts_like_grid(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    counts = tuple(_count(name, n, 1) for n in _each_axis(value, axes))
+    if len(counts) != axes:
+        raise ValueError(f"{name} must be a number or have {axes} like grid, got {counts}")
+    return counts
+
+
+def _check_axis(extent: int, kernel: int, dilation: int, stride: int, border: str) -> None:
+    if border == "clip":
+        if kernel % 2 == 0:
+            raise ValueError(
+                f"kernel must be odd, so that it has a centre, got {kernel}; "
+                "border='shift' takes any"
+            )
+        if stride != 1:
+            raise ValueError(f"stride must be 1 unless border='shift', got {stride}")
+    elif stride > kernel:
+        raise ValueError(f"stride must be at most kernel, got {stride} and {kernel}")
+    elif kernel * dilation > extent:
         raise ValueError(
-            f"neighborhood's grid {grid} has {math.prod(grid)} tokens, "
+            "with border='shift', kernel times dilation must be at most the grid's axis, "
+            f"got {kernel} x {dilation} on an axis of {extent}"
+        )
+
+
+def _neighborhood(
+    lengths: _Lengths,
+    grid: Sequence[int],
+    kernel: Sequence[int],
+    border: str = "clip",
+    dilation: int | Sequence[int] = 1,
+    stride: int | Sequence[int] = 1,
+    prefix: int = 0,
+) -> Rule:
+    if max(lengths) > prefix + math.prod(grid):
+        before = f" after a prefix of {prefix}" if prefix else ""
+        raise ValueError(
+            f"neighborhood's grid {grid} has {math.prod(grid)} tokens{before}, "
             f"got a length of {max(lengths)}"
         )
-    return _shapes.Neighbors(grid, [min(width // 2, MAX_LENGTH) for width in kernel])
+    steps = (_each_axis(x, len(grid)) for x in (dilation, stride))
+    axes = (
+        Axis(extent, min(width, 2 * extent + 1), min(gap, extent), step, border == "shift")
+        for extent, width, gap, step in zip(grid, kernel, *steps, strict=True)
+    )
+    return Neighbors(tuple(axes), prefix)
 
 
 @_named(_neighborhood)
-def neighborhood(grid: int | Sequence[int], kernel: int | Sequence[int]) -> Pattern:
-    """On a row-major grid of 1 to 3 axes, `abs(query - key) <= kernel // 2` on each axis."""
+def neighborhood(
+    grid: int | Sequence[int],
+    kernel: int | Sequence[int],
+    *,
+    border: str = "clip",
+    dilation: int | Sequence[int] = 1,
+    stride: int | Sequence[int] = 1,
+    prefix: int = 0,
+) -> Pattern:
+    """A window of `kernel` tokens on each axis of a row-major grid of 1 to 3 axes.
 
-    def per_axis(value: Any, axes: int) -> list[Any]:
-        several = isinstance(value, Sequence) or np.ndim(value) > 0
-        return list(value) if several else [value] * axes
+    `kernel`, `dilation` and `stride` are one number, or one for each axis.
 
-    extents = tuple(_whole("grid", n, 1, MAX_LENGTH) for n in per_axis(grid, 1))
+    Args:
+        border: "clip" centres an odd window and cuts it short at the grid's edge. "shift" moves
+            it inwards, as NATTEN does, so that every query sees as many keys.
+        dilation: the distance between a window's keys.
+        stride: with "shift", so many adjacent queries share the window of their middle one.
+        prefix: tokens before the grid, such as a class token. They neither see nor are seen, so
+            add `global_tokens(prefix)`.
+    """
+    extents = tuple(_whole("grid", n, 1, MAX_LENGTH) for n in _each_axis(grid, 1))
     if not 1 <= len(extents) <= 3 or math.prod(extents) > _LARGEST:
         raise ValueError(f"grid must have 1 to 3 axes and at most 2^40 tokens, got {extents}")
-    widths = tuple(_odd("kernel", n) for n in per_axis(kernel, len(extents)))
-    if len(widths) != len(extents):
-        raise ValueError(f"kernel must be a number or have {len(extents)} like grid, got {widths}")
-    return _call(neighborhood, extents, widths)
+    if not isinstance(border, str) or border not in ("clip", "shift"):
+        error = ValueError if isinstance(border, str) else TypeError
+        raise error(f"border must be 'clip' or 'shift', got {border!r}")
+    border = "clip" if border == "clip" else "shift"  # an enum's own spelling would not parse
+    widths, gaps, steps = (
+        _counts_like_grid(name, value, len(extents))
+        for name, value in (("kernel", kernel), ("dilation", dilation), ("stride", stride))
+    )
+    for axis in zip(extents, widths, gaps, steps, strict=True):
+        _check_axis(*axis, border)
+    shortest = (x[0] if len(set(x)) == 1 else x for x in (gaps, steps))
+    options = border, *shortest, _whole("prefix", prefix, 0, MAX_LENGTH)
+    # Pickles of the first release hold two arguments, and must equal new patterns.
+    return _call(neighborhood, extents, widths, *(() if options == ("clip", 1, 1, 0) else options))
 
 
 def per_head(*patterns: Pattern) -> Pattern:

@@ -12,7 +12,8 @@ from blocksparse.patterns._pattern import MAX_LEVELS, Pattern
 
 MAX_CHARACTERS = 10_000
 _NUMBER, _NAME = r"[-+]?[0-9]+(?:_[0-9]+)*", r"[a-z_][a-z_0-9]*"
-_TOKEN = re.compile(rf"{_NUMBER}(?![\w.])|[-+]?[\w.]+|\S")
+_QUOTED = r"'\w*'|\"\w*\""
+_TOKEN = re.compile(rf"{_QUOTED}|{_NUMBER}(?![\w.])|[-+]?[\w.]+|\S")
 _CLOSING = {"(": ")", "[": "]"}
 _OPERATOR_FOR = {"not": "~", "!": "~", "and": "&", "or": "|", "+": "|"}
 # Digits grouped as in 4,096, or with a space after the comma if a zero leads the next group.
@@ -88,6 +89,12 @@ class _Parser:
             self._fail("a whole number")
         return int(self._take())
 
+    def _word(self) -> str:
+        """Its quotes are optional, since a shell may have taken them."""
+        if not re.fullmatch(f"{_QUOTED}|{_NAME}", self._peek()):
+            self._fail("a word such as 'shift'")
+        return self._take().strip("'\"")[:30]
+
     def _call(self, name: str, level: int) -> Pattern:
         if name == "from_function":
             raise ValueError("a from_function pattern has no text; save its Layout instead")
@@ -105,7 +112,7 @@ class _Parser:
         def argument() -> None:
             if self._peek(1) == "=" and self._peek() not in keywords:
                 keyword, _ = self._take(), self._take()
-                keywords[keyword] = value()
+                keywords[keyword] = self._word() if keyword == "border" else value()
             elif keywords:
                 self._fail("another keyword")
             else:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from blocksparse._checks import MAX_LENGTH, block_size_of, whole_number
 from blocksparse._layout import Layout
+from blocksparse._structure.passes import TokenGrid
 from blocksparse._structure.structure import Grid
-from blocksparse.patterns._rule import All, Rule, negation, union
+from blocksparse.patterns._neighbors import Neighbors
+from blocksparse.patterns._planner import plan
+from blocksparse.patterns._rule import All, Rule, leaves, negation, union
 from blocksparse.patterns._search import search
 
 MAX_LEVELS = 100
@@ -18,6 +23,14 @@ MAX_LEVELS = 100
 RULES: dict[str, Callable[..., Rule]] = {}
 
 _BINDING = {"|": 0, "&": 1, "~": 2}  # how tightly; a call binds tighter than all
+
+
+def _token_grid(rules: Sequence[Rule]) -> TokenGrid | None:
+    """That of the first neighborhood."""
+    for leaf in leaves(All(rules)):
+        if isinstance(leaf, Neighbors):
+            return TokenGrid(tuple(axis.extent for axis in leaf.axes), leaf.prefix)
+    return None
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,13 +65,24 @@ class Pattern:
             _has_text=self._name != "from_function" and all(p._has_text for p in self._parts),
         )
 
-    def layout(self, q_len: int, k_len: int | None = None, block_size: int = 64) -> Layout:
-        """The layout for these lengths, in which a block is live if it holds a visible position."""
+    def layout(
+        self, q_len: int, k_len: int | None = None, block_size: int = 64, *, reorder: bool = False
+    ) -> Layout:
+        """The layout for these lengths, in which a block is live if it holds a visible position.
+
+        Args:
+            reorder: lets the fused op visit the tokens in other orders where that saves time, so
+                that strides and grids fill their blocks. The layout equals the plain one.
+        """
         q_len = whole_number("q_len", q_len, 1, MAX_LENGTH)
         k_len = q_len if k_len is None else whole_number("k_len", k_len, 1, MAX_LENGTH)
+        if not isinstance(reorder, (bool, np.bool_)):
+            raise TypeError(f"reorder must be True or False, got {reorder!r}")
         grid = Grid(block_size_of(block_size), self._heads, q_len, k_len)
         rules = [self._rule(head, q_len, k_len) for head in range(self._heads)]
-        return Layout._of(search(grid, rules))
+        plain = search(grid, rules)
+        passes = plan(plain, rules) if reorder else ()
+        return Layout._of(plain, None, passes, _token_grid(rules))
 
     def _rule(self, head: int, q_len: int, k_len: int) -> Rule:
         if self._name in RULES:

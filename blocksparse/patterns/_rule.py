@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,6 +94,22 @@ class All(Rule):
 
     def words(self, blocks: Blocks) -> np.ndarray:
         return functools.reduce(np.bitwise_and, (rule.words(blocks) for rule in self.rules))
+
+
+def outline(rule: Rule) -> Iterator[Rule | str]:
+    """Its operators, each before its parts. Equal rules have equal outlines, which are flat."""
+    if isinstance(rule, (All, Not)):
+        parts = rule.rules if isinstance(rule, All) else [rule.rule]
+        yield f"{type(rule).__name__} of {len(parts)}"
+        for part in parts:
+            yield from outline(part)
+    else:
+        yield rule
+
+
+def leaves(rule: Rule) -> Iterator[Rule]:
+    """The rules in it that are made of no others."""
+    return (x for x in outline(rule) if isinstance(x, Rule))
 
 
 def negation(rule: Rule) -> Rule:

@@ -1,6 +1,6 @@
 """The rules from which the library's patterns are made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 from blocksparse._checks import nonzero
 from blocksparse._structure import bits
 from blocksparse.patterns._draws import Draws
-from blocksparse.patterns._rule import EMPTY, FULL, UNKNOWN, Blocks, Rectangles, Rule, exactly
+from blocksparse.patterns._rule import UNKNOWN, Blocks, Rectangles, Rule, exactly
+from blocksparse.patterns._spans import Separable
 
 
 def _span(blocks: Blocks, start: Any, stop: Any) -> np.ndarray:
@@ -30,8 +31,8 @@ def _periodic(blocks: Blocks, start: Any, width: int, period: int) -> np.ndarray
     )
 
 
-@dataclass
-class Band(Rule):
+@dataclass(frozen=True)
+class Band(Separable):
     """`-left <= j // size - i // size <= right`"""
 
     left: int
@@ -49,9 +50,15 @@ class Band(Rule):
         reach = [min(runs * self.size, 2**62) for runs in (self.left, self.right + 1)]
         return _span(blocks, run - reach[0], run + reach[1])
 
+    def places(self, j: np.ndarray) -> list[np.ndarray]:
+        return [j // self.size]
 
-@dataclass
-class FirstKeys(Rule):
+    def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
+        return [(i // self.size - self.left, i // self.size + self.right)]
+
+
+@dataclass(frozen=True)
+class FirstKeys(Separable):
     count: int
 
     def judge(self, area: Rectangles) -> np.ndarray:
@@ -60,9 +67,15 @@ class FirstKeys(Rule):
     def words(self, blocks: Blocks) -> np.ndarray:
         return _span(blocks, 0, self.count)
 
+    def places(self, j: np.ndarray) -> list[np.ndarray]:
+        return [np.where(j < self.count, 0, 1)]
 
-@dataclass
-class FirstQueries(Rule):
+    def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
+        return [(0, 0)]
+
+
+@dataclass(frozen=True)
+class FirstQueries(Separable):
     count: int
 
     def judge(self, area: Rectangles) -> np.ndarray:
@@ -71,9 +84,15 @@ class FirstQueries(Rule):
     def words(self, blocks: Blocks) -> np.ndarray:
         return bits.first(blocks.size * (blocks.queries < self.count), blocks.size)
 
+    def places(self, j: np.ndarray) -> list[np.ndarray]:
+        return [np.zeros_like(j)]
 
-@dataclass
-class Diagonals(Rule):
+    def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
+        return [(np.where(i < self.count, 0, 1), 0)]
+
+
+@dataclass(frozen=True)
+class Diagonals(Separable):
     """`(i - j) % stride == 0`"""
 
     stride: int
@@ -86,9 +105,15 @@ class Diagonals(Rule):
     def words(self, blocks: Blocks) -> np.ndarray:
         return _periodic(blocks, blocks.queries, 1, self.stride)
 
+    def places(self, j: np.ndarray) -> list[np.ndarray]:
+        return [j % self.stride]
 
-@dataclass
-class Columns(Rule):
+    def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
+        return [(i % self.stride, i % self.stride)]
+
+
+@dataclass(frozen=True)
+class Columns(Separable):
     """`(j - start) % period < width`"""
 
     start: int
@@ -106,8 +131,14 @@ class Columns(Rule):
     def words(self, blocks: Blocks) -> np.ndarray:
         return _periodic(blocks, self.start, self.width, self.period)
 
+    def places(self, j: np.ndarray) -> list[np.ndarray]:
+        return [(j - self.start) % self.period]
 
-@dataclass
+    def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
+        return [(0, self.width - 1)]
+
+
+@dataclass(eq=False)
 class Squares(Rule):
     """Chosen squares of `size` x `size` positions."""
 
@@ -136,43 +167,7 @@ class Squares(Rule):
         return words
 
 
-@dataclass
-class Neighbors(Rule):
-    """On each axis of a row-major grid, at most `reach` apart."""
-
-    grid: Sequence[int]
-    reach: Sequence[int]
-
-    def _box(
-        self, first: np.ndarray, last: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Corners [axes, n] of a box around a range of tokens, and whether the range fills it."""
-        low, high = (np.array(np.unravel_index(x, self.grid)) for x in (first, last))
-        wraps = np.zeros(len(first), bool)
-        for axis, extent in enumerate(self.grid):
-            low[axis, wraps], high[axis, wraps] = 0, extent - 1
-            wraps |= low[axis] != high[axis]
-        return low, high, (high - low + 1).prod(axis=0) == last - first + 1
-
-    def judge(self, area: Rectangles) -> np.ndarray:
-        q_low, q_high, q_fills = self._box(area.first_query, area.last_query)
-        k_low, k_high, k_fills = self._box(area.first_key, area.last_key)
-        low, high, reach = k_low - q_high, k_high - q_low, np.array(self.reach)[:, None]
-        some = ((high >= -reach) & (low <= reach)).all(axis=0)
-        verdicts = exactly(some, ((low >= -reach) & (high <= reach)).all(axis=0))
-        sure = (q_fills & k_fills) | (verdicts == EMPTY) | (verdicts == FULL)
-        return np.where(sure, verdicts, np.uint8(UNKNOWN))
-
-    def words(self, blocks: Blocks) -> np.ndarray:
-        i, j = (x.astype(np.int32) for x in blocks.pairs())
-        visible = np.ones((len(i), blocks.size, blocks.size), bool)
-        for extent, reach in zip(self.grid[::-1], self.reach[::-1], strict=True):
-            (i, query), (j, key) = np.divmod(i, extent), np.divmod(j, extent)
-            visible &= (query - reach <= key) & (key <= query + reach)
-        return bits.pack(visible)
-
-
-@dataclass
+@dataclass(eq=False)
 class Function(Rule):
     visible: Callable[[np.ndarray, np.ndarray], Any]
 
@@ -180,7 +175,10 @@ class Function(Rule):
         return np.full(len(area.first_key), UNKNOWN, np.uint8)
 
     def words(self, blocks: Blocks) -> np.ndarray:
-        i, j = (x.copy() for x in blocks.pairs())  # the function may write to them
+        return self.words_of(*blocks.pairs())
+
+    def words_of(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        i, j = i.astype(np.int64), j.astype(np.int64)  # copies, since the function may write
         shape = np.broadcast_shapes(i.shape, j.shape)
         visible = nonzero("the result of from_function's f", self.visible(i, j))
         if visible.shape not in ((), i.shape, j.shape, shape):

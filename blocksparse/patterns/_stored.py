@@ -59,5 +59,5 @@ def config_of(layout: Layout, text: str | None) -> str | dict[str, str]:
     if text is not None:
         return text
     file = io.BytesIO()
-    files.write(file, layout._structure, layout._metadata)
+    files.write(file, layout._contents)
     return {_FILE: base64.b64encode(file.getvalue()).decode()}

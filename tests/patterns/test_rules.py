@@ -21,6 +21,35 @@ def near(grid, kernel, i, j):
     return np.all([abs(a - b) <= width // 2 for a, b, width in axes], axis=0)
 
 
+def seen_on_axis(extent, kernel, dilation, stride, border):
+    seen = np.zeros((extent, extent), bool)
+    left, right = kernel // 2, (kernel - 1) // 2
+    for query in range(extent):
+        members, x = np.arange(query % dilation, extent, dilation), query // dilation
+        if border == "shift":
+            x = min(x // stride * stride + stride // 2, len(members) - 1)
+            x = min(max(x, left), len(members) - 1 - right)
+        seen[query, members[max(x - left, 0) : x + right + 1]] = True
+    return seen
+
+
+@st.composite
+def neighborhoods(draw):
+    grid, border = draw(grids), draw(st.sampled_from(["clip", "shift"]))
+    prefix, axes, mask = draw(st.sampled_from([0, 0, 1, 5, 70])), [], np.ones((1, 1), bool)
+    for extent in grid:
+        if border == "clip":
+            axis = draw(odd), draw(st.sampled_from([1, 1, 2, 3, 7, 2**40])), 1
+        else:
+            kernel = draw(st.integers(1, min(extent, 20)))
+            axis = kernel, draw(st.integers(1, extent // kernel)), draw(st.integers(1, kernel))
+        axes.append(axis)
+        mask = np.kron(mask, seen_on_axis(extent, *axis, border))
+    kernel, dilation, stride = zip(*axes, strict=True)
+    options = {"border": border, "dilation": dilation, "stride": stride, "prefix": prefix}
+    return P.neighborhood(grid, kernel, **options), lambda i, j: np.pad(mask, (prefix, 0))[i, j]
+
+
 def random_rule(count, size, seed):
     """Which runs are drawn is up to the generator; their places must not depend on the size."""
 
@@ -55,6 +84,7 @@ named = st.one_of(
     case(P.global_tokens, lambda n, i, j: (i < n) | (j < n), counts),
     case(P.sinks, lambda n, i, j: j < n, counts),
     grids.flatmap(lambda g: case(P.neighborhood, near, st.just(g), st.tuples(*[odd] * len(g)))),
+    neighborhoods(),
     st.builds(fixed_rule, sizes, sizes, st.integers(-200, 200)),
     st.builds(random_rule, st.integers(0, 5), sizes, st.integers(0, 9)),
 )
@@ -81,6 +111,21 @@ def test_an_expression_follows_its_rule(expression, q_len, k_len, size):
     np.testing.assert_array_equal(layout.to_mask()[0], mask)
     assert layout == bs.Layout.from_mask(mask, size)
     assert P.parse(str(pattern)) == pattern
+
+
+@settings(max_examples=150)
+@given(neighborhoods(), st.integers(200, 300), st.integers(200, 300), st.sampled_from(BLOCK_SIZES))
+def test_a_neighborhood_follows_its_rule(expression, q_len, k_len, size):
+    pattern, rule = expression
+    mask = rule(*np.indices((q_len, k_len)))
+    assert pattern.layout(q_len, k_len, size) == bs.Layout.from_mask(mask, size)
+    assert P.parse(str(pattern)) == pattern
+
+
+def test_a_layout_knows_its_grid():
+    pattern = P.global_tokens(1) | P.neighborhood((4, 5), 3, prefix=1)
+    assert pattern.layout(21)._token_grid == ((4, 5), 1)
+    assert P.causal().layout(21)._token_grid is None
 
 
 def test_random_choices_never_change():
@@ -153,6 +198,17 @@ def test_the_longest_layout():
         (lambda: P.bigbird(window=2), ValueError, "odd"),
         (lambda: P.neighborhood((4, 4), (3, 3, 3)), ValueError, "kernel"),
         (lambda: P.neighborhood((4, 4), 3).layout(17), ValueError, "16 tokens"),
+        (lambda: P.neighborhood((4, 4), 3, prefix=2).layout(19), ValueError, "prefix of 2"),
+        (lambda: P.neighborhood(9, 4), ValueError, "odd.*shift"),
+        (lambda: P.neighborhood(9, 3, border="wrap"), ValueError, "'clip' or 'shift'"),
+        (lambda: P.neighborhood(9, 3, border=None), TypeError, "'clip' or 'shift'"),
+        (lambda: P.neighborhood(9, 3, stride=2), ValueError, "stride must be 1"),
+        (lambda: P.neighborhood(9, 3, border="shift", stride=4), ValueError, "at most kernel"),
+        (lambda: P.neighborhood(9, 5, border="shift", dilation=2), ValueError, "5 x 2 .* 9"),
+        (lambda: P.neighborhood(9, 3, dilation=0), ValueError, "dilation"),
+        (lambda: P.neighborhood(9, 3, dilation=(1, 2)), ValueError, "dilation .* like grid"),
+        (lambda: P.neighborhood(9, 3, prefix=-1), ValueError, "prefix"),
+        (lambda: P.full().layout(8, reorder="no"), TypeError, "reorder"),
         (lambda: P.per_head(P.full(), "full"), TypeError, "patterns"),
         (lambda: P.per_head(*[P.full()] * 2) & P.per_head(*[P.full()] * 3), ValueError, "heads"),
         (lambda: P.causal() and P.full(), TypeError, "combine"),

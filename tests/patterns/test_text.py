@@ -18,6 +18,11 @@ TEXT = "~(causal() | sinks(4)) & per_head(fixed(8, 2, offset=-1), neighborhood((
         ("full | full & ~ ~full", "full() | full() & ~~full()"),
         ("bigbird(64, 5)", "bigbird(window=5)"),
         ("neighborhood([9], 3)", "neighborhood((9,), (3,))"),
+        ("neighborhood(9, 3, border=clip, dilation=[1], prefix=0)", "neighborhood((9,), (3,))"),
+        (
+            'neighborhood((8, 9), 4, prefix=1, stride=(2, 2), dilation=(1, 2), border="Shift")',
+            "neighborhood((8, 9), (4, 4), border='shift', dilation=(1, 2), stride=2, prefix=1)",
+        ),
         ("(" * 100 + "full" + ")" * 100, "full()"),
     ],
 )
@@ -41,6 +46,9 @@ def test_the_largest_texts_work():
         ("window(1, 2.5)", "a whole number at character 11 .* got '2.5'"),
         ("window(left=1, left=2)", "another keyword"),
         ("sinks((1, 2))", "n must be a whole number"),
+        ("neighborhood(9, 3, border=1)", "a word such as 'shift'"),
+        ("neighborhood(9, 3, border='shift)", "a word such as 'shift'"),
+        ("neighborhood(9, 3, border=wrap)", "'clip' or 'shift', got 'wrap'"),
         ("causal full", "& or |"),
         ("not causal", "write ~ for 'not'"),
         ("full & !causal", "write ~ for '!'"),

@@ -17,6 +17,7 @@ from blocksparse._backends.interface import Tables
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._backends.torch import calls, tracers
 from blocksparse._backends.torch.backend import PyTorch
+from blocksparse._backends.torch.weighted_sum import WeightedSum
 from blocksparse._layout import Layout
 
 _FLOAT_TYPES = frozenset(getattr(torch, name) for name in _checks.FLOAT_TYPES)
@@ -52,6 +53,12 @@ class _Eager(PyTorch):
         if self._is_cpu and type(value) is int and value.bit_length() < 64:
             return value
         return super().vector(name, value)
+
+    def weighted_sum(self, outs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        is_plain = _kernels.are_plain((*outs, *weights), self._device, True)
+        if is_plain and _FLOAT_TYPES.issuperset(x.dtype for x in outs):
+            return WeightedSum.apply(*outs, *weights)
+        return super().weighted_sum(outs, weights)
 
     def run(
         self,

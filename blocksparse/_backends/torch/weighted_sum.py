@@ -1,0 +1,30 @@
+"""The sum that joins results, for eager calls, where no compiler fuses its steps."""
+
+from typing import Any
+
+import torch
+
+
+class WeightedSum(torch.autograd.Function):
+    """Of `apply(*outs, *weights)`. It adds in place, and keeps no float32 copy of an out."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        count = len(tensors) // 2
+        total = tensors[0] * tensors[count][..., None]
+        for out, weight in zip(tensors[1:count], tensors[count + 1 :], strict=True):
+            total.addcmul_(out, weight[..., None])
+        return total.to(tensors[0].dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors, upstream = ctx.saved_tensors, upstream.float()
+        count = len(tensors) // 2
+        # First, so that the gradients of the outs can reuse the memory of these products.
+        of_weights = [(upstream * out).sum(-1) for out in tensors[:count]]
+        of_outs = [
+            (upstream * weight[..., None]).to(out.dtype)
+            for out, weight in zip(tensors[:count], tensors[count:], strict=True)
+        ]
+        return *of_outs, *of_weights

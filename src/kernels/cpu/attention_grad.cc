@@ -13,6 +13,7 @@
 #include "kernels/cpu/padding.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/sequence_checks.h"
+#include "kernels/cpu/table_gradients.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -23,6 +24,7 @@ struct Job {
   TilePlan plan;
   std::vector<GradTask> tasks;
   std::vector<KeyGradients> kept;  // the sums of the first tasks, whose key heads have shares
+  std::optional<TableGradients> tables = {};
   std::atomic<int64_t> next_task{0};
 };
 
@@ -57,7 +59,7 @@ class Worker {
       gradients.write(sequence, block);
       gradients.close(block);
     };
-    pass_.sum_into(gradients);
+    pass_.sum_into(gradients, job_.tables ? job_.tables->begin(number) : nullptr);
     for (int64_t step = first; step < end;) {
       const int64_t next =
           bundle_.run(pass_, step, end, [&](int64_t n) { return tile_at(sequence, n); });
@@ -142,6 +144,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
     job.kept.emplace_back(grad, keys.count(), *set.kernels, executor);
   }
+  if (grad.d_alibi_slopes) job.tables.emplace(grad, job.tasks, executor);
   const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::footprint(op));
   write_padding(grad);
   parallel_for(executor, job.tasks.size(), work,
@@ -150,6 +153,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
   parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
+  if (job.tables) job.tables->write(executor);
 }
 
 }  // namespace blocksparse::cpu

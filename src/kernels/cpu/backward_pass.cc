@@ -1,29 +1,6 @@
 #include "kernels/cpu/backward_pass.h"
 
-#include <cmath>
-
-#include "kernels/cpu/decoding.h"
-
 namespace blocksparse::cpu {
-namespace {
-
-bool is_coarse(float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); }
-
-// Calls visit(its place in the panel, its slot).
-template <class Visit>
-void for_each_score(const RowWalk& walk, Visit visit) {
-  int row = 0;
-  for (const KeyRun& run : walk) {
-    for (const int end = row + run.keys; row < end; ++row) {
-      for_each_stretch(run.seeing, 0, [&](int first, int slots) {
-        for (int slot = first; slot < first + slots; ++slot)
-          visit(row * walk.panel().width + slot, slot);
-      });
-    }
-  }
-}
-
-}  // namespace
 
 BackwardPass::BackwardPass(const AttentionGrad& grad, const Microkernels& kernels,
                            Executor& executor)
@@ -31,11 +8,7 @@ BackwardPass::BackwardPass(const AttentionGrad& grad, const Microkernels& kernel
       op_(grad.forward),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
-      products_(arithmetic_, lanes(), executor),
-      keys_(op_, op_.k, Form::kAlong, arithmetic_, lanes(), executor),
-      values_(op_, op_.v, Form::kAlong, arithmetic_, lanes(), executor),
-      weights_(executor.scratch<float>(kPanelScores)),
-      d_scores_(executor.scratch<float>(kPanelScores)) {
+      scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, kernels, executor) {
   if (arithmetic_.packing > 1)
     keys_across_.emplace(op_, op_.k, Form::kAcross, arithmetic_, lanes(), executor);
 }
@@ -44,41 +17,29 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
   const auto operand = [&](const Dense& source, Form form, const Arithmetic& arithmetic) {
     return QueryOperand(op_, source, form, arithmetic, lanes(), executor);
   };
-  return {operand(op_.q, Form::kTransposed, arithmetic_),
-          operand(op_.q, Form::kAcross, arithmetic_),
-          operand(grad_.d_out, Form::kTransposed, arithmetic_),
+  return {scores_.state(executor), operand(op_.q, Form::kAcross, arithmetic_),
           operand(grad_.d_out, Form::kAcross, arithmetic_),
           operand(grad_.dq, Form::kAlong, kernels_.floats)};
 }
 
 void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
-  for (const Dense* input : {&op_.q, &op_.out, &grad_.d_out}) expect(lookahead(), next, *input);
+  scores_.expect_queries(next);
   expect(lookahead(), tile, grad_.dq);
-  announce_later(next, keys_, values_, lookahead());
+  scores_.expect_keys(next);
 }
 
 void BackwardPass::begin(const QueryTile& tile, State& state) {
-  for (QueryOperand* operand :
-       {&state.q_transposed, &state.q, &state.d_out_transposed, &state.d_out})
-    operand->load(tile);
+  state.q.load(tile);
+  state.d_out.load(tile);
   state.dq.make_room(tile);
-  find_statistics(tile, state);
-  state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
-  if (state.is_coarse) find_corrections(tile, state);
+  scores_.begin(tile, state.scores, reach());
 }
 
 void BackwardPass::add(const RowWalk& walk, const State& state) {
-  products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-  announce_next(walk, keys_, values_, lookahead());
-  products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
-  kernels_.weigh_backward(walk.panel(), weights_, d_scores_, state.lse_bits, state.means);
-  if (state.is_coarse) {
-    for_each_score(walk, [&](int at, int slot) {
-      weights_[at] *= state.corrections[slot];
-      d_scores_[at] *= state.corrections[slot];
-    });
-  }
-  products_.sum_over_keys(walk, d_scores_, keys_across(), state.dq.tile(), nullptr);
+  scores_.find(walk, state.scores);
+  if (tables_) add_to_tables(walk);
+  scores_.products().sum_over_keys(walk, scores_.d_scores(), keys_across(), state.dq.tile(),
+                                   nullptr);
   add_to_keys(walk, state);
 }
 
@@ -93,58 +54,18 @@ void BackwardPass::finish(const RowWalk& walk, const State& state) const {
   });
   tile.for_each_query([&](int slot, int64_t index) {
     const bool sees = (walk.started() >> slot / kUnit & 1) &&
-                      !QueryStatistics{state.lse_bits[slot], 0}.is_blind();
+                      !QueryStatistics{state.scores.lse_bits[slot], 0}.is_blind();
     factors[slot] = sees ? op_.scale() : 0;
     grad_.d_scale[index] = sees ? dots[slot] : 0;
   });
   store_slots(kernels_, dq, tile, grad_.dq, factors);
 }
 
-// Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
-// far from the scores that this pass finds, so the lse of those is found anew.
-void BackwardPass::find_lse(const QueryTile& tile, const State& state, float* lse) {
-  if (tile.sequence.queries.count > kMostDecodedQueries)
-    return tile.for_each_query([&](int slot, int64_t index) { lse[slot] = op_.lse[index]; });
-  float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
-  std::fill_n(top, kGroupPositions, -kInfinity);
-  for (RowWalk walk(tile, lanes(), reach()); walk.advance();) {
-    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-    kernels_.weigh(walk.panel(), weights_, {top, sum, rescale});
-  }
-  tile.for_each_query(
-      [&](int slot, int64_t) { lse[slot] = (top[slot] + std::log2(sum[slot])) * kLn2; });
-}
-
-void BackwardPass::find_statistics(const QueryTile& tile, State& state) {
-  float lse[kGroupPositions], dots[kGroupPositions];
-  find_lse(tile, state, lse);
-  tile.for_each_run([&](int slot, const Extent& queries) {
-    kernels_.row_dots(tile.patch(op_.out, queries), tile.patch(grad_.d_out, queries), dots + slot);
-  });
-  const auto set = [&](int slot, QueryStatistics own) {
-    state.lse_bits[slot] = own.lse_bits;
-    state.means[slot] = own.mean;
-  };
-  for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
-  tile.for_each_query([&](int slot, int64_t index) {
-    set(slot, QueryStatistics::of(lse[slot], grad_.d_lse[index], dots[slot]));
-  });
-}
-
-void BackwardPass::find_corrections(const QueryTile& tile, State& state) {
-  double sums[kGroupPositions] = {};
-  std::fill_n(d_scores_, kPanelScores, 0.f);
-  for (RowWalk walk(tile, lanes(), reach()); walk.advance();) {
-    ScorePanel undropped = walk.panel();
-    undropped.dropout = {};
-    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-    kernels_.weigh_backward(undropped, weights_, d_scores_, state.lse_bits, state.means);
-    for_each_score(walk, [&](int at, int slot) { sums[slot] += weights_[at]; });
-  }
-  for (int slot = 0; slot < kGroupPositions; ++slot) {
-    state.corrections[slot] =
-        is_coarse(state.lse_bits[slot]) ? QueryStatistics::correction(sums[slot]) : 1;
-  }
+void BackwardPass::add_to_tables(const RowWalk& walk) {
+  TableSums& sums = tables_[walk.tile().sequence.head % op_.heads_per_key_head];
+  if (grad_.d_relative_bias) kernels_.sum_by_lag(walk.panel(), scores_.d_biases(), sums.relative);
+  if (op_.scores.alibi_slopes)
+    sums.slope -= kernels_.sum_times_distance(walk.panel(), scores_.d_biases());
 }
 
 void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
@@ -159,8 +80,8 @@ void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
     dk[n] = {{keys.data + row * keys.stride, keys.stride}, accumulate};
     dv[n] = {{values.data + row * values.stride, values.stride}, accumulate};
   }
-  products_.sum_over_queries(walk, d_scores_, state.q.tile(), op_.k.size, dk);
-  products_.sum_over_queries(walk, weights_, state.d_out.tile(), op_.v.size, dv);
+  scores_.products().sum_over_queries(walk, scores_.d_scores(), state.q.tile(), op_.k.size, dk);
+  scores_.products().sum_over_queries(walk, scores_.weights(), state.d_out.tile(), op_.v.size, dv);
 }
 
 }  // namespace blocksparse::cpu

@@ -6,18 +6,16 @@
 
 #include "kernels/cpu/bundle.h"
 #include "kernels/cpu/key_gradients.h"
-#include "kernels/cpu/panel_products.h"
-#include "kernels/cpu/query_operand.h"
+#include "kernels/cpu/score_gradients.h"
+#include "kernels/cpu/table_gradients.h"
 
 namespace blocksparse::cpu {
 
 class BackwardPass {
  public:
   struct State {
-    QueryOperand q_transposed, q, d_out_transposed, d_out, dq;
-    float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
-    bool is_coarse = false;                                             // some query's lse is
-    float corrections[kGroupPositions] = {};  // then the factors for the weights
+    ScoreGradients::State scores;
+    QueryOperand q, d_out, dq;
   };
   static Footprint footprint(const Attention& op) {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
@@ -27,11 +25,15 @@ class BackwardPass {
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
-  int64_t reach() { return std::min({keys_.slots(), keys_across().slots(), values_.slots()}); }
-  Lookahead& lookahead() { return products_.lookahead(); }
+  int64_t reach() { return std::min(scores_.reach(), keys_across().slots()); }
+  Lookahead& lookahead() { return scores_.products().lookahead(); }
 
-  // Where the following tiles add their parts of dk and dv.
-  void sum_into(KeyGradients& gradients) { gradients_ = &gradients; }
+  // Where the following tiles add their parts of dk and dv, and of the tables' gradients. `tables`
+  // is null, or has sums for each head that shares the key head.
+  void sum_into(KeyGradients& gradients, TableSums* tables) {
+    gradients_ = &gradients;
+    tables_ = tables;
+  }
 
   // Has what `tile` writes and `next` reads prefetched.
   void look_ahead(const QueryTile& tile, const QueryTile& next);
@@ -41,21 +43,18 @@ class BackwardPass {
   void finish(const RowWalk& walk, const State& state) const;
 
  private:
-  KeyTiles& keys_across() { return keys_across_ ? *keys_across_ : keys_; }
-  void find_lse(const QueryTile& tile, const State& state, float* lse);
-  void find_statistics(const QueryTile& tile, State& state);
-  void find_corrections(const QueryTile& tile, State& state);
+  KeyTiles& keys_across() { return keys_across_ ? *keys_across_ : scores_.keys(); }
+  void add_to_tables(const RowWalk& walk);
   void add_to_keys(const RowWalk& walk, const State& state);
 
   const AttentionGrad& grad_;
   const Attention& op_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
-  PanelProducts products_;
-  KeyTiles keys_, values_;
+  ScoreGradients scores_;
   std::optional<KeyTiles> keys_across_;  // where that form differs
-  float *weights_, *d_scores_;
   KeyGradients* gradients_ = nullptr;
+  TableSums* tables_ = nullptr;
 };
 
 }  // namespace blocksparse::cpu

@@ -7,6 +7,7 @@
 #include "kernels/cpu/padding.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/sequence_checks.h"
+#include "kernels/cpu/span_biases.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -32,6 +33,7 @@ class Worker {
         queries_(plan.most_queries()),
         query_tile_(executor.scratch<float>(queries_.size() * key_columns_)),
         scores_(executor.scratch<float>(queries_.size() * kSpanKeys)),
+        biases_(op, kernels, queries_.size(), executor),
         totals_(allocate_totals(queries_.size(), of_parts.columns, executor)) {
     for (KeySpan& span : spans_) span.visible.resize(viewing_heads(op) * plan.most_positions());
   }
@@ -45,7 +47,7 @@ class Worker {
     walk_.start(sequence);
     walk_.narrow(task.part, task.parts);
     clear_totals(queries);
-    attend(task.key_heads, queries / task.key_heads);
+    attend(sequence, task.key_heads, queries / task.key_heads);
     if (task.parts > 1) {
       const Totals first_part = of_parts_.from(task.first_total);
       keep_totals(first_part.from(task.part * queries), queries);
@@ -87,7 +89,7 @@ class Worker {
   }
 
   // `sharing` queries have each key head.
-  void attend(int key_heads, int sharing) {
+  void attend(const Sequence& sequence, int key_heads, int sharing) {
     const DecodingKernels& kernels = kernels_.decoding;
     const auto scores_at = [&](int key, int64_t head) {
       return scores_ + head * sharing * kSpanKeys + key;
@@ -99,7 +101,9 @@ class Worker {
         kernels.dots(step, query_tile_ + head * sharing * key_columns_, sharing,
                      scores_at(key, head));
       });
-      kernels.weigh({scores_, queries_.data(), key_heads * sharing, span->count, span->positions,
+      const int queries = key_heads * sharing;
+      const float* biases = biases_.look_up(sequence, *span, queries_.data(), queries);
+      kernels.weigh({scores_, biases, queries_.data(), queries, span->count, span->positions,
                      span->visible.data()},
                     totals_);
       reader_.read_values(*span, *next, key_heads,
@@ -170,6 +174,7 @@ class Worker {
   int64_t key_columns_;
   std::vector<DecodingQuery> queries_;
   float *query_tile_, *scores_;
+  SpanBiases biases_;
   Totals totals_;
 };
 

@@ -39,7 +39,8 @@ struct DecodingQuery {
 
 // The dot products of some queries with up to kSpanKeys keys, which lie along the lanes.
 struct SpanScores {
-  float* dots;  // [query_count, kSpanKeys]
+  float* dots;          // [query_count, kSpanKeys]
+  const float* biases;  // null, or of that shape, with anything for a hidden key
   const DecodingQuery* queries;
   int query_count, key_count;
   const int32_t* key_positions;  // [kSpanKeys]

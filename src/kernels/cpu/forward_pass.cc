@@ -11,6 +11,7 @@ ForwardPass::ForwardPass(const Attention& op, const Microkernels& kernels, Execu
       products_(arithmetic_, lanes(), executor),
       keys_(op, op.k, Form::kAlong, arithmetic_, lanes(), executor),
       values_(op, op.v, Form::kAcross, arithmetic_, lanes(), executor),
+      biases_(op, kernels, executor),
       panel_(executor.scratch<float>(kPanelScores)) {}
 
 ForwardPass::State ForwardPass::state(Executor& executor) const {
@@ -35,7 +36,7 @@ void ForwardPass::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
   products_.dots(walk, keys_, state.q_transposed.tile(), panel_);
   announce_next(walk, keys_, values_, lookahead());
-  kernels_.weigh(walk.panel(), panel_, {state.top, state.sum, rescale});
+  kernels_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/bundle.h"
+#include "kernels/cpu/panel_biases.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/query_operand.h"
 
@@ -36,6 +37,7 @@ class ForwardPass {
   const Arithmetic& arithmetic_;
   PanelProducts products_;
   KeyTiles keys_, values_;
+  PanelBiases biases_;
   float* panel_;
 };
 

@@ -111,6 +111,24 @@ struct RunningSoftmax {
   float *top, *sum, *rescale;
 };
 
+// What the backward pass knows of a panel. Each has its shape, but for the two rows at the end.
+struct BackwardScores {
+  float* weights;       // come as dot products, and leave as weights after dropout
+  float* d_scores;      // come as the gradients of those, and leave as the scores'
+  float* d_capped;      // null, or gets the gradients of the scores after the soft cap
+  const float* biases;  // null if there are none
+  const float *lse_bits, *means;
+};
+
+// Sums by a query's position minus a key's. A term below `least` or above `most` lands anywhere
+// between that end and kMargin past it, and so counts for the end.
+struct LagSums {
+  static constexpr int kMargin = 32;
+
+  double* at_least;
+  int least, most;
+};
+
 struct Microkernels {
   int lanes;
   Arithmetic floats;
@@ -132,11 +150,17 @@ struct Microkernels {
                   float* strip);
   void (*softmax_grad)(const BlockRow& row, Elements dy, Elements y, Elements dx);
 
-  // Turns dot products into weights, after dropout and relative to the running top.
-  void (*weigh)(const ScorePanel& panel, float* dots, RunningSoftmax running);
-  // Turns dot products into weights after dropout, and the gradients of those into the scores'.
-  void (*weigh_backward)(const ScorePanel& panel, float* dots, float* d_weights,
-                         const float* lse_bits, const float* means);
+  // Turns dot products into weights, after dropout and relative to the running top. `biases` is
+  // null or has the panel's shape, with anything for a hidden score or a slot without a query.
+  void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
+  void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
+
+  // Writes each score's entry of one head's table to `biases`, or adds it to what they hold.
+  void (*look_up_relative)(const ScorePanel& panel, RelativeBias table, float* biases,
+                           bool accumulate);
+  // Both take a term for each score, which is 0 if that is hidden or its slot has no query.
+  void (*sum_by_lag)(const ScorePanel& panel, const float* terms, LagSums sums);
+  double (*sum_times_distance)(const ScorePanel& panel, const float* terms);
 
   DecodingKernels decoding;
 };

@@ -1,6 +1,7 @@
 // The table of microkernels that a file under isa/ exports.
 #pragma once
 
+#include "kernels/cpu/micro/biases.h"
 #include "kernels/cpu/micro/decoding.h"
 #include "kernels/cpu/micro/multiply.h"
 #include "kernels/cpu/micro/rows.h"
@@ -16,8 +17,9 @@ constexpr Arithmetic kFloats{1, load_tile, load_tile, load_transposed_tile,
 
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
-  return {kLanes,  kFloats,      bfloat16, store_tile,     row_dots,
-          softmax, softmax_grad, weigh,    weigh_backward, kDecoding};
+  return {kLanes,       kFloats, bfloat16,       store_tile,       row_dots,   softmax,
+          softmax_grad, weigh,   weigh_backward, look_up_relative, sum_by_lag, sum_times_distance,
+          kDecoding};
 }
 
 }  // namespace

@@ -200,7 +200,9 @@ void add_step_values(const CacheStep& values, const float* weights, int count, f
 }
 
 // Turns a query's dot products into scores, and returns the largest in each lane.
-BS_INLINE Floats score_span(const SpanScores& span, const DecodingQuery& query, float* dots) {
+BS_INLINE Floats score_span(const SpanScores& span, int number) {
+  const DecodingQuery& query = span.queries[number];
+  float* dots = span.dots + number * kSpanKeys;
   const uint64_t visible = span.visible[query.viewer];
   const ScoreRule rule = query.rule;
   Floats top = splat(-kInfinity);
@@ -212,6 +214,7 @@ BS_INLINE Floats score_span(const SpanScores& span, const DecodingQuery& query, 
       // The rule takes one key position, and goes only by the distance.
       const Integers distances = query.position - read<Integers>(span.key_positions + key);
       score = rule.score<VectorMath>(score, distances, 0).in_bits;
+      if (span.biases) score = with_bias(score, load(span.biases + number * kSpanKeys + key));
     }
     if (~visible) score = where_bits(visible >> key, score, -kInfinity, Lanes{});
     store(dots + key, score);
@@ -242,7 +245,7 @@ BS_INLINE void raise_top(Totals totals, float top) {
 void weigh_span(const SpanScores& scores, Totals totals) {
   const SpanScores span = scores;  // a copy, which no store can alias
   for (int r = 0; r < span.query_count; ++r) {
-    const Floats tops = score_span(span, span.queries[r], span.dots + r * kSpanKeys);
+    const Floats tops = score_span(span, r);
     const float top = across_lanes(tops, [](Floats a, Floats b) { return max(a, b); })[0];
     if (top > totals.top[r]) raise_top(totals.from(r), top);
   }

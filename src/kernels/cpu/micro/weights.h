@@ -1,6 +1,7 @@
 // The fused op's work between its matrix products, with a query in each lane.
 #pragma once
 
+#include "kernels/common/layout.h"
 #include "kernels/cpu/micro/exp.h"
 #include "kernels/cpu/microkernels.h"
 
@@ -17,12 +18,25 @@ BS_INLINE Units units_of_vector(int lane) {
   return ((1u << ceil_div(kLanes, kUnit)) - 1) << lane / kUnit;
 }
 
+// Leaves a token's number as it is, and keeps a spare slot's from overflowing a distance.
+constexpr int kTokenBits = 2 * kMaxLength - 1;
+
+BS_INLINE Integers query_tokens(const ScorePanel& panel, int lane) {
+  return read<Integers>(panel.positions + lane) & kTokenBits;
+}
+
+BS_INLINE int key_token(const ScorePanel& panel, int position) {
+  return panel.key_tokens ? panel.key_tokens[position] & kTokenBits : position;
+}
+
 // One vector of queries, and its column of a panel.
 template <bool kPlain>
 struct QueryLanes {
+  static constexpr bool kIsPlain = kPlain;
+
   const ScorePanel panel;  // a copy, which no store can alias
   int lane;
-  Words positions = read<Words>(panel.positions + lane);
+  Integers tokens = query_tokens(panel, lane);
 
   // Calls visit(offset in the panel, key, hide) for each key that one of the queries may see;
   // hide(x, y) is y where it is hidden.
@@ -49,15 +63,19 @@ struct QueryLanes {
     }
   }
 
-  BS_INLINE Score<Floats> score(Floats dot, int key) const {
+  BS_INLINE Score<Floats> score(const float* dots, const float* biases, int at, int key) const {
+    const Floats dot = load(dots + at);
     if (kPlain) return {dot * panel.rule.plain_factor(), splat(1)};
-    return panel.rule.template score<VectorMath>(dot, bit_cast<Integers>(positions), key);
+    Score<Floats> score = panel.rule.template score<VectorMath>(dot, tokens, key_token(panel, key));
+    if (biases) score.in_bits = with_bias(score.in_bits, load(biases + at));
+    return score;
   }
 
   BS_INLINE Floats kept(int key) const {
     const Dropout& dropout = panel.dropout;
     if (kPlain || !dropout.is_on()) return splat(1);
-    const Words hashes = dropout.of_query(positions) + dropout.of_key<uint32_t>(key);
+    const Words hashes =
+        dropout.of_query(bit_cast<Words>(tokens)) + dropout.of_key<uint32_t>(key_token(panel, key));
     return dropout.keeps(hashes) ? splat(dropout.kept_factor) : Floats{};
   }
 };
@@ -71,12 +89,12 @@ BS_INLINE void for_each_query_vector(const ScorePanel& panel, Body body) {
   }
 }
 
-void weigh(const ScorePanel& panel, float* dots, RunningSoftmax running) {
+void weigh(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running) {
   for_each_query_vector(panel, [=](const auto queries) {
     const Floats old_top = load(running.top + queries.lane);
     Floats tops[] = {old_top, old_top, old_top};  // in turn, so that no max waits for the last
     queries.for_each_key([&](int at, int key, auto hide) {
-      const Floats score = hide(queries.score(load(dots + at), key).in_bits, -kInfinity);
+      const Floats score = hide(queries.score(dots, biases, at, key).in_bits, -kInfinity);
       store(dots + at, score);
       const Floats larger = max(score, tops[0]);  // passes over NaN, which then spoils the sum
       tops[0] = tops[1], tops[1] = tops[2], tops[2] = larger;
@@ -96,16 +114,21 @@ void weigh(const ScorePanel& panel, float* dots, RunningSoftmax running) {
   });
 }
 
-void weigh_backward(const ScorePanel& panel, float* dots, float* d_weights, const float* lse_bits,
-                    const float* means) {
+void weigh_backward(const ScorePanel& panel, BackwardScores scores) {
   for_each_query_vector(panel, [=](const auto queries) {
-    const Floats lse = load(lse_bits + queries.lane), mean = load(means + queries.lane);
+    constexpr bool kPlain = decltype(queries)::kIsPlain;
+    const Floats lse = load(scores.lse_bits + queries.lane),
+                 mean = load(scores.means + queries.lane);
     queries.for_each_key([&](int at, int key, auto hide) {
-      const Score<Floats> score = queries.score(load(dots + at), key);
-      const Floats weight = exp2(QueryStatistics::exponent(score.in_bits, lse)),
-                   kept = queries.kept(key);
-      store(dots + at, hide(weight * kept, 0));
-      store(d_weights + at, hide(weight * (load(d_weights + at) * kept - mean) * score.slope, 0));
+      const Score<Floats> score = queries.score(scores.weights, scores.biases, at, key);
+      Floats weight = exp2(QueryStatistics::exponent(score.in_bits, lse));
+      // No mask hides a slot without a query, whose bias may be NaN.
+      if (!kPlain) weight = lse == kInfinity ? Floats{} : weight;
+      const Floats kept = queries.kept(key);
+      store(scores.weights + at, hide(weight * kept, 0));
+      const Floats d_capped = weight * (load(scores.d_scores + at) * kept - mean);
+      store(scores.d_scores + at, hide(d_capped * score.slope, 0));
+      if (!kPlain && scores.d_capped) store(scores.d_capped + at, hide(d_capped, 0));
     });
   });
 }

@@ -1,0 +1,146 @@
+// What goes by the distance of a panel's queries and keys: relative_bias, and the sums for its
+// gradient and for ALiBi's.
+#pragma once
+
+#include "kernels/cpu/micro/weights.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// One vector of queries, and its column of a panel.
+struct Column {
+  const ScorePanel panel;  // a copy, which no store can alias
+  int lane;
+  Integers tokens = query_tokens(panel, lane);
+
+  BS_INLINE bool has_adjacent_tokens() const {
+    const Integers gaps = tokens - tokens[0] - bit_cast<Integers>(lane_numbers(Lanes{}));
+    return sum_of_lanes(gaps != 0 ? splat(1) : Floats{})[0] == 0;
+  }
+
+  // Calls visit(offset in the panel, key position) for every `step`th key that a query may see.
+  template <class Visit>
+  BS_INLINE void for_each_key(int step, Visit visit) const {
+    for (int n = 0, at = lane; n < panel.run_count; ++n) {
+      const KeyRun run = panel.runs[n];
+      if (run.seeing & units_of_vector(lane)) {
+        for (int c = 0; c < run.keys; c += step) visit(at + c * panel.width, run.first_key + c);
+      }
+      at += run.keys * panel.width;
+    }
+  }
+};
+
+template <class Body>
+BS_INLINE void for_each_column(const ScorePanel& panel, Body body) {
+  for (int lane = 0; lane < panel.width; lane += kLanes) {
+    if (panel.seeing & units_of_vector(lane)) body(Column{panel, lane});
+  }
+}
+
+template <int... kLane>
+BS_INLINE Floats reversed(Floats x, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLanes - 1 - kLane)...>(x, x);
+}
+
+template <int... kLane>
+BS_INLINE Floats gather(const float* from, Integers at, std::integer_sequence<int, kLane...>) {
+  return Floats{from[at[kLane]]...};
+}
+
+void look_up_relative(const ScorePanel& panel, RelativeBias table, float* biases, bool accumulate) {
+  const Floats first = splat(table.values[0]), last = splat(table.values[2 * table.reach]);
+  for_each_column(panel, [=](const Column column) {
+    const bool are_adjacent = column.has_adjacent_tokens();
+    const auto entries = [&](int key) {
+      if (are_adjacent) {
+        // Of the first lane and of the last, before clipping.
+        const int high = key - column.tokens[0] + table.reach, low = high - (kLanes - 1);
+        if (high <= 0) return first;
+        if (low >= 2 * table.reach) return last;
+        if (low >= 0 && high <= 2 * table.reach) return reversed(load(table.values + low), Lanes{});
+      }
+      return gather(table.values, table.index(column.tokens, key), Lanes{});
+    };
+    column.for_each_key(1, [&](int at, int position) {
+      Floats bias = entries(key_token(column.panel, position));
+      if (accumulate) {
+        const Floats held = load(biases + at);
+        bias = held == -kInfinity ? held : held + bias;
+      }
+      store(biases + at, bias);
+    });
+  });
+}
+
+using Doubles = double __attribute__((vector_size(2 * BS_VECTOR_BYTES)));
+
+BS_INLINE void add_to(double* sums, Floats x) {
+  Doubles held;
+  std::memcpy(&held, sums, sizeof held);
+  held += __builtin_convertvector(x, Doubles);
+  std::memcpy(sums, &held, sizeof held);
+}
+
+// Lane i is lane i + kShift of `x`, or 0 if there is none.
+template <int kShift, int... kLane>
+BS_INLINE Floats shifted(Floats x, std::integer_sequence<int, kLane...>) {
+  return shuffle<(0 <= kLane + kShift && kLane + kShift < kLanes ? kLane + kShift : kLanes)...>(
+      x, Floats{});
+}
+
+// Adjacent queries and a unit of adjacent keys have a lag for each diagonal. The first is that of
+// the first query and the last key.
+constexpr int kDiagonalVectors = ceil_div(kLanes + kUnit - 1, kLanes);
+static_assert(kDiagonalVectors * kLanes <= LagSums::kMargin);
+
+// Sums them in registers: a load that partly overlaps the last key's store would wait for it.
+template <int kVector = 0, int... kKey>
+BS_INLINE void add_diagonals(const float* terms, int width, double* sums,
+                             std::integer_sequence<int, kKey...> keys) {
+  constexpr int kFirst = kVector * kLanes - (kUnit - 1);
+  add_to(sums + kVector * kLanes,
+         (... + shifted<kFirst + kKey>(load(terms + kKey * width), Lanes{})));
+  if constexpr (kVector + 1 < kDiagonalVectors)
+    add_diagonals<kVector + 1>(terms, width, sums, keys);
+}
+
+void sum_by_lag(const ScorePanel& panel, const float* terms, LagSums sums) {
+  const int last = sums.most - sums.least;
+  for_each_column(panel, [=](const Column column) {
+    const Integers tokens = column.tokens - sums.least;
+    if (!column.panel.key_tokens && column.has_adjacent_tokens()) {
+      return column.for_each_key(kUnit, [&](int at, int key) {
+        const int first = clamp(tokens[0] - (key + kUnit - 1), -LagSums::kMargin, last);
+        add_diagonals(terms + at, column.panel.width, sums.at_least + first,
+                      std::make_integer_sequence<int, kUnit>{});
+      });
+    }
+    // Past the ends each lane has a sum of its own, so that none waits for another.
+    const Integers lanes = bit_cast<Integers>(lane_numbers(Lanes{}));
+    const Integers low = -lanes, high = last + lanes;
+    column.for_each_key(1, [&](int at, int position) {
+      const Integers lags = tokens - key_token(column.panel, position);
+      const Integers places = lags < low ? low : lags > high ? high : lags;
+      BS_UNROLL
+      for (int n = 0; n < kLanes; ++n) sums.at_least[places[n]] += terms[at + n];
+    });
+  });
+}
+
+double sum_times_distance(const ScorePanel& panel, const float* terms) {
+  double by_lane[kLanes] = {}, total = 0;
+  for_each_column(panel, [&](const Column column) {
+    Floats sum{};
+    column.for_each_key(1, [&](int at, int position) {
+      const Integers lags = column.tokens - key_token(column.panel, position);
+      sum += load(terms + at) * VectorMath::real(lags < 0 ? -lags : lags);
+    });
+    add_to(by_lane, sum);
+  });
+  for (const double sum : by_lane) total += sum;
+  return total;
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

@@ -1,0 +1,128 @@
+#include "kernels/cpu/score_gradients.h"
+
+#include <cmath>
+
+#include "kernels/cpu/decoding.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+bool is_coarse(float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); }
+
+// Calls visit(its place in the panel, its slot).
+template <class Visit>
+void for_each_score(const RowWalk& walk, Visit visit) {
+  int row = 0;
+  for (const KeyRun& run : walk) {
+    for (const int end = row + run.keys; row < end; ++row) {
+      for_each_stretch(run.seeing, 0, [&](int first, int slots) {
+        for (int slot = first; slot < first + slots; ++slot)
+          visit(row * walk.panel().width + slot, slot);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse,
+                               bool for_biases, const Microkernels& kernels, Executor& executor)
+    : op_(op),
+      d_out_(d_out),
+      d_lse_(d_lse),
+      kernels_(kernels),
+      arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
+      products_(arithmetic_, lanes(), executor),
+      keys_(op, op.k, Form::kAlong, arithmetic_, lanes(), executor),
+      values_(op, op.v, Form::kAlong, arithmetic_, lanes(), executor),
+      biases_(op, kernels, executor),
+      weights_(executor.scratch<float>(kPanelScores)),
+      d_scores_(executor.scratch<float>(kPanelScores)),
+      d_capped_(for_biases && op.scores.softcap != 0 ? executor.scratch<float>(kPanelScores)
+                                                     : nullptr) {}
+
+ScoreGradients::State ScoreGradients::state(Executor& executor) const {
+  return {{op_, op_.q, Form::kTransposed, arithmetic_, lanes(), executor},
+          {op_, d_out_, Form::kTransposed, arithmetic_, lanes(), executor}};
+}
+
+void ScoreGradients::expect_queries(const QueryTile& next) {
+  for (const Dense* input : {&op_.q, &op_.out, &d_out_})
+    expect(products_.lookahead(), next, *input);
+}
+
+void ScoreGradients::expect_keys(const QueryTile& next) {
+  announce_later(next, keys_, values_, products_.lookahead());
+}
+
+void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
+  state.q_transposed.load(tile);
+  state.d_out_transposed.load(tile);
+  find_statistics(tile, state, reach);
+  state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
+  if (state.is_coarse) find_corrections(tile, state, reach);
+}
+
+void ScoreGradients::find(const RowWalk& walk, const State& state) {
+  products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+  announce_next(walk, keys_, values_, products_.lookahead());
+  products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
+  kernels_.weigh_backward(walk.panel(), {weights_, d_scores_, d_capped_, biases_.look_up(walk),
+                                         state.lse_bits, state.means});
+  if (!state.is_coarse) return;
+  for (float* panel : {weights_, d_scores_, d_capped_}) {
+    if (panel)
+      for_each_score(walk, [&](int at, int slot) { panel[at] *= state.corrections[slot]; });
+  }
+}
+
+// Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
+// far from the scores that this pass finds, so the lse of those is found anew.
+void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t reach,
+                              float* lse) {
+  if (tile.sequence.queries.count > kMostDecodedQueries)
+    return tile.for_each_query([&](int slot, int64_t index) { lse[slot] = op_.lse[index]; });
+  float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
+  std::fill_n(top, kGroupPositions, -kInfinity);
+  for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
+    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    kernels_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
+  }
+  tile.for_each_query(
+      [&](int slot, int64_t) { lse[slot] = (top[slot] + std::log2(sum[slot])) * kLn2; });
+}
+
+void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_t reach) {
+  float lse[kGroupPositions], dots[kGroupPositions];
+  find_lse(tile, state, reach, lse);
+  tile.for_each_run([&](int slot, const Extent& queries) {
+    kernels_.row_dots(tile.patch(op_.out, queries), tile.patch(d_out_, queries), dots + slot);
+  });
+  const auto set = [&](int slot, QueryStatistics own) {
+    state.lse_bits[slot] = own.lse_bits;
+    state.means[slot] = own.mean;
+  };
+  for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
+  tile.for_each_query([&](int slot, int64_t index) {
+    set(slot, QueryStatistics::of(lse[slot], d_lse_[index], dots[slot]));
+  });
+}
+
+void ScoreGradients::find_corrections(const QueryTile& tile, State& state, int64_t reach) {
+  double sums[kGroupPositions] = {};
+  std::fill_n(d_scores_, kPanelScores, 0.f);
+  for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
+    ScorePanel undropped = walk.panel();
+    undropped.dropout = {};
+    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    kernels_.weigh_backward(undropped, {weights_, d_scores_, nullptr, biases_.look_up(walk),
+                                        state.lse_bits, state.means});
+    for_each_score(walk, [&](int at, int slot) { sums[slot] += weights_[at]; });
+  }
+  for (int slot = 0; slot < kGroupPositions; ++slot) {
+    state.corrections[slot] =
+        is_coarse(state.lse_bits[slot]) ? QueryStatistics::correction(sums[slot]) : 1;
+  }
+}
+
+}  // namespace blocksparse::cpu

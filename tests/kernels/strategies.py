@@ -3,6 +3,7 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from tests.support.attention_cases import AttentionCase
+from tests.support.biases import BROADCASTS, Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.inputs import BLOCK_SIZES, TYPES
 from tests.support.placements import Packed, Paged, Shifted
@@ -105,3 +106,19 @@ def paged_cases(draw):
         spare_entries=draw(st.integers(0, 2)),
     )
     return replace(case, q_len=draw(few | st.just(case.q_len)), placement=placement)
+
+
+biases = st.builds(
+    Biases,
+    reach=st.sampled_from([None, 0, 1, 300]) | st.integers(2, 70),
+    shared_table=st.booleans(),
+    broadcast=st.sampled_from([*BROADCASTS, None, None]),
+    narrow=st.booleans(),
+    memory=st.sampled_from([None, *ORDERS]),
+)
+
+
+@st.composite
+def biased_cases(draw):
+    case = draw(attention_cases() | shifted_cases() | packed_cases() | paged_cases())
+    return replace(case, d=1 + case.d % 40, dv=1 + case.dv % 40, biases=draw(biases))

@@ -10,6 +10,7 @@ from buildtools.sources import compile_command, cpu_units, host_compiler
 from tests.emulator.build import emulated_units
 from tests.native.program import build, running
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
+from tests.support.biases import Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.fuzz import fuzz
 from tests.support.inputs import TYPES
@@ -47,6 +48,9 @@ CASES += placed_cases(8, 50, 90, 21, 64, "float16", **EVERY_OPTION)
 CASES += placed_cases(64, 70, 150, 64, 64, "bfloat16", seed=1)
 CASES += placed_cases(32, 1, 301, 21, 70, shared=True, seed=2)
 CASES += placed_cases(16, 4, 301, 64, 40, "bfloat16", shared=True, seed=3, **EVERY_OPTION)
+CASES += placed_cases(8, 50, 90, biases=Biases(20, broadcast=(0,)), **EVERY_OPTION)
+CASES += placed_cases(64, 70, 90, 8, 8, "float16", biases=Biases(200, True, (1, 2), narrow=True))
+CASES += placed_cases(16, 2, 301, 8, 8, "bfloat16", biases=Biases(3, broadcast=(), narrow=True))
 
 
 def sanitized(kinds):
@@ -84,6 +88,9 @@ def test_the_threads_under_thread_sanitizer():
         ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+        for broadcast in ((0, 1), (2,)):
+            case = AttentionCase(16, 200, 400, batch=3, biases=Biases(30, broadcast=broadcast))
+            case.check(partial(run, threads=3))
         for q_len, k_len in ((300, 400), (2, 6000)):
             for case in placed_cases(16, q_len, k_len, 64, 64, shared=True):
                 case.check(partial(run, threads=3))

@@ -8,6 +8,7 @@ import blocksparse as bs
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._fused.tables import attention_inputs
 from tests.support import oracle, strides
+from tests.support.biases import Biases, Lookups
 from tests.support.inputs import normal, random_mask
 from tests.support.placements import NO_ROW, Packed, Paged, Samples, Shifted, gathered, scattered
 
@@ -18,8 +19,13 @@ EVERY_OPTION = {
 }
 
 
-def fused(run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0, **options):
-    """[out, lse], and with `d_out` also [dq, dk, dv, d_scale]."""
+def fused(
+    run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0, learned=False, **options
+):
+    """[out, lse], and with `d_out` also [dq, dk, dv, d_scale].
+
+    If `learned`, then also [d_relative_bias, d_alibi_slopes], and d_bias if there is a `bias`.
+    """
     inputs = {"q": q, "k": k, "v": v, **attention_inputs(layout), **options}
     inputs = {name: np.asarray(x) for name, x in inputs.items()}
     attributes = {**layout_attributes(layout), "softcap": softcap, "dropout": dropout}
@@ -29,7 +35,9 @@ def fused(run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0
         return [out, lse]
     d_lse = np.zeros_like(lse) if d_lse is None else d_lse
     results = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
-    return [out, lse, *run(f"Blocksparse{kind}AttentionGrad", inputs | results, attributes)]
+    suffixes = ["TablesGrad", *["BiasGrad"] * ("bias" in options)] if learned else ["Grad"]
+    ops = [f"Blocksparse{kind}Attention{suffix}" for suffix in suffixes]
+    return [out, lse, *(x for op in ops for x in run(op, inputs | results, attributes))]
 
 
 def kept_by_dropout(rate, seed, heads, positions, k_len):
@@ -82,6 +90,7 @@ class AttentionCase:
     placement: Samples | Shifted | Packed | Paged = Samples()  # noqa: RUF009 (it is frozen)
     memory: str | None = None  # one of strides.ORDERS, or "mixed" for a random one for each input
     pattern: bs.patterns.Pattern | None = None  # in place of a random mask
+    biases: Biases | None = None
 
     @property
     def heads(self):
@@ -110,36 +119,51 @@ class AttentionCase:
             options["alibi_slopes"] = 0.1 * rng.random(self.heads, np.float32)
         if self.dropout:
             options["seed"] = np.array([self.seed, -5])
+        if self.biases:
+            options |= self.biases.inputs(self, placed, rng)
         return options
 
-    def _reference(self, placed, mask, options, scale, q, k, v, d_out, d_lse):
-        """[out, dq, dk, dv, lse] of each sequence alone, and the sizes of the terms of four."""
+    def _visible(self, placed, mask, options):
+        """bool [sequences, heads, queries, keys]"""
         queries, i, keys = placed.queries, placed.positions, placed.keys
-        j, extras = np.arange(keys.shape[1]), {}
         real_keys = gathered(options.get("key_mask", np.ones(placed.k_shape, bool)), keys)
-        visible = mask[:, i, : len(j)].swapaxes(0, 1) & real_keys[:, None, None]
+        visible = mask[:, i, : keys.shape[1]].swapaxes(0, 1) & real_keys[:, None, None]
         visible = visible & (queries != NO_ROW)[:, None, :, None]
         if "q_segments" in options:
             of_queries = gathered(options["q_segments"], queries)[:, None, :, None]
             visible = visible & (of_queries == gathered(options["k_segments"], keys)[:, None, None])
+        return np.broadcast_to(visible, (len(visible), self.heads, *visible.shape[2:]))
+
+    def _reference(self, placed, visible, bias, options, scale, q, k, v, d_out, d_lse):
+        """[out, dq, dk, dv, lse] of each sequence alone, and the sizes of the terms of four.
+
+        Last come the gradients of the scores' biases, and their second terms.
+        """
+        queries, i, keys = placed.queries, placed.positions, placed.keys
+        j, extras = np.arange(keys.shape[1]), {"bias": bias}
         if self.alibi:
             distances = abs(i[:, None, :, None] - j)
-            extras["bias"] = -oracle.float64(options["alibi_slopes"])[:, None, None] * distances
+            extras["bias"] = (
+                bias - oracle.float64(options["alibi_slopes"])[:, None, None] * distances
+            )
         if self.dropout:
             kept = kept_by_dropout(self.dropout, (self.seed, -5), self.heads, i, len(j))
             extras["kept"] = kept / (1 - self.dropout)
         q, d_out, d_lse = (gathered(oracle.float64(x), queries) for x in (q, d_out, d_lse))
         inputs, rules = (q, gathered(k, keys), gathered(v, keys)), (visible, scale, self.softcap)
-        out, dq, dk, dv, lse = oracle.attention(*inputs, d_out, *rules, d_lse=d_lse, **extras)
+        out, dq, dk, dv, lse, d_bias = oracle.biased_attention(
+            *inputs, d_out, *rules, d_lse=d_lse, **extras
+        )
 
         # dq and dk are differences, of which this is the second term. With one key they cancel.
         means = (out * d_out).sum(axis=3)
-        terms = oracle.attention(*inputs, 0 * d_out, *rules, d_lse=means, **extras)
-        return [
+        terms = oracle.biased_attention(*inputs, 0 * d_out, *rules, d_lse=means, **extras)
+        results = [
             *(scattered(x, queries, placed.q_shape) for x in (out, dq)),
             *(scattered(x, keys, placed.k_shape) for x in (dk, dv)),
             scattered(lse, queries, placed.q_shape, -np.inf),
-        ], [max(1.0, np.linalg.norm(x)) for x in terms[:4]]
+        ]
+        return results, [max(1.0, np.linalg.norm(x)) for x in terms[:4]], (d_bias, terms[5])
 
     def _shielded_keys(self, placed, layout, options):
         """bool [samples, rows]: those that may hold anything."""
@@ -161,7 +185,12 @@ class AttentionCase:
         shared = list(map(strides.shared_axes, ("q", "k", "v", "d_out"), orders))
         inputs = list(map(strides.repeated, normal(self.seed, *shapes, dtype=self.dtype), shared))
         scale = float(options.get("scale", self.d**-0.5))
-        (*want, want_lse), floors = self._reference(placed, mask, options, scale, *inputs, d_lse)
+        visible = self._visible(placed, mask, options)
+        lookups = self.biases and Lookups(placed, options, visible)
+        bias = lookups.total() if lookups else 0.0
+        (*want, want_lse), floors, of_biases = self._reference(
+            placed, visible, bias, options, scale, *inputs, d_lse
+        )
 
         shielded = self._shielded_keys(placed, layout, options)
         padding = ~scattered(np.ones(placed.queries.shape, bool), placed.queries, placed.q_shape)
@@ -169,6 +198,8 @@ class AttentionCase:
         q, k, v, d_out = map(_poisoned, inputs, hidden, poisons, orders, shared)
         d_lse[padding] = np.nan
         d_out = None if "page_table" in options else d_out
+        if lookups:
+            options |= {"learned": True, **self.biases.poisoned(lookups)}
         results = fused(run, layout, q, k, v, d_out, d_lse, self.softcap, self.dropout, **options)
 
         out, lse, *gradients = results
@@ -184,6 +215,8 @@ class AttentionCase:
             floor = floors[1] + np.linalg.norm(terms)
             oracle.assert_close(d_scale * scale, terms.sum(axis=3), tolerance, floor)
             assert not d_scale[padding].any()
+        if gradients and lookups:
+            lookups.check(gradients[4:], *of_biases, self.alibi, tolerance)
         return results
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
+from tests.support.biases import Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.placements import Packed, Paged, Shifted
 
@@ -18,9 +19,11 @@ _CHAIN_CASES = [
 _MANY_QUERIES = AttentionCase(8, 20, 30, 8, 8, "bfloat16", **EVERY_OPTION)
 _FEW_QUERIES = AttentionCase(16, 2, 30, 8, 8, shared=True, **EVERY_OPTION)
 _FUSED_CASES = [_MANY_QUERIES, _FEW_QUERIES, AttentionCase(64, 70, 70, 5, 3, "float16")]
+_BIASED = replace(_MANY_QUERIES, biases=Biases(reach=5, broadcast=(0,), narrow=True))
+_FUSED_CASES += [_BIASED, replace(_FEW_QUERIES, biases=Biases(reach=40, broadcast=(1, 2)))]
 _PLACED_CASES = [
     replace(case, placement=placement, memory="mixed")
-    for case in (_MANY_QUERIES, _FEW_QUERIES)
+    for case in (_MANY_QUERIES, _FEW_QUERIES, _BIASED)
     for placement in (
         Shifted((-1, 11), (5, -9)),
         Packed((case.q_len, 0, 1), (30, 4, 17), padding=(2, 3)),

@@ -24,10 +24,16 @@ def assert_same_bits(got, want):
         assert np.asarray(one).tobytes() == np.asarray(other).tobytes()
 
 
-def attention(q, k, v, d_out, visible, scale, softcap=None, bias=0.0, kept=1.0, d_lse=0.0):
-    """[out, dq, dk, dv, lse] for inputs [batch, length, heads, size].
+def attention(*arguments, **options):
+    """[out, dq, dk, dv, lse], by `biased_attention`."""
+    return biased_attention(*arguments, **options)[:5]
 
-    `visible`, `bias` and `kept`, dropout's factors, broadcast to [batch, heads, q_len, k_len].
+
+def biased_attention(q, k, v, d_out, visible, scale, softcap=None, bias=0.0, kept=1.0, d_lse=0.0):
+    """[out, dq, dk, dv, lse, d_bias] for inputs [batch, length, heads, size].
+
+    `visible`, `bias` and `kept`, dropout's factors, broadcast to [batch, heads, q_len, k_len],
+    which is the shape of d_bias.
     """
     q, k, v, d_out = (float64(x).swapaxes(1, 2) for x in (q, k, v, d_out))
     group = q.shape[1] // k.shape[1]
@@ -51,4 +57,5 @@ def attention(q, k, v, d_out, visible, scale, softcap=None, bias=0.0, kept=1.0, 
 
     dk = per_key_head(d_scores.swapaxes(2, 3) @ q)
     dv = per_key_head((weights * kept).swapaxes(2, 3) @ d_out)
-    return [x.swapaxes(1, 2) for x in (weights * kept @ v, d_scores @ k, dk, dv, lse[..., 0])]
+    results = weights * kept @ v, d_scores @ k, dk, dv, lse[..., 0]
+    return [*(x.swapaxes(1, 2) for x in results), weights * centred]

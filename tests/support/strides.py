@@ -3,7 +3,7 @@
 import numpy as np
 
 ORDERS = ("heads first", "rows first", "sliced", "unaligned", "repeated")
-_REPEATED_AXES = {"q": (0,), "k": (2,), "v": (0,), "d_out": (1, 2)}
+_REPEATED_AXES = {"q": (0,), "k": (2,), "v": (0,), "d_out": (1, 2), "bias": (0, 2)}
 
 
 def shared_axes(name, order):

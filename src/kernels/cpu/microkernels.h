@@ -103,6 +103,8 @@ struct ScorePanel {
   const uint32_t* key_tokens = nullptr;
   ScoreRule rule;
   Dropout dropout;
+  // Keeps all weights, but rounds them as with `dropout`, which matters at huge scores.
+  bool skips_dropout = false;
 };
 
 // For each query: its largest score so far, the sum of its weights relative to that, and the factor

@@ -113,7 +113,7 @@ void ScoreGradients::find_corrections(const QueryTile& tile, State& state, int64
   std::fill_n(d_scores_, kPanelScores, 0.f);
   for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
     ScorePanel undropped = walk.panel();
-    undropped.dropout = {};
+    undropped.skips_dropout = true;
     products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
     kernels_.weigh_backward(undropped, {weights_, d_scores_, nullptr, biases_.look_up(walk),
                                         state.lse_bits, state.means});

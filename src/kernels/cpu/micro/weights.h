@@ -73,7 +73,7 @@ struct QueryLanes {
 
   BS_INLINE Floats kept(int key) const {
     const Dropout& dropout = panel.dropout;
-    if (kPlain || !dropout.is_on()) return splat(1);
+    if (kPlain || !dropout.is_on() || panel.skips_dropout) return splat(1);
     const Words hashes =
         dropout.of_query(bit_cast<Words>(tokens)) + dropout.of_key<uint32_t>(key_token(panel, key));
     return dropout.keeps(hashes) ? splat(dropout.kept_factor) : Floats{};

@@ -9,6 +9,12 @@ from blocksparse.patterns._rule import EMPTY, FULL, UNKNOWN, Blocks, Rectangles,
 from blocksparse.patterns._spans import Separable
 
 
+def _divmod(x: np.ndarray, divisor: int) -> tuple[np.ndarray, np.ndarray]:
+    """NumPy vectorises `//` by a scalar, but neither `%` nor its own divmod."""
+    quotient = x // divisor
+    return quotient, x - quotient * divisor
+
+
 class Axis(NamedTuple):
     """Its coordinates form `dilation` classes, and a window lies within a class."""
 
@@ -53,18 +59,19 @@ class Neighbors(Separable):
         """On each axis. The prefix gets those of the grid's first token."""
         rest, found = np.maximum(tokens - self.prefix, 0), []
         for axis in self.axes[:0:-1]:
-            rest, coordinate = np.divmod(rest, axis.extent)
+            rest, coordinate = _divmod(rest, axis.extent)
             found.append(coordinate)
         return [rest, *found[::-1]]
 
     def _box(self, first: np.ndarray, last: np.ndarray) -> tuple[Any, Any, np.ndarray]:
         """Corners [axes, n] of a box around a range of tokens, and whether the range fills it."""
-        low, high = (np.array(self.coordinates(x)) for x in (first, last))
+        low, high = (np.array(self.coordinates(x.astype(np.int32))) for x in (first, last))
         wraps = np.zeros(len(first), bool)
         for n, axis in enumerate(self.axes):
-            low[n, wraps], high[n, wraps] = 0, axis.extent - 1
+            low[n], high[n] = np.where(wraps, 0, low[n]), np.where(wraps, axis.extent - 1, high[n])
             wraps |= low[n] != high[n]
-        return low, high, (high - low + 1).prod(axis=0) == last - np.maximum(first, self.prefix) + 1
+        in_box = (high - low + 1).prod(axis=0, dtype=np.int64)
+        return low, high, in_box == last - np.maximum(first, self.prefix) + 1
 
     def judge(self, area: Rectangles) -> np.ndarray:
         *queries, q_fills = self._box(area.first_query, area.last_query)
@@ -87,15 +94,16 @@ class Neighbors(Separable):
 
     # An axis's scale has its classes one after another.
     def places(self, j: np.ndarray) -> list[np.ndarray]:
-        return [
-            np.where(j < self.prefix, -1, y % a.dilation * a.longest_class + y // a.dilation)
-            for a, y in zip(self.axes, self.coordinates(j), strict=True)
-        ]
+        places = []
+        for axis, y in zip(self.axes, self.coordinates(j), strict=True):
+            index, residue = _divmod(y, axis.dilation)
+            places.append(np.where(j < self.prefix, -1, residue * axis.longest_class + index))
+        return places
 
     def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
         spans = []
         for axis, x in zip(self.axes, self.coordinates(i), strict=True):
-            index, residue = np.divmod(x, axis.dilation)
+            index, residue = _divmod(x, axis.dilation)
             first, last = axis.window(index, axis.class_length(residue))
             origin = residue * axis.longest_class
             spans.append((origin + first, np.where(i < self.prefix, -2, origin + last)))

@@ -1,6 +1,7 @@
 """Turns a rule over tokens into one over the slots of an order, for the same search."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,11 +33,25 @@ def _without_gaps(order: np.ndarray, size: int) -> np.ndarray:
     return np.where(tokens == SPARE, largest[nearest, None], tokens)
 
 
+class _Ranges(NamedTuple):
+    """Aligned ranges of `FAN_OUT ** level` blocks."""
+
+    level: int
+    index: np.ndarray
+
+
+def _ranges_around(area: Rectangles, size: int) -> tuple[_Ranges, _Ranges]:
+    """Of queries and of keys: the shortest that hold the rectangles."""
+    level, width = 0, size
+    while ((index := area.first_key // width) != area.last_key // width).any():
+        level, width = level + 1, width * FAN_OUT
+    return _Ranges(0, area.first_query // size), _Ranges(level, index)
+
+
 class _Bounds:
     """The least and the greatest of values [blocks, b] in each range that the search asks about."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self._size = values.shape[1]
         self._levels = [(values.min(axis=1), values.max(axis=1))]
         while len((level := self._levels[-1])[0]) > 1:
             starts = np.arange(0, len(level[0]), FAN_OUT)
@@ -44,13 +59,9 @@ class _Bounds:
                 (np.minimum.reduceat(level[0], starts), np.maximum.reduceat(level[1], starts))
             )
 
-    def of(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Over the shortest aligned ranges, all of one length, that hold those of these slots."""
-        width, levels = self._size, iter(self._levels)
-        least, greatest = next(levels)
-        while ((index := first // width) != last // width).any():
-            width, (least, greatest) = width * FAN_OUT, next(levels)
-        return least[index], greatest[index]
+    def of(self, ranges: _Ranges) -> tuple[np.ndarray, np.ndarray]:
+        least, greatest = self._levels[ranges.level]
+        return least.take(ranges.index), greatest.take(ranges.index)
 
 
 class _SeparableInSlots(Rule):
@@ -61,9 +72,10 @@ class _SeparableInSlots(Rule):
 
     def judge(self, area: Rectangles) -> np.ndarray:
         some, every = np.ones((2, len(area.first_key)), bool)
+        queries, keys = _ranges_around(area, self._keys.shape[1])
         for firsts, lasts, places in self._bounds:
-            first, last = (x.of(area.first_query, area.last_query) for x in (firsts, lasts))
-            least, greatest = places.of(area.first_key, area.last_key)
+            first, last = firsts.of(queries), lasts.of(queries)
+            least, greatest = places.of(keys)
             some &= (greatest >= first[0]) & (least <= last[1])
             every &= (least >= first[1]) & (greatest <= last[0])
         return np.where(every, FULL, np.where(some, UNKNOWN, EMPTY)).astype(np.uint8)
@@ -96,8 +108,9 @@ class _Occupied(Rule):
         self._key_words, self._bounds = bits.pack(keys), (_Bounds(self._queries), _Bounds(keys))
 
     def judge(self, area: Rectangles) -> np.ndarray:
-        every_query, some_query = self._bounds[0].of(area.first_query, area.last_query)
-        every_key, some_key = self._bounds[1].of(area.first_key, area.last_key)
+        queries, keys = _ranges_around(area, self._queries.shape[1])
+        every_query, some_query = self._bounds[0].of(queries)
+        every_key, some_key = self._bounds[1].of(keys)
         return exactly(some_query & some_key, every_query & every_key)
 
     def words(self, blocks: Blocks) -> np.ndarray:

@@ -46,17 +46,23 @@ def _in_span(
     columns, size = places.shape
     least = int(places.min())
     count = int(places.max()) - least + 1
-    small = np.int32 if count < 2**31 else np.int64
-    places = (places - least).astype(small)
-    start, stop = (np.clip(x - least, 0, count).astype(small)[row] for x in (first, last + 1))
-    if columns * count > _TABLE_ENTRIES_PER_WORD * start.size:
-        places = places[column][:, None, :]
-        return bits.pack((start[:, :, None] <= places) & (places < stop[:, :, None]))
-    # before[c, p] has the bits of those keys of column c whose places are less than p.
+    start, stop = (np.clip(x - least, 0, count) for x in (first, last + 1))
+    if columns * count > _TABLE_ENTRIES_PER_WORD * size * len(row):
+        small = np.min_scalar_type(count)
+        start, stop = (x.astype(small).take(row, axis=0)[:, :, None] for x in (start, stop))
+        places = (places - least).astype(small).take(column, axis=0)[:, None, :]
+        return bits.pack((start <= places) & (places < stop))
+    # before[p, c] has the bits of those keys of column c whose places are less than least + p.
     word = bits.word_type(size)
-    before = np.zeros((columns, count + 1), word)
-    origins = np.arange(columns)[:, None] * (count + 1)
+    before = np.zeros((count + 1, columns), word)
+    entries = (places + (1 - least)) * columns + np.arange(columns)[:, None]
     own_bits = np.tile(word.type(1) << np.arange(size, dtype=word), columns)
-    np.add.at(before.reshape(-1), (origins + places + 1).ravel(), own_bits)
-    before = before.cumsum(axis=1, dtype=word)
-    return before.take(origins[column] + stop) & ~before.take(origins[column] + start)
+    np.add.at(before.reshape(-1), entries.ravel(), own_bits)
+    before = before.cumsum(axis=0, dtype=word)
+
+    def keys_before(place: np.ndarray) -> np.ndarray:
+        entries = (place * columns).take(row, axis=0)
+        entries += column[:, None]
+        return before.take(entries)
+
+    return keys_before(stop) & ~keys_before(start)

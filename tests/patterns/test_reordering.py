@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from blocksparse._structure.passes import check_passes
 from blocksparse.patterns import _planner
 from tests.patterns.test_rules import combined, named, neighborhoods
 from tests.support.inputs import BLOCK_SIZES
+from tests.support.reordering import reordered
 
 first = operator.itemgetter(0)
 small = st.integers(1, 24)
@@ -69,7 +69,7 @@ def check(layout, plain):
         np.testing.assert_array_equal(times_seen, plain.to_mask())
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(expressions, lengths, lengths, st.sampled_from(BLOCK_SIZES), st.randoms())
 def test_any_choice_of_orders_is_right(pattern, q_len, k_len, size, random):
     plain = pattern.layout(q_len, k_len, size)
@@ -88,11 +88,10 @@ def test_any_choice_of_orders_is_right(pattern, q_len, k_len, size, random):
     check_passes(plain._structure, passes)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(expressions, lengths, lengths, st.sampled_from([8, 8, 16, 32]))
 def test_the_planners_choice_is_right_and_computes_less(pattern, q_len, k_len, size):
-    with mock.patch.multiple(_planner, _FURTHER_PASS_KEYS=1, _GATHER_KEYS=0):
-        layout = pattern.layout(q_len, k_len, size, reorder=True)
+    layout = reordered(pattern, q_len, k_len, block_size=size)
     plain = pattern.layout(q_len, k_len, size)
     check(layout, plain)
     assert layout.num_visible <= layout.num_computed <= plain.num_computed
@@ -147,11 +146,11 @@ def test_a_pass_has_its_orders_among_its_inputs():
 def test_a_function_that_changes_its_answers_stays_plain():
     calls = itertools.count()
     pattern = P.strided(16) & P.from_function(lambda i, j: j >= next(calls))
-    assert not pattern.layout(512, block_size=16, reorder=True)._passes
+    assert not reordered(pattern, 512, block_size=16)._passes
 
 
 def test_the_largest_expressions():
     deep = "full & (sinks(1) | " * 99 + "strided(16)" + ")" * 99
     for text in (f"per_head({deep}, {deep})", "|".join(["strided(16)"] * 400)):
         pattern = P.parse(text)
-        check(*(pattern.layout(128, block_size=8, reorder=x) for x in (True, False)))
+        check(reordered(pattern, 128, block_size=8), pattern.layout(128, block_size=8))

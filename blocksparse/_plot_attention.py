@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def plot_attention(bst: BlocksparseTransformer, weights: Any, batch: int = 0) -> Figure:
     """Draws one sample of packed weights, with a panel for each head."""
-    from blocksparse._draw.figures import plot_weights
+    from blocksparse._draw.weights import plot_weights
 
     if not isinstance(bst, BlocksparseTransformer):
         raise TypeError(f"bst must be a BlocksparseTransformer, got {type(bst).__name__}")

@@ -1,52 +1,104 @@
-"""A layout at a resolution that a picture can show."""
+"""A head at a resolution that a picture can show: exact shares of positions in cells."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from blocksparse._structure.structure import FULL, Structure
+from blocksparse._structure import bits
+from blocksparse._structure.structure import FULL, Coordinates, Grid, Structure
+
+_PIECE = 2**22  # parts of blocks that are added up at a time
 
 
 class Cells(NamedTuple):
-    """One head, in cells of `span` x `span` blocks."""
+    """Along one axis. `span` divides the block size or is a multiple of it."""
 
+    start: int  # a multiple of both
+    stop: int  # a multiple of both, or the axis's length
     span: int
-    live: np.ndarray  # the share of each cell's blocks
-    mostly_full: np.ndarray  # of its live ones
+
+    @property
+    def edges(self) -> np.ndarray:
+        return np.append(np.arange(self.start, self.stop, self.span), self.stop)
 
 
-def _head_slice(structure: Structure, head: int) -> slice:
-    return slice(*structure.head_starts[head : head + 2])
+class Shares(NamedTuple):
+    """Of each cell's positions, [rows, columns]."""
+
+    live: np.ndarray  # lie in a live block
+    visible: np.ndarray
+    full: np.ndarray  # lie in a full block
 
 
-def distinct_heads(structure: Structure) -> dict[int, str]:
-    """The first head of each kind, with a title that names all of that kind."""
-    counts = np.diff(structure.row_starts).reshape(structure.grid.heads, -1)
-    kinds: dict[tuple[bytes, ...], list[int]] = {}
-    for head, rows in enumerate(counts):
-        own = _head_slice(structure, head)
-        arrays = rows, structure.key_blocks[own], structure.mask_ids[own]
-        kinds.setdefault(tuple(array.tobytes() for array in arrays), []).append(head)
-
-    def title(heads: list[int]) -> str:
-        if len(kinds) == 1:
-            return "all heads"
-        more = f" and {len(heads) - 4} more" if len(heads) > 4 else ""
-        return f"head{'s' * (len(heads) > 1)} {', '.join(map(str, heads[:4]))}{more}"
-
-    return {heads[0]: title(heads) for heads in kinds.values()}
+def _outlines(grid: Grid) -> np.ndarray:
+    """Words [4, b] of a full block: inside, in the last column, in the last row, and in both."""
+    query, key = np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1])
+    last = Coordinates(0 * key, query * (grid.q_blocks - 1), key * (grid.k_blocks - 1))
+    return grid.existing(last)
 
 
-def cells(structure: Structure, head: int, most_rows: int, most_columns: int) -> Cells:
-    grid, own = structure.grid, _head_slice(structure, head)
-    span = max(-(-grid.q_blocks // most_rows), -(-grid.k_blocks // most_columns))
-    heights, widths = (np.bincount(np.arange(n) // span) for n in (grid.q_blocks, grid.k_blocks))
-    starts = structure.row_starts[head * grid.q_blocks : (head + 1) * grid.q_blocks + 1]
-    row = (np.arange(grid.q_blocks) // span).repeat(np.diff(starts))
-    cell = row * len(widths) + structure.key_blocks[own] // span
+def _counts_in_parts(words: np.ndarray, down: int, across: int) -> np.ndarray:
+    """Blocks of words [n, b], each cut into parts, to the set bits of those [n, down, across]."""
+    size = words.shape[1]
+    counts, step = np.empty((len(words), down, across), np.uint16), _PIECE // size**2
+    for start in range(0, len(words), step):
+        piece = words[start : start + step]
+        if across == 1:
+            found = bits.count(piece.reshape(len(piece), down, 1, -1))[..., None]
+        else:
+            found = bits.unpack(piece).reshape(len(piece), down, -1, size).sum(2, np.uint16)
+        counts[start : start + step] = found.reshape(len(piece), down, across, -1).sum(3)
+    return counts
 
-    def count(cell: np.ndarray) -> np.ndarray:
-        return np.bincount(cell, minlength=len(heights) * len(widths)).reshape(len(heights), -1)
 
-    live, full = count(cell), count(cell[structure.mask_ids[own] == FULL])
-    return Cells(span, live / np.outer(heights, widths), 2 * full > live)
+def _blocks_within(
+    structure: Structure, head: int, rows: Cells, columns: Cells
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Their query blocks, key blocks and mask ids."""
+    size, first_row = structure.grid.block_size, head * structure.grid.q_blocks
+    top, bottom = rows.start // size, -(-rows.stop // size)
+    starts = structure.row_starts[first_row + top : first_row + bottom + 1]
+    query = np.arange(top, bottom, dtype=np.int32).repeat(np.diff(starts))
+    key, ids = (x[starts[0] : starts[-1]] for x in (structure.key_blocks, structure.mask_ids))
+    inside = (key >= columns.start // size) & (key < -(-columns.stop // size))
+    return (query, key, ids) if inside.all() else (query[inside], key[inside], ids[inside])
+
+
+def shares(structure: Structure, head: int, rows: Cells, columns: Cells) -> Shares:
+    """Takes time and memory for the cells and the live blocks, and not for the positions."""
+    grid, size = structure.grid, structure.grid.block_size
+    query, key, ids = _blocks_within(structure, head, rows, columns)
+    down, across = (max(1, size // cells.span) for cells in (rows, columns))
+    used = np.zeros(len(structure.masks) + 1, bool)
+    used[ids] = True
+    outlines = _counts_in_parts(_outlines(grid), down, across)
+    masks = _counts_in_parts(structure.masks[used[1:]], down, across)
+    masks = np.concatenate([np.zeros_like(outlines[:1]), masks])  # for FULL
+    place_of_mask = np.append(0, used[1:].cumsum())
+
+    heights, widths = np.diff(rows.edges), np.diff(columns.edges)
+    height, width = len(heights) + down, len(widths) + across  # a last block may overhang
+    within = np.arange(down)[:, None] * width + np.arange(across)
+    totals, step = np.zeros((3, height * width)), _PIECE // (down * across)
+    for start in range(0, len(ids), step):
+        i, j, own = (x[start : start + step] for x in (query, key, ids))
+        row, column = (i * size - rows.start) // rows.span, (j * size - columns.start) // columns.span
+        cell = (row.astype(np.int64) * width + column)[:, None, None] + within
+        live = outlines[2 * (i == grid.q_blocks - 1) + (j == grid.k_blocks - 1)]
+        full = live * (own == FULL)[:, None, None]
+        for total, counts in zip(totals, (live, full + masks[place_of_mask[own]], full), strict=True):
+            total += np.bincount(cell.ravel(), counts.ravel(), len(total))
+    found = totals.reshape(3, height, width)[:, : len(heights), : len(widths)]
+    found /= np.outer(heights, widths)
+    return Shares(*found)
+
+
+def seen_by(structure: Structure, head: int, query: int) -> np.ndarray:
+    """bool [k_len], true for the keys that one query sees."""
+    grid, size = structure.grid, structure.grid.block_size
+    top = query // size * size
+    _, key, ids = _blocks_within(structure, head, Cells(top, top + 1, 1), Cells(0, grid.k_len, 1))
+    seen = np.zeros((grid.k_blocks, size), bool)
+    seen[key] = True
+    seen[key[ids != FULL]] = bits.unpack(structure.masks[ids[ids != FULL] - 1, query - top])
+    return seen.ravel()[: grid.k_len]

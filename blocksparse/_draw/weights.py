@@ -1,0 +1,57 @@
+"""A figure of attention weights."""
+
+from functools import partial
+
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+
+from blocksparse._draw import page
+from blocksparse._draw.panel import POINTS, Panel
+from blocksparse._draw.pixels import Pixels
+from blocksparse._structure.structure import Grid
+
+_CELLS = 1024  # at most, along an axis
+
+
+def _largest_in_cells(packed: np.ndarray, places: np.ndarray, grid: Grid, cell: int) -> np.ndarray:
+    """Of one head's blocks [n, b, b] at `places` [n, 2]; -inf where no block is live."""
+    size, pooled = grid.block_size, min(cell, grid.block_size)
+    parts = size // pooled
+    largest = packed.reshape(-1, parts, pooled, parts, pooled).max(axis=(2, 4))
+    i, j = (places.T[..., None].astype(np.int64) * size + pooled * np.arange(parts)) // cell
+    shape = [-(-n * size // cell) for n in (grid.q_blocks, grid.k_blocks)]
+    image = np.full(shape, -np.inf, np.float32)
+    with np.errstate(invalid="ignore"):
+        np.maximum.at(image, (i[:, :, None], j[:, None, :]), largest)
+    return image
+
+
+def _largest_in_pixels(image: np.ndarray, cell: int, rows: Pixels, columns: Pixels) -> np.ndarray:
+    image = image[: -(-rows.stop // cell), : -(-columns.stop // cell)]
+    for axis, pixels in enumerate((rows, columns)):
+        firsts = (pixels.start + pixels.span * np.arange(pixels.count)) // cell
+        image = np.maximum.reduceat(image, firsts.astype(int), axis)
+    return np.ma.masked_invalid(image)
+
+
+def plot_weights(grid: Grid, nt_lut: np.ndarray, weights: np.ndarray) -> Figure:
+    """`weights` is float32 [heads, blocks, b, b]."""
+    cell = 2 ** ((max(grid.q_len, grid.k_len) - 1) // _CELLS).bit_length()
+    images = []
+    for head, packed in enumerate(weights):
+        places = nt_lut[head % grid.heads]
+        live = places[:, 0] >= 0
+        images.append(_largest_in_cells(packed[live], places[live], grid, cell))
+    values = np.concatenate([image[np.isfinite(image)] for image in images])
+    norm = PowerNorm(0.4, values.min(initial=0), values.max(initial=1e-30))
+    shape, colours = (grid.q_len, grid.k_len), {"norm": norm, "cmap": "viridis"}
+    groups = [
+        [Panel(shape, partial(_largest_in_pixels, image, cell), f"head {head}", colours=colours)]
+        for head, image in enumerate(images)
+    ]
+    figure = page.new_figure(groups, None, managed=True)
+    bar = figure.colorbar(figure.axes[0].images[0], ax=figure.axes, shrink=0.8)
+    bar.set_label("largest weight in a pixel", fontsize=POINTS)
+    bar.ax.tick_params(labelsize=POINTS - 1)
+    return figure

@@ -1,25 +1,23 @@
-"""Time each kernel and the fused op on a layout."""
+"""Time the fused op on a layout against dense attention, and time each kernel."""
 
 import argparse
-import importlib.util
 import json
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from blocksparse import _kernels
 from blocksparse._backends import numpy as numpy_backend
-from blocksparse._checks import FLOAT_TYPES
-from blocksparse._cli import layout_argument
+from blocksparse._checks import BLOCK_SIZES, FLOAT_TYPES
+from blocksparse._cli import bench_report, kernel_times, layout_argument
 from blocksparse._cli.layout_argument import positive
-from blocksparse._measure.kernel_calls import KernelCall, attention_calls, chain_calls
-from blocksparse._measure.timing import median_seconds
-
-# Makes a call ready to run; and waits for the device.
-_Backend = tuple[Callable[[KernelCall], Callable[[], object]], Callable[[], object]]
+from blocksparse._layout import Layout
+from blocksparse._measure.comparison import Problem, compare
+from blocksparse._measure.steps.choice import installed_framework
+from blocksparse._measure.steps.numpy import NumPy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    layout_argument.add_to(parser, default_length=4096)
+    layout_argument.add_to(parser, default_length=4096, block_sizes=(*BLOCK_SIZES, "all"))
     add = partial(parser.add_argument, type=positive)
     add("--batch", default=1, metavar="N", help="default 1")
     add("--heads", metavar="H", help="default 8, or the layout's own")
@@ -27,72 +25,76 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--head-size", default=64, metavar="D", help="default 64")
     parser.add_argument("--dtype", choices=FLOAT_TYPES, default="float32")
     parser.add_argument("--device", type=str.lower, choices=["cpu", "gpu", "cuda"], default="cpu")
+    parser.add_argument("--no-dense", action="store_true", help="leave dense attention out")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
-def _through_torch(device: str) -> _Backend:
-    import torch
-
-    from blocksparse._backends.torch import calls
-
-    def prepare(call: KernelCall) -> Callable[[], object]:
-        inputs = {name: calls.from_numpy(x, device) for name, x in call.inputs.items()}
-        return partial(calls.run, call.op, inputs, call.attributes)
-
-    return prepare, getattr(torch, device).synchronize
-
-
-def _through_tensorflow(device: str) -> _Backend:
-    from blocksparse._backends.tensorflow import calls  # first, for its error
-
-    import tensorflow as tf  # isort: skip
-
-    if not tf.config.list_logical_devices(device):
-        raise ValueError("--device: neither PyTorch nor TensorFlow sees a GPU")
-
-    def prepare(call: KernelCall) -> Callable[[], object]:
-        inputs = {name: tf.identity(x) for name, x in call.inputs.items()}
-        return partial(calls.call, call.op, inputs, call.attributes)
-
-    return prepare, tf.test.experimental.sync_devices
+def _layouts(options: argparse.Namespace, notes: list[str]) -> list[Layout]:
+    """At each block size, the plain layout, and then the reordered one if that is another."""
+    sizes = [options.block_size]
+    if options.block_size == "all":
+        if layout_argument.names_a_file(options.layout):
+            raise ValueError("--block-size all is for patterns; a file has one block size")
+        sizes = sorted(BLOCK_SIZES, reverse=True)
+    layouts: list[Layout] = []
+    for size in sizes:
+        try:
+            layout = layout_argument.layout_of(options, size)
+        except ValueError as error:  # small blocks may be too many
+            if not layouts:
+                raise
+            notes.append(f"Block size {size} was not timed: {error}.")
+            continue
+        layouts += [Layout._of(layout._structure), layout] if layout._passes else [layout]
+    if options.reorder and not any(layout._passes for layout in layouts):
+        notes.append("No other order does better for this pattern.")
+    return layouts
 
 
-def _backend(device: str) -> _Backend:
-    """A GPU's memory comes from a framework."""
-    if device == "cpu":
-        return lambda call: partial(numpy_backend.run, *call[:3]), lambda: None
-    if obstacle := _kernels.cuda_obstacle():
-        raise ValueError(f"--device {device}: {obstacle}")
-    if importlib.util.find_spec("torch"):
-        import torch
-
-        if torch.cuda.is_available():
-            return _through_torch("cuda")
-    return _through_tensorflow("GPU")
-
-
-def run(options: argparse.Namespace) -> None:
-    layout = layout_argument.layout_of(options)
-    own_heads = layout.shape[0]
+def _problem(options: argparse.Namespace, own_heads: int) -> Problem:
     heads = options.heads or (8 if own_heads == 1 else own_heads)
     kv_heads = options.kv_heads or heads
     if own_heads not in (1, heads):
         raise ValueError(f"--heads must be the layout's {own_heads}, got {heads}")
     if heads % kv_heads:
         raise ValueError(f"--kv-heads must divide the {heads} heads, got {kv_heads}")
-    prepare, wait = _backend(options.device)
-    calls = chain_calls(layout, options.batch, heads, options.head_size, options.dtype)
-    calls |= attention_calls(
-        layout, options.batch, heads, kv_heads, options.head_size, options.dtype
-    )
-    seconds = median_seconds({name: prepare(call) for name, call in calls.items()}, wait=wait)
+    return Problem(options.batch, heads, kv_heads, options.head_size, options.dtype)
+
+
+def _comparison(
+    options: argparse.Namespace, layouts: list[Layout], problem: Problem, notes: list[str]
+) -> dict[str, Any]:
+    on_gpu, with_dense = options.device != "cpu", not options.no_dense
+    installed = installed_framework(on_gpu) if on_gpu or with_dense else None
+    framework = installed or NumPy()
+    found = compare(framework, layouts, problem, with_dense and installed is not None)
+    if with_dense and not found.dense:
+        reason = found.note or "it needs PyTorch, JAX or TensorFlow, and none is installed"
+        notes.append(f"Dense attention was not timed: {reason}.")
+    return {
+        "framework": framework.name,
+        "framework_threads": None if on_gpu else framework.threads(),
+        **bench_report.summary(layouts, found),
+        "notes": notes,
+    }
+
+
+def run(options: argparse.Namespace) -> None:
+    notes: list[str] = []
+    layouts = _layouts(options, notes)
+    problem = _problem(options, layouts[0].shape[0])
+    backend = kernel_times.backend_on(options.device)
+    report = _comparison(options, layouts, problem, notes)
+    size = bench_report.fastest(report["sparse"])["block_size"]
+    plain = next(layout for layout in layouts if layout.block_size == size)
+    kernels = kernel_times.measure(backend, plain, problem)
 
     setting = {
-        "q_len": layout.shape[1],
-        "k_len": layout.shape[2],
-        "block_size": layout.block_size,
-        "heads": heads,
-        "kv_heads": kv_heads,
+        "q_len": plain.shape[1],
+        "k_len": plain.shape[2],
+        "block_size": size,
+        "heads": problem.heads,
+        "kv_heads": problem.kv_heads,
         **{name: getattr(options, name) for name in ("batch", "head_size", "dtype", "device")},
     }
     if options.device == "cpu":
@@ -100,13 +102,11 @@ def run(options: argparse.Namespace) -> None:
             "isa": _kernels.default_instruction_set(),
             "threads": numpy_backend.default_threads(),
         }
-    kernels = {
-        name: {"ms": 1e3 * seconds[name], "rate": call.rate(seconds[name]), "unit": call.unit}
-        for name, call in calls.items()
-    }
     if options.json:
-        print(json.dumps({**setting, "density": layout.density, "kernels": kernels}, indent=1))
+        alone = {**setting, "density": plain.density, "kernels": kernels}
+        print(json.dumps(alone | report, indent=1))
         return
     print(", ".join(f"{name} {value}" for name, value in setting.items()), end="\n\n")
     for name, result in kernels.items():
         print(f"{name:16}{result['ms']:10.3f} ms{result['rate']:10.1f} {result['unit']}")
+    print(f"\n{bench_report.table(report)}")

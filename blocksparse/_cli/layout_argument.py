@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections.abc import Sequence
 
 from blocksparse import patterns
 from blocksparse._checks import BLOCK_SIZES
@@ -18,20 +19,40 @@ def positive(text: str) -> int:
     return int(text.replace("_", ""))
 
 
-def add_to(parser: argparse.ArgumentParser, default_length: int) -> None:
+def _number_or_word(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
+
+
+def add_to(
+    parser: argparse.ArgumentParser,
+    default_length: int,
+    block_sizes: Sequence[int | str] = BLOCK_SIZES,
+) -> None:
     parser.add_argument(
         "layout", metavar="PATTERN_OR_FILE", help="such as 'causal & window(255, 0)'"
     )
     parser.add_argument(
         "--length", type=positive, metavar="N", help=f"for a pattern; default {default_length}"
     )
-    parser.add_argument("--block-size", type=int, choices=BLOCK_SIZES, help="default 64")
+    parser.add_argument("--block-size", type=_number_or_word, choices=block_sizes, help="default 64")
+    parser.add_argument(
+        "--reorder", action="store_true", help="visit tokens in an order that fills the blocks"
+    )
     parser.set_defaults(default_length=default_length)
 
 
-def layout_of(options: argparse.Namespace) -> Layout:
-    if os.path.isfile(options.layout) or re.search(r"/|\.np[yz]$", options.layout):
-        layout = Layout.load(options.layout, block_size=options.block_size)
+def names_a_file(text: str) -> bool:
+    return os.path.isfile(text) or bool(re.search(r"/|\.np[yz]$", text))
+
+
+def layout_of(options: argparse.Namespace, block_size: int | None) -> Layout:
+    if names_a_file(options.layout):
+        layout = Layout.load(options.layout, block_size=block_size)
+        if options.reorder and not layout._passes:
+            raise ValueError("--reorder is for patterns; this file was saved in the plain order")
         if options.length is not None and {options.length} != set(layout.shape[1:]):
             counts_blocks = options.length == layout._grid.q_blocks
             raise ValueError(
@@ -40,4 +61,5 @@ def layout_of(options: argparse.Namespace) -> Layout:
             )
         return layout
     length = options.length or options.default_length
-    return patterns.parse(options.layout).layout(length, block_size=options.block_size or 64)
+    pattern = patterns.parse(options.layout)
+    return pattern.layout(length, block_size=block_size or 64, reorder=options.reorder)

@@ -12,7 +12,8 @@ from matplotlib.patches import Patch
 from blocksparse._draw import page, shading
 from blocksparse._draw.heads import distinct_heads
 from blocksparse._draw.panel import POINTS, Panel, head_panel
-from blocksparse._draw.query_view import TokenGrid, query_panels
+from blocksparse._draw.query_view import query_panels
+from blocksparse._structure.passes import TokenGrid
 from blocksparse._structure.structure import Structure
 
 Pass = tuple[Structure, bool]  # and whether it has an order of its own
@@ -114,7 +115,3 @@ def png_of(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=150)
     return file.getvalue()
-
-
-def layout_png(structure: Structure) -> bytes:
-    return png_of(plot_layout(structure, managed=False))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, Locator
 
 from blocksparse._draw import shading
@@ -15,6 +16,7 @@ from blocksparse._draw.pixels import Paint, PaintedImage
 from blocksparse._structure.structure import Structure
 
 POINTS = 8  # of all text but a title
+_MARGIN = 2  # points between the image and its frame, which would cover the first keys
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ class _PowersOfTwo(Locator):
             step *= 2
 
 
+class _Frame(Artist):
+    def draw(self, renderer: Any) -> None:
+        ax: Any = self.axes
+        if ax.axison and ax.get_frame_on():
+            box = ax.bbox.padded(renderer.points_to_pixels(_MARGIN))
+            colour = ax.spines["left"].get_edgecolor()
+            Rectangle(box.p0, box.width, box.height, fill=False, lw=0.5, ec=colour).draw(renderer)
+
+
 class _HeadingFitter(Artist):
     """Draws nothing, but shrinks a heading that is wider than its panel's place."""
 
@@ -94,8 +105,9 @@ def draw(ax: Axes, panel: Panel, label_rows: bool = True, points: float = POINTS
     height, width = panel.shape
     ax.set(xlim=(0, width), ylim=(height, 0), aspect=panel.aspect * width / height)
     ax.grid(False)
-    ax.spines[:].set_position(("outward", 2))  # or they would cover the first keys
-    ax.spines[:].set_linewidth(0.5)
+    ax.spines[:].set_position(("outward", _MARGIN))
+    ax.spines[:].set_visible(False)  # once moved outward, they do not meet
+    ax.add_artist(_Frame())
     ax.tick_params(labelsize=POINTS - 1, length=2, width=0.5, pad=2, direction="out")
     ax.tick_params(labelleft=label_rows)
     for axis, length, label in zip((ax.yaxis, ax.xaxis), panel.shape, panel.labels, strict=True):

@@ -7,9 +7,8 @@ import numpy as np
 from blocksparse._draw.overview import seen_by
 from blocksparse._draw.panel import Panel, head_panel
 from blocksparse._structure.from_arrays import from_element_mask
+from blocksparse._structure.passes import TokenGrid
 from blocksparse._structure.structure import Structure
-
-TokenGrid = tuple[tuple[int, ...], int]  # its shape, and the number of tokens before it
 
 
 def query_panels(structure: Structure, head: int, token_grid: TokenGrid) -> list[Panel]:

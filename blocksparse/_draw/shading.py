@@ -13,7 +13,8 @@ from blocksparse._structure.structure import Structure
 
 FULL_COLOUR, PARTIAL_COLOUR, HIDDEN_COLOUR = "#1f4e8c", "#c8590a", "#fbe7d0"
 _RADIUS = 1.25  # of the filter, in pixels; a narrower one lets strides alias
-_LINE = 0.9  # the ink of a line, however thin
+_SAMPLES = 2  # along a pixel; with one, ink would depend on where in its pixel a line peaks
+_LINE = 0.95  # the ink of a line, however thin
 _SPARSEST, _DENSEST = 0.35, 0.75  # the ink of an even area that is neither empty nor solid
 
 
@@ -25,16 +26,18 @@ def _cells(pixels: Pixels, length: int, block_size: int) -> Cells:
 
 
 def _weights(pixels: Pixels, cells: Cells) -> scipy.sparse.csr_array:
-    """[pixels, cells]: the share of a tent around each pixel that lies over each cell."""
-    radius = 0.5 if pixels.exact else _RADIUS
-    edges = (cells.edges - pixels.start) / pixels.span
-    x = np.clip((edges - np.arange(0.5, pixels.count)[:, None]) / radius, -1, 1)
-    weights = np.diff(x - x * abs(x) / 2)
-    return scipy.sparse.csr_array(weights / weights.sum(1, keepdims=True))
+    """[samples, cells]: the share of a tent around each sample that lies over each cell."""
+    radius, step = (0.5, 1) if pixels.exact else (_RADIUS, 1 / _SAMPLES)
+    # With no margin, a line along the edge would lose half its width.
+    margin = 0 if pixels.exact else min(0.75, pixels.number / 4)
+    scale = (pixels.number - 2 * margin) / (pixels.stop - pixels.start)
+    edges = margin + (cells.edges - pixels.start) * scale
+    x = np.clip((edges - np.arange(step / 2, pixels.number, step)[:, None]) / radius, -1, 1)
+    return scipy.sparse.csr_array(np.diff(x - x * abs(x) / 2))
 
 
 def _ink(share: np.ndarray, filtered: np.ndarray) -> np.ndarray:
-    """Stretches the contrast around each pixel, along the axes that `filtered` names.
+    """Stretches the contrast around each sample, along the axes that `filtered` names.
 
     Between the least and the greatest share nearby, ink is linear in the share. A threshold would
     bring back the aliasing that the filter took out.
@@ -47,11 +50,13 @@ def _ink(share: np.ndarray, filtered: np.ndarray) -> np.ndarray:
         return np.where(share < 1, _SPARSEST + (_DENSEST - _SPARSEST) * share, 1) * (share > 0)
 
     share = np.where(share > 1 - 1e-13, 1, share)
-    near, far = (tuple(1 + 2 * reach * filtered) for reach in (2, 4))
+    near, far = (tuple(1 + 2 * reach * filtered) for reach in (_SAMPLES, 3 * _SAMPLES))
     low, high = scipy.ndimage.minimum_filter(share, near), scipy.ndimage.maximum_filter(share, near)
     # `low` is a background if some area nearby is all that low, and else a trough between lines.
     bottom = of_even_area(low) * ratio(low, scipy.ndimage.minimum_filter(high, far))
-    top = np.where(high < 1, _LINE + (of_even_area(high) - _LINE) * ratio(low, high), 1)
+    # `high` is a line unless some area nearby is all that high.
+    evenness = ratio(scipy.ndimage.maximum_filter(low, far), high) ** 2
+    top = np.where(high < 1, _LINE + (of_even_area(high) - _LINE) * evenness, 1)
     return bottom + (top - bottom) * ratio(share - low, high - low)
 
 
@@ -71,4 +76,6 @@ def paint(structure: Structure, head: int, style: str, rows: Pixels, columns: Pi
     if style == "blocks":
         image = over(image, np.array(to_rgb(HIDDEN_COLOUR)), _ink(live, filtered))
         colour = over(np.array(to_rgb(PARTIAL_COLOUR)), colour, full / np.maximum(visible, 1e-300))
-    return np.rint(255 * over(image, colour, _ink(visible, filtered))).astype(np.uint8)
+    image = over(image, colour, _ink(visible, filtered))
+    samples = image.reshape(rows.number, len(image) // rows.number, columns.number, -1, 3)
+    return np.rint(255 * samples.mean((1, 3))).astype(np.uint8)

@@ -30,7 +30,7 @@ def _largest_in_cells(packed: np.ndarray, places: np.ndarray, grid: Grid, cell: 
 def _largest_in_pixels(image: np.ndarray, cell: int, rows: Pixels, columns: Pixels) -> np.ndarray:
     image = image[: -(-rows.stop // cell), : -(-columns.stop // cell)]
     for axis, pixels in enumerate((rows, columns)):
-        firsts = (pixels.start + pixels.span * np.arange(pixels.count)) // cell
+        firsts = (pixels.start + pixels.span * np.arange(pixels.number)) // cell
         image = np.maximum.reduceat(image, firsts.astype(int), axis)
     return np.ma.masked_invalid(image)
 

@@ -1,1 +1,1 @@
-"""Timed calls of the kernels."""
+"""Timed calls of the kernels, and of whole steps against dense attention."""

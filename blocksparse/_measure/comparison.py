@@ -1,0 +1,148 @@
+"""Times layouts of one pattern against dense attention, in one framework and in turn."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401 (teaches NumPy "bfloat16")
+import numpy as np
+
+from blocksparse._layout import Layout
+from blocksparse._measure import memory
+from blocksparse._measure.steps.interface import Arrays, Framework, Steps
+from blocksparse._measure.timing import median_seconds
+from blocksparse._structure import bits
+from blocksparse._structure.structure import FULL, Structure
+
+_TRIAL_ON_CPU, _TRIAL_ON_GPU = 512, 8192  # tokens of the short run that foretells dense's time
+_HOPELESS = 2  # a form of dense that is this many times slower in the trial is dropped
+_PATIENCE = 60  # seconds for one dense training step
+_SCORE_COPIES, _TENSOR_COPIES = 4, 3  # that a dense training step holds at once
+
+
+class Problem(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: str
+
+
+class Cost(NamedTuple):
+    forward: float  # seconds
+    training: float
+    peak_bytes: int | None  # of a training step, with its inputs
+
+
+class Dense(NamedTuple):
+    forms: tuple[str, str]  # the fastest for a forward pass, and for a training step
+    causal: bool
+    cost: Cost
+
+
+class Comparison(NamedTuple):
+    sparse: list[Cost]  # for each layout
+    dense: Dense | None
+    note: str | None  # why dense attention was not timed
+
+
+class _NotTimedError(Exception):
+    pass
+
+
+def within_causal(structure: Structure) -> bool:
+    """Whether no query sees a later key."""
+    grid, at = structure.grid, structure.coordinates()
+    if (at.key > at.query).any():
+        return False
+    diagonal = at.key == at.query
+    ids = structure.mask_ids[diagonal]
+    words = grid.existing(at.take(diagonal))
+    words[ids != FULL] = structure.masks[ids[ids != FULL] - 1]
+    return not (words & ~bits.first(np.arange(1, grid.block_size + 1), grid.block_size)).any()
+
+
+def random_arrays(problem: Problem, q_len: int, k_len: int) -> Arrays:
+    rng, queries, keys = np.random.default_rng(0), (q_len, problem.heads), (k_len, problem.kv_heads)
+    shapes = [(problem.batch, *axes, problem.head_size) for axes in (queries, keys, keys, queries)]
+    return [rng.standard_normal(shape, np.float32).astype(problem.dtype) for shape in shapes]
+
+
+def _seconds(
+    framework: Framework, contenders: Mapping[Hashable, Steps], rounds: int
+) -> dict[Hashable, np.ndarray]:
+    """Of each one's forward pass and training step."""
+    runs = {(name, n): run for name, steps in contenders.items() for n, run in enumerate(steps)}
+    seconds = median_seconds(runs, rounds, framework.wait)
+    return {name: np.array([seconds[name, 0], seconds[name, 1]]) for name in contenders}
+
+
+def _scores(arrays: Arrays) -> int:
+    return math.prod(arrays[0].shape[:3]) * arrays[1].shape[1]
+
+
+def _check_dense_fits(framework: Framework, arrays: Arrays) -> None:
+    """A GPU raises an error when it is full, but the host would swap, or end the process."""
+    widest = 4 * arrays[0].size * (2 + 2 * arrays[1].shape[1] / arrays[0].shape[1])
+    needed = _TENSOR_COPIES * widest + framework.stores_scores * _SCORE_COPIES * 4 * _scores(arrays)
+    if not framework.on_gpu and needed > (free := memory.available_bytes()):
+        raise _NotTimedError(
+            f"it would need about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free"
+        )
+
+
+def _dense_steps(
+    framework: Framework, arrays: Arrays, causal: bool
+) -> tuple[dict[str, Steps], float]:
+    """The forms that may be the fastest, and about the seconds of a training step."""
+    _check_dense_fits(framework, arrays)
+    short = [x[:, : _TRIAL_ON_GPU if framework.on_gpu else _TRIAL_ON_CPU] for x in arrays]
+    makers: Mapping[str, Callable[[], Steps]] = framework.dense_forms(arrays, causal)
+    names, expected = list(makers), 0.0
+    if _scores(short) < _scores(arrays):
+        trials = framework.dense_forms(short, causal).items()
+        seconds = _seconds(framework, {name: make() for name, make in trials}, rounds=3)
+        best = np.min(list(seconds.values()), axis=0)
+        names = [name for name in names if (seconds[name] <= _HOPELESS * best).any()]
+        expected = best[1] * _scores(arrays) / _scores(short)
+    if expected > _PATIENCE:
+        raise _NotTimedError(
+            f"a training step would take up to {expected:,.0f} s, "
+            f"judging by its first {short[0].shape[1]:,} tokens"
+        )
+    steps = {name: makers[name]() for name in names}
+    if framework.on_gpu:
+        for one in steps.values():
+            one.training()  # to run out of memory here, if at all
+    return steps, expected
+
+
+def compare(
+    framework: Framework, layouts: Sequence[Layout], problem: Problem, with_dense: bool
+) -> Comparison:
+    """The layouts have the same visible positions."""
+    arrays = random_arrays(problem, *layouts[0].shape[1:])
+    tensors, causal = framework.tensors(arrays), within_causal(layouts[0]._structure)
+    steps: dict[Hashable, Steps] = {n: framework.sparse(x, tensors) for n, x in enumerate(layouts)}
+    forms: dict[str, Steps] = {}
+    note, expected = None, 0.0
+    try:
+        if with_dense:
+            forms, expected = _dense_steps(framework, arrays, causal)
+    except _NotTimedError as reason:
+        note = str(reason)
+    except framework.out_of_memory:
+        note = "it ran out of memory"
+    steps.update(forms.items())
+    seconds = _seconds(framework, steps, rounds=7 if expected < 1 else 3)
+
+    def cost(forward: Hashable, training: Hashable) -> Cost:
+        rise = framework.memory_rise(steps[training].training)
+        peak = None if rise is None else rise + sum(x.nbytes for x in arrays)
+        return Cost(float(seconds[forward][0]), float(seconds[training][1]), peak)
+
+    sparse = [cost(n, n) for n in range(len(layouts))]
+    if not forms:
+        return Comparison(sparse, None, note)
+    forward, training = (min(forms, key=lambda name: seconds[name][n]) for n in range(2))
+    return Comparison(sparse, Dense((forward, training), causal, cost(forward, training)), None)

@@ -1,0 +1,68 @@
+"""Against dense attention in a `tf.function`, with XLA and without."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from blocksparse._fused.attention import attention
+from blocksparse._layout import Layout
+from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads_first
+
+
+class TensorFlow(Framework):
+    name = f"TensorFlow {tf.__version__}"
+    out_of_memory = (MemoryError, tf.errors.ResourceExhaustedError)
+
+    def __init__(self, device: str) -> None:
+        self._device, self.on_gpu = f"{device}:0", device != "CPU"
+
+    def _steps(self, attend: Callable[..., Any], tensors: Sequence[Any], xla: bool) -> Steps:
+        def training(q: Any, k: Any, v: Any, d_out: Any) -> list[Any]:
+            out = attend(q, k, v)
+            return [out, *tf.gradients(out, [q, k, v], d_out)]
+
+        def run(function: Callable[..., Any], *inputs: Any) -> Any:
+            with tf.device(self._device):
+                return function(*inputs)
+
+        compiled = partial(tf.function, jit_compile=xla, autograph=False)
+        return Steps(
+            partial(run, compiled(attend), *tensors[:3]), partial(run, compiled(training), *tensors)
+        )
+
+    def tensors(self, arrays: Arrays) -> Sequence[Any]:
+        with tf.device(self._device):
+            return [tf.identity(x) for x in arrays]
+
+    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
+        return self._steps(lambda q, k, v: attention(q, k, v, layout), tensors, xla=False)
+
+    def dense_forms(self, arrays: Arrays, causal: bool) -> dict[str, Callable[[], Steps]]:
+        def attend(*inputs: Any) -> Any:
+            q, k, v = inputs if self.on_gpu else (tf.cast(x, tf.float32) for x in inputs)
+            scores = tf.matmul(q * q.shape[-1] ** -0.5, k, transpose_b=True)
+            if causal:
+                later = tf.range(q.shape[2])[:, None] < tf.range(k.shape[2])
+                scores += tf.cast(later, scores.dtype) * -3e4
+            return tf.cast(tf.nn.softmax(scores) @ v, inputs[0].dtype)
+
+        def make(xla: bool) -> Steps:
+            return self._steps(attend, self.tensors(heads_first(arrays, repeat_keys=True)), xla)
+
+        name = "matmul and softmax"
+        return {name: partial(make, False), f"{name} under XLA": partial(make, True)}
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            tf.test.experimental.sync_devices()
+
+    def memory_rise(self, run: Callable[[], object]) -> int | None:
+        if not self.on_gpu:
+            return super().memory_rise(run)
+        tf.config.experimental.reset_memory_stats(self._device)
+        before = tf.config.experimental.get_memory_info(self._device)["current"]
+        run()
+        self.wait()
+        return tf.config.experimental.get_memory_info(self._device)["peak"] - before

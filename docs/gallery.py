@@ -7,12 +7,14 @@ from pathlib import Path
 from blocksparse import patterns
 
 DOCS = Path(__file__).parent
-ENTRY = re.compile(r"`(.+)`, at ([\d,]+) tokens and block (\d+)\.\n\n!\[.*\]\((.+)\)")
+ENTRY = re.compile(r"`(.+)`, at ([\d,]+) tokens and block (\d+)(, reordered)?\.\n\n!\[.*\]\((.+)\)")
 
 
 def main(directory: Path) -> None:
-    for text, length, size, file in ENTRY.findall((DOCS / "patterns.md").read_text()):
-        layout = patterns.parse(text).layout(int(length.replace(",", "")), block_size=int(size))
+    for text, length, size, reordered, file in ENTRY.findall((DOCS / "patterns.md").read_text()):
+        layout = patterns.parse(text).layout(
+            int(length.replace(",", "")), block_size=int(size), reorder=bool(reordered)
+        )
         (directory / file).parent.mkdir(exist_ok=True)
         (directory / file).write_bytes(layout._repr_png_())
 

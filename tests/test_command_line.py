@@ -8,9 +8,25 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from blocksparse._cli import bench, main
+from blocksparse._cli import bench_report, kernel_times, main, show
+from blocksparse._measure import comparison, memory
 from blocksparse._measure.kernel_calls import chain_calls
+from blocksparse._measure.steps import choice
+from blocksparse._measure.steps.numpy import NumPy
 from tests.support.processes import ROOT, python, run
+
+STRIDED = "causal & (strided(32) | window(32, 0))"
+
+
+@pytest.fixture(autouse=True)
+def run_once_in_place_of_timing(monkeypatch):
+    def seconds(runs, *_, **__):
+        for one in runs.values():
+            one()
+        return dict.fromkeys(runs, 1e-3)
+
+    for module in (comparison, kernel_times):
+        monkeypatch.setattr(module, "median_seconds", seconds)
 
 
 @pytest.fixture
@@ -37,10 +53,37 @@ def test_show_names_a_better_block_size(command):
     assert "no other block size" in command("show", "strided(4)")
 
 
-def test_show_and_info_import_no_framework():
+def test_show_reorders(command, tmp_path):
+    words = "show", "causal & strided(32)", "--block-size", 16
+    assert "With --reorder, the fused op would compute 9.1% as many" in command(*words)
+    out = command(*words, "--reorder", "--output", "a.pdf")
+    assert "9.09% of the plain order's scores, in 1 pass" in out
+    assert "24,576 scores" in out and "68.8% of the computed" in out and "--reorder" not in out
+    assert b"/FontFile2" in (tmp_path / "a.pdf").read_bytes()
+    assert "--reorder" not in command("show", "sinks(1)")
+    assert "No other order" in command("show", "sinks(1)", "--reorder")
+
+
+def test_show_builds_a_huge_layout_once(command, monkeypatch):
+    monkeypatch.setattr(show, "_QUICK", 100)
+    monkeypatch.setattr("blocksparse.patterns._pattern.plan", None)
+    assert "try --reorder" in command("show", "strided(32)")
+
+
+def test_a_file_keeps_its_order(command, capsys):
+    for name in ("plain", "reordered"):
+        bs.patterns.parse(STRIDED).layout(1024, None, 16, reorder=name != "plain").save(name)
+    assert "2 passes" in command("show", "reordered") == command("show", "reordered", "--reorder")
+    with pytest.raises(SystemExit, match="2"):
+        command("show", "plain", "--reorder")
+    assert "for patterns" in capsys.readouterr().err
+
+
+def test_show_info_and_bench_without_dense_import_no_framework():
     out = python(
         "import sys; from blocksparse._cli import main; main(['show', 'full']); main(['info'])\n"
-        "assert not {'tensorflow', 'matplotlib', 'torch'} & set(sys.modules)",
+        "main(['bench', 'full', '--length', '8', '--no-dense'])\n"
+        "assert not {'tensorflow', 'matplotlib', 'torch', 'jax'} & set(sys.modules)",
         BLOCKSPARSE_ISA="generic",
     ).stdout
     assert "instruction set  generic" in out and "CUDA" in out
@@ -60,13 +103,102 @@ def test_bench(command):
     result = json.loads(command(*words, "--json"))
     assert (result["heads"], result["q_len"]) == (2, 100)
     assert all(kernel["ms"] > 0 and kernel["rate"] > 0 for kernel in result["kernels"].values())
-    assert "softmax_grad" in command(*words)
+    assert result["dense"]["causal"] is False and result["sparse"][0]["training_speedup"] == 1
+    assert result["dense"]["peak_bytes"] >= 100 * 64 * 6 * 2
+    out = command(*words)
+    assert "softmax_grad" in out and "dense, no mask" in out and "1.00x" in out
+    assert out.splitlines()[-1].startswith("Sparse and dense are about even")
+
+
+def test_bench_at_all_block_sizes(command):
+    words = "--length", 1024, "--heads", 1, "--head-size", 8, "--block-size", "all", "--reorder"
+    result = json.loads(command("bench", STRIDED, *words, "--no-dense", "--json"))
+    rows = [(row["block_size"], row["reordered"]) for row in result["sparse"]]
+    assert rows == [(size, reordered) for size in (64, 32, 16, 8) for reordered in (False, True)]
+    assert (result["dense"], result["notes"], result["framework"]) == (None, [], "NumPy")
+    plain = bs.patterns.parse(STRIDED).layout(1024, block_size=result["block_size"])
+    assert result["density"] == plain.density
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "note"),
+    [
+        (choice, "find_spec", lambda _: None, "none is installed"),
+        (memory, "available_bytes", lambda: 1000, "GB of memory"),
+        (comparison, "_PATIENCE", 0, "would take up to"),
+    ],
+)
+def test_bench_says_why_it_left_dense_out(command, monkeypatch, owner, name, value, note):
+    monkeypatch.setattr(owner, name, value)
+    *_, reason, verdict = command("bench", "causal", "--length", 600, "--heads", 1).splitlines()
+    assert reason.startswith("Dense attention was not timed") and note in reason
+    assert verdict.startswith("Sparse takes")
+
+
+@pytest.mark.parametrize(
+    ("dense", "verdict"),
+    [
+        (
+            (2, 9),
+            "Sparse beats dense: 3.00x in a training step (block 16), 2.00x in a forward pass",
+        ),
+        ((0.5, 1), "Dense beats sparse: 0.33x"),
+        ((0.5, 9), "It depends"),
+        ((1.05, 2.9), "Sparse and dense are about even"),
+    ],
+)
+def test_the_verdict(dense, verdict):
+    layouts = [bs.Layout([[1]], size) for size in (32, 16)]
+    sparse = [comparison.Cost(1, 4, None), comparison.Cost(2, 3, None)]
+    peer = comparison.Dense(("a", "a"), False, comparison.Cost(*dense, None))
+    said = bench_report.summary(layouts, comparison.Comparison(sparse, peer, None))["verdict"]
+    assert said.startswith(verdict) and said.endswith("forward pass (block 32).")
+
+
+@pytest.mark.parametrize("text", ["causal", "window(9, 0)", "window(9, 1)", "sinks(1)", "full"])
+@pytest.mark.parametrize("lengths", [(17, 17), (20, 9), (9, 20), (1, 1)])
+def test_dense_is_causal_where_the_pattern_is(text, lengths):
+    layout = bs.patterns.parse(text).layout(*lengths, 8)
+    assert comparison.within_causal(layout._structure) == (not np.triu(layout.to_mask(), 1).any())
+
+
+def dense_step(arrays, mask):
+    """The output and the gradient of q, in float64, for keys of one head."""
+    q, k, v, d_out = (x.astype(np.float64).swapaxes(1, 2) for x in arrays)
+    scale = q.shape[-1] ** -0.5
+    weights = np.exp(scale * q @ k.swapaxes(2, 3)) * mask
+    weights /= weights.sum(3, keepdims=True)
+    out = weights @ v
+    d_scores = weights * (d_out @ v.swapaxes(2, 3) - (d_out * out).sum(3, keepdims=True))
+    return out.swapaxes(1, 2), (scale * d_scores @ k).swapaxes(1, 2)
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "jax", "tensorflow"])
+def test_the_steps_that_bench_times_are_attention(name, monkeypatch):
+    pytest.importorskip(name)
+    monkeypatch.setattr(choice, "find_spec", lambda wanted: wanted == name)
+    framework = choice.installed_framework(on_gpu=False) or NumPy()
+    layout = bs.patterns.parse(STRIDED).layout(1024, block_size=16, reorder=True)
+    assert name in framework.name.lower() and len(layout._passes) == 2
+    arrays = comparison.random_arrays(comparison.Problem(1, 2, 1, 8, "float32"), 1024, 1024)
+    short = [x[:, :9] for x in arrays]
+    cases = [(framework.sparse(layout, framework.tensors(arrays)), arrays, layout.to_mask())]
+    cases += [(make(), short, np.tri(9)) for make in framework.dense_forms(short, True).values()]
+    for steps, inputs, mask in cases:
+        out, d_q = dense_step(inputs, mask)
+        for got, want in zip(
+            [steps.forward(), *steps.training()[:2]], [out, out, d_q], strict=True
+        ):
+            got = np.asarray(got)
+            np.testing.assert_allclose(
+                got if got.shape == want.shape else got.swapaxes(1, 2), want, atol=2e-5
+            )
 
 
 @pytest.mark.parametrize(("framework", "device"), [("tensorflow", "CPU"), ("torch", "cpu")])
 def test_the_ways_by_which_bench_reaches_a_gpu(framework, device):
     pytest.importorskip(framework)
-    prepare, wait = getattr(bench, f"_through_{framework}")(device)
+    prepare, wait = getattr(kernel_times, f"_through_{framework}")(device)
     call = chain_calls(bs.Layout([[1]], 8), 1, 1, 8, "float32")["nn"]
     got = prepare(call)()[0].numpy().reshape(8, 8)
     wait()
@@ -87,8 +219,11 @@ def test_the_ways_by_which_bench_reaches_a_gpu(framework, device):
         (["show", __file__], "not an .npz"),
         (["show", "full", "--length", "0"], "--length"),
         (["show", "full", "--length", "16777216"], "live blocks"),
-        (["show", "full", "--output", "a.gif"], ".png or .svg"),
+        (["show", "full", "--output", "a.gif"], ".png, .svg or .pdf"),
         (["show", "full", "--output", "no/folder.png"], "No such file"),
+        (["show", "full", "--block-size", "all"], "invalid choice"),
+        (["bench", "full", "--block-size", "every"], "invalid choice"),
+        (["bench", "some.npz", "--block-size", "all"], "for patterns"),
         (["bench", "full", "--kv-heads", "3"], "divide"),
         (["bench", "per_head(full, full)", "--heads", "3"], "--heads"),
     ],

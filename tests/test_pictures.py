@@ -1,15 +1,26 @@
+import base64
+import io
+import itertools
+import pickle
 import re
+import tracemalloc
 
 import matplotlib.pyplot as plt
+import ml_dtypes
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
+from PIL import Image
 
 import blocksparse as bs
 from blocksparse import patterns as P
+from blocksparse._draw import overview, shading
 from docs import gallery
 from tests.support.processes import ROOT, python
 
 plt.switch_backend("agg")
+FOUR_HEADS = P.per_head(P.causal(), P.sinks(1), P.strided(16), P.window(99, 0))
+TWO_PASSES = P.causal() & (P.strided(32) | P.window(32, 0))
 
 
 @pytest.fixture(autouse=True)
@@ -18,31 +29,247 @@ def close_figures():
     plt.close("all")
 
 
+def rendered(ax):
+    """The figure's own pixels within a panel, from 0 to 1."""
+    ax.figure.canvas.draw()
+    pixels = np.asarray(ax.figure.canvas.buffer_rgba())[..., :3] / 255
+    left, bottom, right, top = np.rint(ax.bbox.extents).astype(int)
+    return pixels[len(pixels) - top : len(pixels) - bottom, left:right]
+
+
+def saved(figure, format):
+    figure.savefig(file := io.BytesIO(), format=format)
+    return file.getvalue()
+
+
+def headings(axes):
+    return [ax.get_title().split("\n")[0] for ax in axes]
+
+
+def assert_shows_first_key_and_diagonal(pixels):
+    ink = 1 - pixels.min(axis=2)
+    rows, columns = np.indices(ink.shape)
+    across = abs(columns - (rows + 0.5) * ink.shape[1] / len(ink))
+    for line in (columns < 6, across < 6):
+        assert (ink * line).max(axis=1)[4:-4].min() > 0.5
+    assert ink[(columns > len(ink) / 8) & (across > len(ink) / 8)].max() == 0
+
+
 def test_one_panel_for_each_distinct_head():
     layout = P.per_head(P.causal(), P.full(), P.causal()).layout(20, 30, 8)
     axes = layout.plot().axes
-    assert [ax.get_title().split(":")[0] for ax in axes] == ["heads 0, 2", "head 1"]
+    assert headings(axes) == ["heads 0, 2", "head 1"]
     assert (axes[0].get_xlim(), axes[0].get_ylim()) == ((0, 30), (20, 0))
-    image = axes[0].images[0].get_array()
-    dead, full, partial, hidden = (tuple(image[at]) for at in [(0, 9), (9, 0), (1, 0), (0, 1)])
-    assert len({dead, full, partial, hidden}) == 4
+    pixels = rendered(axes[0])
+    colours = "white", shading.FULL_COLOUR, shading.PARTIAL_COLOUR, shading.HIDDEN_COLOUR
+    for at, colour in zip([(0, 9), (9, 0), (1, 0), (0, 1)], colours, strict=True):
+        row, column = (np.add(at, 0.5) * len(pixels) / 20).astype(int)
+        np.testing.assert_allclose(pixels[row, column], to_rgb(colour))
 
     figure, ax = plt.subplots()
     assert layout.plot(ax) is figure and len(ax.child_axes) == 2
 
 
-def test_a_thin_band_shows_at_a_million_tokens():
-    image = (P.window(0, 0) | P.sinks(1)).layout(2**20).plot().axes[0].images[0].get_array()
-    drawn = image.min(axis=2) < 0.6
-    np.testing.assert_array_equal(drawn, np.eye(256) + (np.arange(256) == 0) > 0)
+@pytest.mark.parametrize("size", [8, 64])
+@pytest.mark.parametrize("spans", [(1, 1), (4, 128), (64, 2), (192, 192), (32, 16)])
+def test_shares_are_those_of_the_mask(size, spans):
+    mask = np.random.default_rng(0).random((2, 500, 430)) < 0.3
+    mask[1, 300:, 100:], mask[1, :280, 200:] = True, False
+    layout = bs.Layout.from_mask(mask, size)
+    blocks = layout.to_blocks()[1].repeat(size, 0).repeat(size, 1)[:500, :430]
+    rows, columns = (
+        overview.Cells(384 * (spans[0] < 99), 500, spans[0]),
+        overview.Cells(0, 430, spans[1]),
+    )
+    found = overview.shares(layout._structure, 1, rows, columns)
+    for got, dense in ((found.live, blocks), (found.visible, mask[1])):
+        sums = np.add.reduceat(dense.astype(int), rows.edges[:-1], 0)
+        sums = np.add.reduceat(sums, columns.edges[:-1], 1)
+        np.testing.assert_allclose(
+            got, sums / np.outer(np.diff(rows.edges), np.diff(columns.edges))
+        )
+    for query in (0, 299, 499):
+        np.testing.assert_array_equal(overview.seen_by(layout._structure, 1, query), mask[1, query])
+
+
+@pytest.mark.parametrize(
+    ("length", "style", "inches", "dpi"),
+    [
+        (1024, "blocks", 3, 100),
+        (1024, "mask", 1.5, 72),
+        (300, "blocks", 3, 100),
+        (50_001, "mask", 2, 300),
+        (2**20, "blocks", 2.1, 111),
+    ],
+)
+def test_thin_features_show(length, style, inches, dpi):
+    ax = plt.subplots(figsize=(inches, inches), dpi=dpi)[1]
+    (P.window(0, 0) | P.sinks(1)).layout(length, block_size=16).plot(ax, style=style)
+    assert_shows_first_key_and_diagonal(rendered(ax))
+
+
+def test_a_long_layout_takes_little_memory_and_can_be_zoomed():
+    ax = plt.subplots(figsize=(3, 3))[1]
+    P.window(0, 0).layout(2**22).plot(ax, style="mask")
+    tracemalloc.start()
+    rendered(ax)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100e6
+    ax.set(xlim=(3_000_001, 3_000_011), ylim=(3_000_011, 3_000_001))
+    pixels = rendered(ax)
+    middles = (np.arange(0.5, 10) * len(pixels) / 10).astype(int)
+    np.testing.assert_array_equal(pixels[np.ix_(middles, middles)][..., 0] < 0.5, np.eye(10))
+
+
+def test_a_thin_gap_and_a_single_position_show():
+    ax = plt.subplots(figsize=(3, 3))[1]
+    (~P.window(0, 0)).layout(8192).plot(ax, style="mask")
+    inside = rendered(ax)[8:-8, 4:-4, 0]
+    assert (np.ptp(inside, axis=1) > 0.15).all()
+    ax.clear()
+    (P.window(0, 0) & P.sinks(1)).layout(10**6).plot(ax, style="mask")
+    assert rendered(ax)[:4, :4].min() < 0.6
+
+
+@pytest.mark.parametrize("stride", [2, 7, 8, 9, 13, 16, 32])
+def test_a_stride_is_even_or_diagonal_lines(stride):
+    ax = plt.subplots(figsize=(3, 3))[1]
+    P.strided(stride).layout(1024).plot(ax, style="mask")
+    side = len(rendered(ax))
+    ink = 1 - rendered(ax)[20:-20, 20:-20, 0]
+    assert ink.mean() > 0.15
+    assert abs(ink[1:, 1:] - ink[:-1, :-1]).max() < 0.05
+    # No wave is longer than the stride's own, and none is a checkerboard.
+    waves = abs(np.fft.rfft((ink[0] - ink[0].mean()) * np.hanning(len(ink)))) * 4 / len(ink)
+    frequencies = np.fft.rfftfreq(len(ink))
+    assert waves[(frequencies < 0.8 * 1024 / side / stride) | (frequencies > 0.48)].max() < 0.1
+
+
+def test_vector_files_keep_thin_features_and_embed_truetype():
+    figure = (P.window(0, 0) | P.sinks(1)).layout(2**16).plot(title="thin")
+    (data,) = re.findall(rb'base64,\s*([^"]+)"', saved(figure, "svg"))
+    image = np.asarray(Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")) / 255
+    assert len(image) > 400
+    assert_shows_first_key_and_diagonal(image if image[20, 20].min() < 1 else image[::-1])
+    pdf = saved(figure, "pdf")
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf and plt.rcParams["pdf.fonttype"] == 3
+    assert abs(int(re.findall(rb"/Height (\d+)", pdf)[0]) - len(image)) < 10
+
+
+def in_own_figure(layout, **options):
+    figure = layout.plot(**options)
+    assert figure.get_figwidth() == 6.75
+    return figure
+
+
+def in_one_axes(layout, **options):
+    return layout.plot(plt.subplots(figsize=(6.75, 2.4))[1], **options)
+
+
+def in_four_axes(layout, **options):
+    return layout.plot(plt.subplots(1, 4, figsize=(6.75, 2.4))[1], **options)
+
+
+@pytest.mark.parametrize(
+    ("draw", "pattern", "length"),
+    [
+        (in_own_figure, FOUR_HEADS, 1024),
+        (in_one_axes, FOUR_HEADS, 1024),
+        (in_four_axes, FOUR_HEADS, 1024),
+        (in_own_figure, P.per_head(*[P.window(n, 0) for n in range(7)] * 5), 100),
+        (in_own_figure, P.per_head(TWO_PASSES, P.causal()), 1024),
+        (in_one_axes, TWO_PASSES, 1024),
+        (in_own_figure, P.neighborhood((8, 12, 20), 3), 1920),
+    ],
+)
+def test_nothing_collides_at_the_width_of_a_page(draw, pattern, length):
+    layout = pattern.layout(length, block_size=16, reorder=pattern is not FOUR_HEADS)
+    figure = draw(layout, title="A title")
+    figure.canvas.draw()
+    axes = [one for ax in figure.axes for one in (ax, *ax.child_axes)]
+    panels = [ax for ax in axes if ax.images]
+    texts = [*figure.texts, *(ax.title for ax in axes)]
+    for axis in (axis for ax in panels for axis in (ax.xaxis, ax.yaxis)):
+        texts += [axis.label, *axis.get_ticklabels()]
+    assert any("A title" in text.get_text() for text in texts)
+    things = [*panels, *figure.legends, *(text for text in texts if text.get_text())]
+    boxes = [(thing, thing.get_window_extent()) for thing in things]
+    for (first, a), (second, b) in itertools.combinations(boxes, 2):
+        assert not a.overlaps(b), (first, second)
+    for thing, box in boxes:
+        assert figure.bbox.contains(*box.p0) and figure.bbox.contains(*box.p1), thing
+
+
+def test_the_mask_style_has_one_colour():
+    figure = TWO_PASSES.layout(128, block_size=16, reorder=True).plot(style="mask", title="mine")
+    (ax,) = figure.axes
+    assert not figure.legends and ax.get_title() == "mine"
+    ax.figure.set_dpi(200)
+    rendered(ax)
+    image = ax.images[0].get_array()
+    assert len(np.unique(image.reshape(-1, 3), axis=0)) == 2
+    np.testing.assert_array_equal(image[..., 0] < 255, TWO_PASSES.layout(128).to_mask()[0])
+    assert pickle.loads(pickle.dumps(figure)).axes[0].get_title() == "mine"
+
+
+def test_a_reordered_layout_before_and_after():
+    layout = P.per_head(TWO_PASSES, P.causal()).layout(1024, block_size=16, reorder=True)
+    axes = layout.plot().axes
+    after = [f"head 0, after: pass {n}" for n in (1, 2)]
+    assert headings(axes) == ["head 0, before", *after, "head 1"]
+    two = plt.subplots(1, 2)[1]
+    layout.plot(two)
+    assert headings(two) == ["head 0, before", "head 1"]
+
+
+@pytest.mark.parametrize("shape", [(40,), (9, 14), (5, 6, 8)])
+def test_what_one_query_sees_of_a_grid(shape):
+    pattern = P.neighborhood(shape, 3, dilation=2, prefix=2) | P.global_tokens(1)
+    layout = pattern.layout(2 + np.prod(shape), block_size=8)
+    middle = tuple(n // 2 for n in shape)
+    seen = layout.to_mask()[0, 2:, 2:].reshape(shape * 2)[middle]
+    planes = [seen[middle[0]], seen[:, middle[1]]] if len(shape) == 3 else [np.atleast_2d(seen)]
+    for ax, plane in zip(layout.plot().axes[1:], planes, strict=True):
+        rendered(ax)
+        np.testing.assert_array_equal(ax.images[0].get_array()[..., 0] < 255, plane)
+        assert f"sees {seen.sum() + 1} keys, 1 in the prefix" in ax.get_title()
+    ax = plt.subplots()[1]
+    layout.plot(ax)
+    assert ax.images and not ax.child_axes
+
+
+@pytest.mark.parametrize("lengths", [(1, 1), (1, 10**5), (10**5, 3), (100, 30)])
+def test_any_shape_is_drawn(lengths):
+    assert rendered(P.full().layout(*lengths).plot().axes[0]).min() < 0.2
+
+
+@pytest.mark.parametrize("length", [2, 30, 70])
+def test_a_layout_may_be_shorter_than_its_grid(length):
+    assert P.neighborhood((9, 9), 3, prefix=3).layout(length).plot().axes
+
+
+def test_bad_arguments():
+    layout = P.causal().layout(8)
+    with pytest.raises(ValueError, match="style must be 'blocks' or 'mask', got 'masks'"):
+        layout.plot(style="masks")
+    with pytest.raises(TypeError, match="title must be a string"):
+        layout.plot(title=3)
+    with pytest.raises(TypeError, match="ax must be a Matplotlib Axes"):
+        layout.plot("mask")
+    assert not plt.get_fignums()
+    with pytest.raises(ValueError, match="ax must be one Axes"):
+        layout.plot(plt.subplots(2)[1])
 
 
 @pytest.mark.parametrize("length", [30, 5000])
 def test_attention_weights(length):
     bst = bs.BlocksparseTransformer(P.window(3, 0).layout(length, block_size=8), heads=2)
-    weights = np.zeros((2, 2, bst.blocks, 8, 8), "bfloat16")
+    weights = np.zeros((2, 2, bst.blocks, 8, 8), ml_dtypes.bfloat16)
     weights[1, 1, 1, 2, 7] = 0.5  # query 10 and key 7
-    image = bs.plot_attention(bst, weights, batch=1).axes[1].images[0].get_array()
+    ax = bs.plot_attention(bst, weights, batch=1).axes[1]
+    assert (abs(rendered(ax) - plt.get_cmap("viridis")(1.0)[:3]).max(axis=2) < 0.01).any()
+    image = ax.images[0].get_array()
     assert image[(10, 7) if length == 30 else (0, 0)] == image.sum() == 0.5
     assert image.mask[0, -1]
     with pytest.raises(ValueError, match="weights must be packed"):
@@ -53,6 +280,14 @@ def test_the_text_picture():
     assert str(P.causal().layout(24, block_size=8)).splitlines()[:3] == ["▒▒· ·", "██▒▒·", "████▒▒"]
     code = "import blocksparse as bs; print(bs.Layout([[1, 0]]))"
     assert python(code, PYTHONIOENCODING="ascii").stdout.startswith("##.\n")
+
+
+def test_the_text_picture_keeps_thin_features(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("LINES", "18")
+    assert all(line.startswith("░░·") for line in str(P.sinks(1).layout(2**20)).splitlines()[:8])
+    assert str((~P.window(0, 0)).layout(8192)).splitlines()[1] == "██▒▒" + "██" * 6
+    assert str(TWO_PASSES.layout(512)).splitlines()[3].startswith("░░░░▒▒▒▒·")
 
 
 @pytest.mark.parametrize("columns", [30, 80, 200])

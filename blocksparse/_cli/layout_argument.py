@@ -37,7 +37,9 @@ def add_to(
     parser.add_argument(
         "--length", type=positive, metavar="N", help=f"for a pattern; default {default_length}"
     )
-    parser.add_argument("--block-size", type=_number_or_word, choices=block_sizes, help="default 64")
+    parser.add_argument(
+        "--block-size", type=_number_or_word, choices=block_sizes, help="default 64"
+    )
     parser.add_argument(
         "--reorder", action="store_true", help="visit tokens in an order that fills the blocks"
     )

@@ -7,18 +7,23 @@ import numpy as np
 
 from blocksparse._checks import BLOCK_SIZES
 from blocksparse._cli import layout_argument
+from blocksparse._cli.words import in_bytes
 from blocksparse._layout import Layout
 from blocksparse._layout.replacing import replacing
 from blocksparse._structure import bits
 from blocksparse._structure.structure import FULL, Structure
 
 _FEW = 0.5  # a share of the computed scores
-_WORTHWHILE = 1.25  # smaller blocks are slower, so they must save at least this factor
+_WORTHWHILE = 1.25  # smaller blocks and other orders are slower, so they must save this factor
+_QUICK = 2**22  # rows of live blocks, up to which it takes a moment to reorder a layout
+_FORMATS = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     layout_argument.add_to(parser, default_length=1024)
-    parser.add_argument("--output", type=Path, metavar="x.png|x.svg", help="also save a picture")
+    parser.add_argument(
+        "--output", type=Path, metavar="x.png|x.svg|x.pdf", help="also save a picture"
+    )
 
 
 def _computed_at(structure: Structure, size: int) -> int:
@@ -31,41 +36,67 @@ def _computed_at(structure: Structure, size: int) -> int:
     return int(np.where(ids == FULL, in_full, np.append(0, in_masks)[ids]).sum()) * size**2
 
 
-def _advice(layout: Layout, computed: int) -> str:
-    costs = {n: _computed_at(layout._structure, n) for n in BLOCK_SIZES if n < layout.block_size}
+def _block_size_advice(layout: Layout) -> str:
+    passes = layout._passes or (layout,)
+    costs = {
+        n: sum(_computed_at(one._structure, n) for one in passes)
+        for n in BLOCK_SIZES
+        if n < layout.block_size
+    }
+    computed = sum(len(one._structure.key_blocks) for one in passes) * layout.block_size**2
     costs[layout.block_size] = computed
     size = max(n for n, cost in costs.items() if cost <= _WORTHWHILE * min(costs.values()))
     if size == layout.block_size or costs[size] == 0:
         return "Few computed scores are visible, and no other block size does much better."
     return (
         f"Few computed scores are visible. Block size {size} would compute "
-        f"{costs[size] / computed:.0%} as many."
+        f"{_percent(costs[size] / computed, 2)} as many."
     )
 
 
-def _bytes(count: float) -> str:
-    power = min(5, int(np.log10(max(count, 1)) + 3e-4) // 3)
-    return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}B"
+def _order_advice(layout: Layout, options: argparse.Namespace) -> str | None:
+    if options.reorder:
+        return None if layout._passes else "No other order does better."
+    computed, visible = layout.num_computed, layout.num_visible
+    if layout_argument.names_a_file(options.layout) or computed <= _WORTHWHILE * visible:
+        return None
+    if computed > _QUICK * layout.block_size:
+        return "For strides and grids, try --reorder." if visible < _FEW * computed else None
+    reordering = argparse.Namespace(**vars(options) | {"reorder": True})
+    fewer = layout_argument.layout_of(reordering, options.block_size).num_computed
+    if computed <= _WORTHWHILE * fewer:
+        return None
+    return f"With --reorder, the fused op would compute {_percent(fewer / computed, 2)} as many scores."
+
+
+def _percent(share: float, digits: int = 3) -> str:
+    return f"{100 * share:.{digits}g}%"
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.output and options.output.suffix.lower() not in (".png", ".svg"):
-        raise ValueError(f"--output must end in .png or .svg, got '{options.output}'")
-    layout = layout_argument.layout_of(options)
+    if options.output and options.output.suffix.lower() not in _FORMATS:
+        raise ValueError(f"--output must end in .png, .svg or .pdf, got '{options.output}'")
+    layout = layout_argument.layout_of(options, options.block_size)
     if options.output:
-        from blocksparse._draw.figures import plot_layout
-
         with replacing(options.output) as file:
-            figure = plot_layout(layout._structure, managed=False)
-            figure.savefig(file, format=options.output.suffix[1:].lower(), dpi=150)
-    grid, live = layout._grid, len(layout._structure.key_blocks)
-    computed, dense = live * grid.block_size**2, grid.heads * grid.q_len * grid.k_len
+            figure = layout._figure(managed=False)
+            figure.savefig(file, format=options.output.suffix[1:].lower(), dpi=200)
+    grid, live, computed = layout._grid, len(layout._structure.key_blocks), layout.num_computed
+    packed, dense = live * grid.block_size**2, grid.heads * grid.q_len * grid.k_len
     visible = layout.num_visible / max(computed, 1)
     scores = "float32 scores for " + ("a head" if grid.heads == 1 else f"{grid.heads} heads")
     print(layout, end="\n\n")
     print(f"live blocks  {live:,} of {grid.heads * grid.q_blocks * grid.k_blocks:,}")
-    print(f"density      {100 * layout.density:.3g}%")
-    print(f"visible      {100 * visible:.3g}% of the computed scores")
-    print(f"memory       {_bytes(4 * computed)} of {scores}; dense {_bytes(4 * dense)}")
+    print(f"density      {_percent(layout.density)}")
+    if passes := len(layout._passes):
+        saving = _percent(computed / Layout._of(layout._structure).num_computed)
+        print(
+            f"reordered    {saving} of the plain order's scores, in {passes} pass{'es' * (passes > 1)}"
+        )
+    print(f"computed     {computed:,} scores, {_percent(computed / dense)} of dense")
+    print(f"visible      {_percent(visible)} of the computed scores")
+    print(f"memory       {in_bytes(4 * packed)} of {scores}; dense {in_bytes(4 * dense)}")
     if computed and visible < _FEW:
-        print(_advice(layout, computed))
+        print(_block_size_advice(layout))
+    if advice := _order_advice(layout, options):
+        print(advice)

@@ -82,11 +82,16 @@ def shares(structure: Structure, head: int, rows: Cells, columns: Cells) -> Shar
     totals, step = np.zeros((3, height * width)), _PIECE // (down * across)
     for start in range(0, len(ids), step):
         i, j, own = (x[start : start + step] for x in (query, key, ids))
-        row, column = (i * size - rows.start) // rows.span, (j * size - columns.start) // columns.span
+        row, column = (
+            (i * size - rows.start) // rows.span,
+            (j * size - columns.start) // columns.span,
+        )
         cell = (row.astype(np.int64) * width + column)[:, None, None] + within
         live = outlines[2 * (i == grid.q_blocks - 1) + (j == grid.k_blocks - 1)]
         full = live * (own == FULL)[:, None, None]
-        for total, counts in zip(totals, (live, full + masks[place_of_mask[own]], full), strict=True):
+        for total, counts in zip(
+            totals, (live, full + masks[place_of_mask[own]], full), strict=True
+        ):
             total += np.bincount(cell.ravel(), counts.ravel(), len(total))
     found = totals.reshape(3, height, width)[:, : len(heights), : len(widths)]
     found /= np.outer(heights, widths)

@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 from blocksparse._draw.panel import POINTS, Panel, draw
@@ -54,12 +55,17 @@ def new_figure(
     if alone and title is not None:
         rows = [[replace(rows[0][0], heading=title)]]
     width = _COLUMN if across == 1 else _PAGE * max(1, across / _ACROSS)
-    labelled = sum(any(n < len(row) and _labels_rows(row, n) for row in rows) for n in range(across))
-    side = (width - 0.38 * labelled) / across - 0.17
+    labelled = sum(
+        any(n < len(row) and _labels_rows(row, n) for row in rows) for n in range(across)
+    )
+    side = (width - 0.38 * labelled) / across - 0.2
     heights = [side * min(1, max(panel.aspect for panel in row)) for row in rows]
     margins = sum(0.42 + _heading_points(row) / 72 for row in rows) + footer
     margins += 0.22 * len(title.splitlines()) if title and not alone else 0
-    options: dict[str, Any] = {"figsize": (width, sum(heights) + margins), "layout": "constrained"}
+    options: dict[str, Any] = {
+        "figsize": (width, sum(heights) + margins),
+        "layout": ConstrainedLayoutEngine(w_pad=0.06),
+    }
     if managed:
         import matplotlib.pyplot as plt
 
@@ -67,7 +73,7 @@ def new_figure(
     places = figure.add_gridspec(len(rows), across, height_ratios=heights)
     for down, row in enumerate(rows):
         for column, panel in enumerate(row):
-            ax = figure.add_subplot(places[down, column])
+            ax = figure.add_subplot(places[down, column], anchor="N")
             draw(ax, panel, _labels_rows(row, column), _TITLE if alone and title else POINTS)
     if title and not alone:
         figure.suptitle(title, fontsize=_TITLE, wrap=True)
@@ -105,7 +111,9 @@ def divide(parent: Axes, groups: Sequence[Sequence[Panel]], title: str | None) -
     for down, row in enumerate(rows):
         for column, panel in enumerate(row):
             ax = parent.inset_axes((0, 0, 1, 1))
-            ax.set_axes_locator(_Inset(parent, (column, len(rows) - 1 - down), counts, gaps, heading))
+            ax.set_axes_locator(
+                _Inset(parent, (column, len(rows) - 1 - down), counts, gaps, heading)
+            )
             draw(ax, panel, _labels_rows(row, column))
 
 

@@ -69,11 +69,14 @@ class _PowersOfTwo(Locator):
 
 
 class _Frame(Artist):
+    def get_window_extent(self, renderer: Any = None) -> Any:
+        ax: Any = self.axes
+        return ax.bbox.padded(_MARGIN * ax.figure.dpi / 72)
+
     def draw(self, renderer: Any) -> None:
         ax: Any = self.axes
         if ax.axison and ax.get_frame_on():
-            box = ax.bbox.padded(renderer.points_to_pixels(_MARGIN))
-            colour = ax.spines["left"].get_edgecolor()
+            box, colour = self.get_window_extent(), ax.spines["left"].get_edgecolor()
             Rectangle(box.p0, box.width, box.height, fill=False, lw=0.5, ec=colour).draw(renderer)
 
 
@@ -107,7 +110,7 @@ def draw(ax: Axes, panel: Panel, label_rows: bool = True, points: float = POINTS
     ax.grid(False)
     ax.spines[:].set_position(("outward", _MARGIN))
     ax.spines[:].set_visible(False)  # once moved outward, they do not meet
-    ax.add_artist(_Frame())
+    ax.add_artist(_Frame()).set_clip_on(False)
     ax.tick_params(labelsize=POINTS - 1, length=2, width=0.5, pad=2, direction="out")
     ax.tick_params(labelleft=label_rows)
     for axis, length, label in zip((ax.yaxis, ax.xaxis), panel.shape, panel.labels, strict=True):

@@ -15,6 +15,7 @@ FULL_COLOUR, PARTIAL_COLOUR, HIDDEN_COLOUR = "#1f4e8c", "#c8590a", "#fbe7d0"
 _RADIUS = 1.25  # of the filter, in pixels; a narrower one lets strides alias
 _SAMPLES = 2  # along a pixel; with one, ink would depend on where in its pixel a line peaks
 _LINE = 0.95  # the ink of a line, however thin
+_BOLD = 0.7  # an exponent that widens lines
 _SPARSEST, _DENSEST = 0.35, 0.75  # the ink of an even area that is neither empty nor solid
 
 
@@ -39,7 +40,7 @@ def _weights(pixels: Pixels, cells: Cells) -> scipy.sparse.csr_array:
 def _ink(share: np.ndarray, filtered: np.ndarray) -> np.ndarray:
     """Stretches the contrast around each sample, along the axes that `filtered` names.
 
-    Between the least and the greatest share nearby, ink is linear in the share. A threshold would
+    Between the least and the greatest share nearby, ink rises smoothly with the share. A threshold would
     bring back the aliasing that the filter took out.
     """
 
@@ -57,7 +58,7 @@ def _ink(share: np.ndarray, filtered: np.ndarray) -> np.ndarray:
     # `high` is a line unless some area nearby is all that high.
     evenness = ratio(scipy.ndimage.maximum_filter(low, far), high) ** 2
     top = np.where(high < 1, _LINE + (of_even_area(high) - _LINE) * evenness, 1)
-    return bottom + (top - bottom) * ratio(share - low, high - low)
+    return bottom + (top - bottom) * ratio(share - low, high - low) ** np.where(high < 1, _BOLD, 1)
 
 
 def paint(structure: Structure, head: int, style: str, rows: Pixels, columns: Pixels) -> np.ndarray:

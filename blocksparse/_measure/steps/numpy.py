@@ -19,7 +19,9 @@ def _join(results: list[list[np.ndarray]]) -> list[np.ndarray]:
         return results[0]
     total = functools.reduce(np.logaddexp, (lse for _, lse in results))
     shift = np.where(np.isneginf(total), 0, total)
-    joined = functools.reduce(np.add, (out * np.exp(lse - shift)[..., None] for out, lse in results))
+    joined = functools.reduce(
+        np.add, (out * np.exp(lse - shift)[..., None] for out, lse in results)
+    )
     return [joined.astype(results[0][0].dtype, copy=False), total]
 
 

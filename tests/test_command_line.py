@@ -14,8 +14,15 @@ from blocksparse._measure.kernel_calls import chain_calls
 from blocksparse._measure.steps import choice
 from blocksparse._measure.steps.numpy import NumPy
 from tests.support.processes import ROOT, python, run
+from tests.support.reordering import free_passes
 
 STRIDED = "causal & (strided(32) | window(32, 0))"
+
+
+@pytest.fixture(autouse=True)
+def reorder_short_layouts_too():
+    with free_passes():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -120,10 +127,15 @@ def test_bench_at_all_block_sizes(command):
     assert result["density"] == plain.density
 
 
+def broken_import(_):
+    raise ImportError("no libfoo\nand more")
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "value", "note"),
     [
         (choice, "find_spec", lambda _: None, "none is installed"),
+        (choice, "find_spec", broken_import, "the framework failed: no libfoo."),
         (memory, "available_bytes", lambda: 1000, "GB of memory"),
         (comparison, "_PATIENCE", 0, "would take up to"),
     ],

@@ -17,10 +17,17 @@ from blocksparse import patterns as P
 from blocksparse._draw import overview, shading
 from docs import gallery
 from tests.support.processes import ROOT, python
+from tests.support.reordering import free_passes
 
 plt.switch_backend("agg")
 FOUR_HEADS = P.per_head(P.causal(), P.sinks(1), P.strided(16), P.window(99, 0))
 TWO_PASSES = P.causal() & (P.strided(32) | P.window(32, 0))
+
+
+@pytest.fixture(autouse=True)
+def reorder_short_layouts_too():
+    with free_passes():
+        yield
 
 
 @pytest.fixture(autouse=True)

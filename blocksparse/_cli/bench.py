@@ -7,12 +7,13 @@ from typing import Any
 
 from blocksparse import _kernels
 from blocksparse._backends import numpy as numpy_backend
-from blocksparse._checks import BLOCK_SIZES, FLOAT_TYPES
+from blocksparse._checks import BLOCK_SIZES, FLOAT_TYPES, printable
 from blocksparse._cli import bench_report, kernel_times, layout_argument
 from blocksparse._cli.layout_argument import positive
 from blocksparse._layout import Layout
-from blocksparse._measure.comparison import Problem, compare
+from blocksparse._measure.comparison import Comparison, Problem, compare
 from blocksparse._measure.steps.choice import installed_framework
+from blocksparse._measure.steps.interface import Framework
 from blocksparse._measure.steps.numpy import NumPy
 
 
@@ -62,21 +63,20 @@ def _problem(options: argparse.Namespace, own_heads: int) -> Problem:
 
 
 def _comparison(
-    options: argparse.Namespace, layouts: list[Layout], problem: Problem, notes: list[str]
-) -> dict[str, Any]:
-    on_gpu, with_dense = options.device != "cpu", not options.no_dense
-    installed = installed_framework(on_gpu) if on_gpu or with_dense else None
-    framework = installed or NumPy()
-    found = compare(framework, layouts, problem, with_dense and installed is not None)
-    if with_dense and not found.dense:
-        reason = found.note or "it needs PyTorch, JAX or TensorFlow, and none is installed"
-        notes.append(f"Dense attention was not timed: {reason}.")
-    return {
-        "framework": framework.name,
-        "framework_threads": None if on_gpu else framework.threads(),
-        **bench_report.summary(layouts, found),
-        "notes": notes,
-    }
+    options: argparse.Namespace, layouts: list[Layout], problem: Problem
+) -> tuple[Framework, Comparison]:
+    on_gpu, with_dense, note = options.device != "cpu", not options.no_dense, None
+    if on_gpu or with_dense:
+        try:
+            if framework := installed_framework(on_gpu):
+                return framework, compare(framework, layouts, problem, with_dense)
+            note = "it needs PyTorch, JAX or TensorFlow, and none is installed"
+        except (ImportError, RuntimeError) as error:  # such as no compiler for the glue
+            if on_gpu:
+                raise
+            first_line = printable(str(error).strip().partition("\n")[0])
+            note = f"the framework failed: {first_line}"
+    return NumPy(), compare(NumPy(), layouts, problem, with_dense=False)._replace(note=note)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -84,7 +84,15 @@ def run(options: argparse.Namespace) -> None:
     layouts = _layouts(options, notes)
     problem = _problem(options, layouts[0].shape[0])
     backend = kernel_times.backend_on(options.device)
-    report = _comparison(options, layouts, problem, notes)
+    framework, found = _comparison(options, layouts, problem)
+    if found.note:
+        notes.append(f"Dense attention was not timed: {found.note}.")
+    report: dict[str, Any] = {
+        "framework": framework.name,
+        "framework_threads": None if framework.on_gpu else framework.threads(),
+        **bench_report.summary(layouts, found),
+        "notes": notes,
+    }
     size = bench_report.fastest(report["sparse"])["block_size"]
     plain = next(layout for layout in layouts if layout.block_size == size)
     kernels = kernel_times.measure(backend, plain, problem)

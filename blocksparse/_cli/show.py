@@ -66,11 +66,12 @@ def _order_advice(layout: Layout, options: argparse.Namespace) -> str | None:
     fewer = layout_argument.layout_of(reordering, options.block_size).num_computed
     if computed <= _WORTHWHILE * fewer:
         return None
-    return f"With --reorder, the fused op would compute {_percent(fewer / computed, 2)} as many scores."
+    share = _percent(fewer / computed, 2)
+    return f"With --reorder, the fused op would compute {share} as many scores."
 
 
 def _percent(share: float, digits: int = 3) -> str:
-    return f"{100 * share:.{digits}g}%"
+    return f"{float(f'{100 * share:.{digits}g}'):g}%"  # 100 in two digits would be 1e+02
 
 
 def run(options: argparse.Namespace) -> None:
@@ -89,10 +90,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"live blocks  {live:,} of {grid.heads * grid.q_blocks * grid.k_blocks:,}")
     print(f"density      {_percent(layout.density)}")
     if passes := len(layout._passes):
+        count = f"{passes} pass{'es' * (passes > 1)}"
         saving = _percent(computed / Layout._of(layout._structure).num_computed)
-        print(
-            f"reordered    {saving} of the plain order's scores, in {passes} pass{'es' * (passes > 1)}"
-        )
+        print(f"reordered    {saving} of the plain order's scores, in {count}")
     print(f"computed     {computed:,} scores, {_percent(computed / dense)} of dense")
     print(f"visible      {_percent(visible)} of the computed scores")
     print(f"memory       {in_bytes(4 * packed)} of {scores}; dense {in_bytes(4 * dense)}")

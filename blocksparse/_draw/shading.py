@@ -40,8 +40,8 @@ def _weights(pixels: Pixels, cells: Cells) -> scipy.sparse.csr_array:
 def _ink(share: np.ndarray, filtered: np.ndarray) -> np.ndarray:
     """Stretches the contrast around each sample, along the axes that `filtered` names.
 
-    Between the least and the greatest share nearby, ink rises smoothly with the share. A threshold would
-    bring back the aliasing that the filter took out.
+    Between the least and greatest share nearby, ink rises smoothly with the share. A threshold
+    would bring back the aliasing that the filter took out.
     """
 
     def ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:

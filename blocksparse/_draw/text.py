@@ -47,7 +47,8 @@ def draw(structure: Structure) -> str:
     cell = "one block" if span == 1 else f"{span:,} x {span:,} blocks"
     caption = (
         f"{grid.q_len:,} queries (down) x {grid.k_len:,} keys, in blocks of {grid.block_size}",
-        f"{marks[3]} full, {marks[2]} partial, {marks[1]} under {_FEW:.0%} visible; a cell is {cell}",
+        f"{marks[3]} full, {marks[2]} partial, {marks[1]} under {_FEW:.0%} visible; "
+        f"a cell is {cell}",
     )
     return "\n".join(
         [*picture, *(line for text in caption for line in textwrap.wrap(text, columns))]

@@ -87,7 +87,7 @@ def _check_dense_fits(framework: Framework, arrays: Arrays) -> None:
     needed = _TENSOR_COPIES * widest + framework.stores_scores * _SCORE_COPIES * 4 * _scores(arrays)
     if not framework.on_gpu and needed > (free := memory.available_bytes()):
         raise _NotTimedError(
-            f"it would need about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free"
+            f"it would need about {needed / 1e9:,.1f} GB of memory, with {free / 1e9:,.1f} GB free"
         )
 
 

@@ -112,7 +112,8 @@ DenseBias dense_bias_in(const Tensor& tensor) {
     return std::accumulate(shape.begin() + axis + 1, shape.end(), uint64_t{1},
                            std::multiplies<uint64_t>());
   };
-  return {tensor.elements(), shape[0], shape[1], shape[2], stride(0), stride(1), stride(2)};
+  return {tensor.elements(), shape[0],  shape[1],  shape[2],
+          shape[3],          stride(0), stride(1), stride(2)};
 }
 
 DenseBias dense_bias_of(const Call& call, const Shape& q, const Shape& k) {

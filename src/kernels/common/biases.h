@@ -25,10 +25,14 @@ struct RelativeBias {
 // [batch or 1, heads or 1, q_len or 1, k_len], by the rows of q and k. Also its gradient.
 struct DenseBias {
   Elements elements;  // without data if there is none
-  int64_t samples, heads, rows;
+  int64_t samples, heads, rows, columns;
   int64_t sample_stride, head_stride, row_stride;  // in elements; 0 along an axis of size 1
 
   BS_INLINE bool is_given() const { return elements.data; }
+  BS_INLINE bool contains(uint32_t row, uint32_t column) const {
+    return (rows == 1 || row < static_cast<uint32_t>(rows)) &&
+           column < static_cast<uint32_t>(columns);
+  }
   BS_INLINE int64_t row_index(int64_t sample, int64_t head, int64_t row) const {
     return sample * sample_stride + head * head_stride + row * row_stride;
   }

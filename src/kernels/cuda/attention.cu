@@ -1,198 +1,40 @@
-// The fused forward pass: an online softmax along the keys of a group of queries.
+// The passes that each of the fused ops is made of.
 #include "kernels/cuda/attention.h"
 
-#include "kernels/cuda/online_softmax.h"
-#include "kernels/cuda/sequences.h"
-#include "kernels/cuda/walk.h"
-#include "kernels/cuda/weights.h"
+#include "kernels/cuda/slots.h"
 
 namespace blocksparse::cuda {
 namespace {
 
-constexpr int kMaxDecodedQueries = 16, kMaxSplits = 64, kKeysPerSplit = 256;
+void run_passes(const Attention& op, const Stream& stream) { run_forward_pass(op, stream); }
 
-// A few queries would leave most of a tile and of the chip idle. So the heads that share keys fill
-// the tile, and the keys are split over thread blocks. A task is a split of a piece of a row.
-struct Decoding {
-  int folded_heads = 0;  // 0 unless decoding
-  int pieces = 1;        // of the queries in a row of the layout, times those heads
-  int splits = 1;        // each has its own `out` and `lse`, stacked along the batch
-};
-
-template <class Variant>
-struct ForwardKernel {
-  using Tiles = AttentionTiles<Variant, Pass::kForward>;
-  static constexpr int kThreads = Tiles::kThreads, kResident = Tiles::kRowBytes == 128 ? 3 : 1;
-
-  Attention op;
-  Schedule schedule;
-  Decoding decoding;
-  bool are_copyable;
-
-  BS_DEVICE void operator()(HeadTask task) const {
-    const int folded_heads = Tiles::kPlain ? 0 : decoding.folded_heads;
-    const uint32_t part = task.part;
-    const Schedule::Item item = schedule.item(task.sample, part / Tiles::kPieces);
-    if (item.sequence < 0) return;
-    const Sequence sequence(op, item.sequence, folded_heads ? task.head * folded_heads : task.head,
-                            !Tiles::kPlain);
-    int line = item.group, piece = part % Tiles::kPieces, split = 0, splits = 1;
-    if (folded_heads) {
-      splits = decoding.splits;
-      split = part % splits;
-      piece = part / splits % decoding.pieces;
-      line = part / splits / decoding.pieces + sequence.queries.first / op.block_size();
-      if (line >= op.rows.groups) return;
-    }
-    const Group group{sequence.table(folded_heads ? op.rows : op.row_groups),
-                      line,
-                      piece * Tiles::kOwn,
-                      op.block_size(),
-                      sequence.queries,
-                      folded_heads};
-    if (!group.is_empty()) attend(sequence, group, split, splits);
-  }
-
-  BS_DEVICE void attend(const Sequence& sequence, const Group& group, int split, int splits) const {
-    const bool copies = Tiles::kPlain || are_copyable;
-    const LaneSlots own(sequence, group, Owner::kQueries);
-    Tiles::copy_own(0, own, copies, [&](const Slot& slot) {
-      return sequence.sharer(slot.head_step).query_rows(op.q);
-    });
-    const Walk<Tiles> walk(sequence, group, own,
-                           {sequence.key_rows(op.k), sequence.key_rows(op.v), copies}, split,
-                           splits);
-    const Scoring<Tiles> scoring(sequence, own);
-    const DropoutDraws<Tiles> dropout(sequence, own);
-    const typename Tiles::OwnRows q(0, op.k.size);
-    OnlineSoftmax softmax(scoring.factor_left());
-    Sums<Tiles::kSize> out;
-
-    walk.run([&](Slice slice, const View<Tiles::kUnits>& view) {
-      Sums<Tiles::kWidth> x = q.dots(slice, view);
-      scoring.apply(x, view);
-      view.hide(x, -kInfinity);
-      softmax.weigh(x, out);
-      if (dropout.is_on()) x.keep(dropout.kept_cells(view), 0);
-      Tiles::accumulate(out, x, Tiles::gathered(slice, 1), op.v.size, view);
-    });
-
-    const int64_t before = split * op.batch * op.q.axis.length * op.q.heads;  // of other splits
-    const Sequence again = anew(sequence);
-    PerRow totals, factors;
-    Elements rows[2];
-    BS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Slot& slot = own.at[half];
-      const int row = again.queries.row_of(opaque(slot.position));
-      const Sequence of_slot = again.sharer(slot.head_step);
-      totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
-      factors[half] = fast_quotient(dropout.kept_factor(), totals[half]);
-      if (slot.exists && index_in_quad() == 0)
-        store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));
-      rows[half] = of_slot.query_rows(op.out).at(row).plus_bytes(before * op.out.head_bytes);
-    }
-    const int size = op.out.size;
-    Tiles::for_each_piece(out, size, [&](int half, int column, Eight x) {
-      x.scale(factors[half]);
-      if (totals[half] == 0) x = {};
-      if (own.at[half].exists) Tiles::Access::store(rows[half], column, x, size - column);
-    });
-  }
-};
-
-// Joins the splits' results. A thread takes 8 columns of one row of the output.
-struct MergeKernel {
-  static constexpr int kThreads = 128, kResident = 4;
-
-  Attention op;
-  const float *split_out, *split_lse;
-  int64_t rows;
-  int splits;
-
-  BS_INLINE int64_t runs_per_row() const { return ceil_div(op.out.size, 8); }
-
-  BS_DEVICE void operator()(HeadTask task) const {
-    const Dense& out = op.out;
-    const int64_t run = task.part * kThreads + thread_index(), row = run / runs_per_row();
-    const int column = run % runs_per_row() * 8, count = out.size - column;
-    if (row >= rows) return;
-    if (op.may_have_padding()) {  // for which the splits have no results
-      const int64_t query = row / out.heads;
-      const Extent queries = op.placement(query / op.q_side.rows).queries;
-      if (!queries.contains(query % op.q_side.rows + queries.origin)) return;
-    }
-    float top = -kInfinity, sum = 0;
-    for (int split = 0; split < splits; ++split)
-      top = fmaxf(top, load_global<float>(split_lse + split * rows + row));
-    Eight merged{};
-    for (int split = 0; split < splits; ++split) {
-      const float own = load_global<float>(split_lse + split * rows + row);
-      if (own == -kInfinity) continue;
-      const float weight = fast_exp2((own - top) * kLog2E);
-      float* first = const_cast<float*>(split_out) + (split * rows + row) * out.size + column;
-      const Eight part = load({{first, DType::kFloat32}, count});
-      sum += weight;
-      BS_UNROLL
-      for (int i = 0; i < 8; ++i) merged.at[i] += weight * part.at[i];
-    }
-    for (float& value : merged.at) value = sum == 0 ? 0 : value / sum;
-    store({out.elements + row * out.size + column, count}, merged);
-    if (column == 0) store_global(op.lse + row, top + logf(sum));
-  }
-};
-
-int multiprocessors() {
-  int device = 0, count = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+// Two passes make seven products of five, but share no sums, and so give the same bits each time.
+void run_passes(const AttentionGrad& grad, const Stream& stream) {
+  const Attention& op = grad.forward;
+  const int64_t queries = op.batch * op.q.heads * op.q.axis.length;
+  const QueryNotes notes{stream.workspace<QueryStatistics>(queries),
+                         stream.workspace<float>(queries)};
+  run_query_pass(grad, notes, stream);
+  run_key_pass(grad, notes, stream);
+  run_tables_pass(grad, stream);
 }
 
-bool is_decoding(const Attention& op) {
-  return op.q.axis.length <= kMaxDecodedQueries && !op.is_packed();
-}
+void run_passes(const BiasGrad& grad, const Stream& stream) { run_bias_pass(grad, stream); }
 
-// Sets `decoding`, for thread blocks of `own_rows` queries.
-Grid plan_decoding(const Attention& op, int own_rows, Decoding& decoding) {
-  // Folded heads share one table, and one hash of each key for dropout.
-  const bool folds = op.rows.heads == 1 && op.dropout_rate == 0 && op.heads_per_key_head <= 1024;
-  const int heads = folds ? op.heads_per_key_head : 1;
-  const int pieces = ceil_div(std::min(op.q.axis.length, op.block_size()) * heads, own_rows);
-  const Grid whole{op.batch, op.q.heads / heads, op.query_blocks() * pieces};
-  const int64_t wanted = 2 * multiprocessors() / (whole.samples * whole.heads * whole.parts);
-  const int keys = op.is_paged() ? op.k_side.limit : op.k_side.rows;
-  const int splits = clamp(std::min<int64_t>(wanted, keys / kKeysPerSplit), 1, kMaxSplits);
-  decoding = {heads, pieces, splits};
-  return {whole.samples, whole.heads, whole.parts * splits};
+template <class Parameters>
+void run_in_order(const Parameters& call, const Attention& op, const Stream& stream) {
+  if (!op.is_reordered()) return run_passes(call, stream);
+  SlotCopies copies(op, stream);
+  const Parameters in_slots = copies.in_slots(call);
+  copies.copy_inputs();
+  run_passes(in_slots, stream);
+  copies.copy_outputs();
 }
 
 }  // namespace
 
-void run(const Attention& op, const Stream& stream) {
-  with_variant(
-      op, {op.q, op.k, op.v, op.out}, is_decoding(op), stream, [&](auto variant, bool copyable) {
-        using Kernel = ForwardKernel<decltype(variant)>;
-        using Tiles = typename Kernel::Tiles;
-        const Schedule schedule =
-            prepare_pass(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
-                         {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
-        Kernel kernel{op, schedule, {}, copyable};
-        const Grid grid = is_decoding(op)
-                              ? plan_decoding(op, Tiles::kOwn, kernel.decoding)
-                              : Grid{op.batch, op.q.heads, schedule.slots * Tiles::kPieces};
-        const int splits = kernel.decoding.splits;
-        if (splits == 1) return launch(kernel, grid, Tiles::kBytes, stream);
-
-        const int64_t rows = op.batch * op.q.axis.length * op.q.heads;
-        auto* split_out =
-            static_cast<float*>(stream.allocate(splits * rows * (op.out.size + 1) * sizeof(float)));
-        kernel.op.out = op.out.in({split_out, DType::kFloat32});
-        kernel.op.lse = split_out + splits * rows * op.out.size;
-        launch(kernel, grid, Tiles::kBytes, stream);
-        const MergeKernel merge{op, split_out, kernel.op.lse, rows, splits};
-        launch(merge, {1, 1, ceil_div(rows * merge.runs_per_row(), merge.kThreads)}, 0, stream);
-      });
-}
+void run(const Attention& op, const Stream& stream) { run_in_order(op, op, stream); }
+void run(const AttentionGrad& op, const Stream& stream) { run_in_order(op, op.forward, stream); }
+void run(const BiasGrad& op, const Stream& stream) { run_in_order(op, op.forward, stream); }
 
 }  // namespace blocksparse::cuda

@@ -17,7 +17,11 @@ struct QueryNotes {
   float* corrections;  // of the weights; 1 unless the lse is coarse
 };
 
+// Each of these takes a reordered call only once it is in slots.
+void run_forward_pass(const Attention& op, const Stream& stream);
 void run_query_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
 void run_key_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
+void run_tables_pass(const AttentionGrad& op, const Stream& stream);
+void run_bias_pass(const BiasGrad& op, const Stream& stream);
 
 }  // namespace blocksparse::cuda

@@ -1,6 +1,7 @@
 // The first backward pass: a group of queries sums its gradient along its keys.
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/sequences.h"
+#include "kernels/cuda/statistics.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -18,26 +19,6 @@ struct QueryGradKernel {
   QueryNotes notes;
   bool are_copyable;
 
-  // The four lanes of a quad work together.
-  BS_DEVICE QueryStatistics statistics_of(const Sequence& sequence, const Slot& slot) const {
-    const Attention& op = grad.forward;
-    const Elements out = sequence.query_rows(op.out).at(slot.row);
-    const Elements d_out = sequence.query_rows(grad.d_out).at(slot.row);
-    const int size = slot.exists ? op.out.size : 0;
-    float dot = 0;
-    BS_UNROLL_BY(Tiles::kPlain ? Tiles::kSize / 32 : 1)
-    for (int first = 0; first < Tiles::kSize; first += 32) {
-      const int column = first + 8 * index_in_quad(), count = size - column;
-      if (count > 0)
-        dot += Access::load(out, column, count).dot(Access::load(d_out, column, count));
-    }
-    dot = sum_of_lanes(4, dot);
-    if (!slot.exists) return QueryStatistics::blind();
-    const int64_t index = sequence.lse_index(slot.row);
-    return QueryStatistics::of(load_global<float>(op.lse + index),
-                               load_global<float>(grad.d_lse + index), dot);
-  }
-
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
     const int part = task.part;
@@ -54,8 +35,9 @@ struct QueryGradKernel {
     Tiles::copy_own(1, own, copies, [&](const Slot&) { return sequence.query_rows(grad.d_out); });
     const Walk<Tiles> walk(sequence, group, own,
                            {sequence.key_rows(op.k), sequence.key_rows(op.v), copies});
-    const QueryStatistics statistics[] = {statistics_of(sequence, own.at[0]),
-                                          statistics_of(sequence, own.at[1])};
+    const QueryStatistics statistics[] = {
+        statistics_of<Tiles>(sequence, own.at[0], grad.d_out, grad.d_lse),
+        statistics_of<Tiles>(sequence, own.at[1], grad.d_out, grad.d_lse)};
     const Scoring<Tiles> scoring(sequence, own);
     const DropoutDraws<Tiles> dropout(sequence, own);
     const typename Tiles::OwnRows q(0, op.k.size), d_out(1, op.v.size);
@@ -77,10 +59,8 @@ struct QueryGradKernel {
     PerRow corrections = {{1, 1}};
     if (has_coarse) {
       BS_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const float sum = sum_of_lanes(4, weight_sums[half]);
-        if (statistics[half].is_coarse()) corrections[half] = QueryStatistics::correction(sum);
-      }
+      for (int half = 0; half < 2; ++half)
+        corrections[half] = correction_of(statistics[half], weight_sums[half]);
       dq.scale_rows(corrections);
     }
     // Before it is scaled, dq's dot product with q is the query's term of the scale's gradient.
@@ -125,17 +105,6 @@ void run_query_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& s
                         {op.batch, op.q.heads, schedule.slots * Kernel::Tiles::kPieces},
                         Kernel::Tiles::kBytes, stream);
                });
-}
-
-// Two passes make seven products of five, but need no atomics, and so give the same bits each time.
-void run(const AttentionGrad& grad, const Stream& stream) {
-  const Attention& op = grad.forward;
-  const int64_t count = std::max<int64_t>(1, op.batch * op.q.heads * op.q.axis.length);
-  auto* statistics = static_cast<QueryStatistics*>(
-      stream.allocate(count * (sizeof(QueryStatistics) + sizeof(float))));
-  const QueryNotes notes{statistics, reinterpret_cast<float*>(statistics + count)};
-  run_query_pass(grad, notes, stream);
-  run_key_pass(grad, notes, stream);
 }
 
 }  // namespace blocksparse::cuda

@@ -8,7 +8,7 @@
 
 namespace blocksparse::cuda {
 
-enum class Pass { kForward, kQueryGrad, kKeyGrad };
+enum class Pass { kForward, kQueryGrad, kKeyGrad, kBiasGrad };
 
 // The gathered rows of a stage, from some row on.
 struct Slice {
@@ -35,8 +35,8 @@ struct AttentionTiles : Variant {
   static constexpr int kWidest = clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
   // With options, two passes have registers for half as many scores. Most still gather as many
   // rows, and take them in two slices.
-  static constexpr bool kHalves =
-      !Variant::kPlain && sizeof(T) == 2 && kSize <= 128 && kPass != Pass::kQueryGrad;
+  static constexpr bool kHalves = !Variant::kPlain && sizeof(T) == 2 && kSize <= 128 &&
+                                  (kPass == Pass::kForward || kPass == Pass::kKeyGrad);
   static constexpr int kWidth = kHalves ? kWidest / 2 : kWidest;
   static constexpr int kGathered = kWidth == 16 ? kWidth : kWidest;
   static constexpr int kGatheredUnits = kGathered / kUnitRows, kUnits = kWidth / kUnitRows;

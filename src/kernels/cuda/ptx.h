@@ -43,6 +43,10 @@ BS_DEVICE void store_global(void* to, T x) {
   *static_cast<T*>(to) = x;
 }
 
+// Without waiting for the sum, whose denormals become 0. A thread's additions keep their order,
+// and sync_warp orders those of different lanes.
+BS_DEVICE void add_global(float* to, float x) { atomicAdd(to, x); }
+
 // An address in global memory, plus index * stride bytes. Written in C++, the compiler would take
 // the address apart, and multiply and add its parts in 64 bits at every use.
 BS_DEVICE void* advance(const void* address, int index, int stride) {

@@ -14,6 +14,11 @@ struct Stream {
   bool allow_tf32;
   // Device memory on a 16-byte boundary that lasts until the call's work is done. May throw.
   std::function<void*(int64_t bytes)> allocate;
+
+  template <class T>
+  T* workspace(int64_t count) const {
+    return static_cast<T*>(allocate((count > 0 ? count : 1) * sizeof(T)));
+  }
 };
 
 // Queues the call's kernels, and neither waits for them nor reads device memory.

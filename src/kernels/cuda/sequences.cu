@@ -111,8 +111,7 @@ Schedule prepare_pass(const Attention& op, Owner owner, Output first, Output sec
   // Most rows are no padding, so a thread may be left with many pieces.
   int64_t parts = kernel.side().rows * first.width / (kernel.kThreads << 8);
   if (op.is_packed()) {
-    const int64_t bytes = (kernel.slots() + 1) * sizeof(Schedule::Item);
-    kernel.items = static_cast<Schedule::Item*>(stream.allocate(bytes));
+    kernel.items = stream.workspace<Schedule::Item>(kernel.slots());
     schedule = {kernel.items, kernel.slots()};
     parts = std::max(parts, ceil_div(op.sequences, kernel.kWarps));
   }

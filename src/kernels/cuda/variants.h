@@ -17,25 +17,33 @@ struct Variant {
   using Access = std::conditional_t<kPlain, WideAccess<T>, AnyAccess>;
 };
 
-// Calls launch(a Variant, whether all of `tensors` can be copied).
+// Both call launch(a Variant, whether all of `tensors` can be copied).
 template <class Launch>
-void with_variant(const Attention& op, std::initializer_list<Dense> tensors, bool is_decoding,
-                  const Stream& stream, Launch launch) {
+void with_general_variant(const Attention& op, std::initializer_list<Dense> tensors,
+                          const Stream& stream, Launch launch) {
   const int64_t size = std::max(op.k.size, op.v.size);
   require(size <= 256, "on a GPU the head sizes must be at most 256, got ", size);
   with_product_type(op.q.elements.dtype, stream, [&](auto type) {
     using T = decltype(type);
     const bool copyable = are_copyable<T>(tensors);
-    if constexpr (sizeof(T) == 2) {
-      if (copyable && !is_decoding && op.scores.is_plain() && op.dropout_rate == 0 &&
-          !op.q_segments && !op.is_paged()) {
-        if (size <= 64) return launch(Variant<T, 64, true>{}, true);
-        if (size <= 128) return launch(Variant<T, 128, true>{}, true);
-      }
-    }
     if (size <= 64) return launch(Variant<T, 64, false>{}, copyable);
     if (size <= 128) return launch(Variant<T, 128, false>{}, copyable);
     launch(Variant<T, 256, false>{}, copyable);
+  });
+}
+
+template <class Launch>
+void with_variant(const Attention& op, std::initializer_list<Dense> tensors, bool is_decoding,
+                  const Stream& stream, Launch launch) {
+  const bool has_options = is_decoding || !op.scores.is_plain() || op.dropout_rate != 0 ||
+                           op.q_segments || op.is_paged();
+  with_general_variant(op, tensors, stream, [&](auto general, bool copyable) {
+    using General = decltype(general);
+    using T = typename General::T;
+    if constexpr (sizeof(T) == 2 && General::kSize <= 128) {
+      if (copyable && !has_options) return launch(Variant<T, General::kSize, true>{}, true);
+    }
+    launch(general, copyable);
   });
 }
 

@@ -1,7 +1,8 @@
 // Applies the rules of common/scores.h and common/dropout.h to a warp's cells.
 #pragma once
 
-#include "kernels/cuda/view.h"
+#include "kernels/cuda/piece.h"
+#include "kernels/cuda/tokens.h"
 
 namespace blocksparse::cuda {
 
@@ -14,41 +15,83 @@ struct DeviceMath {
 template <class Tiles>
 class Scoring {
  public:
+  using Scores = Sums<Tiles::kWidth>;
+
   BS_DEVICE Scoring(const Sequence& sequence, const LaneSlots& own)
       : sequence_(sequence),
         own_(own),
         plain_factor_(is_plain() ? sequence.score_rule().plain_factor() : 0) {}
 
-  // Calls visit(cell, its Score).
-  template <class Visit>
-  BS_DEVICE void for_each_score(const Sums<Tiles::kWidth>& dots, const View<Tiles::kUnits>& view,
-                                Visit visit) const {
-    if (is_plain()) {
-      return dots.for_each_cell(
-          [&](Cell cell) { visit(cell, Score<float>{dots[cell] * plain_factor_, 1}); });
-    }
-    const ScoreRule rules[] = {sequence_.sharer(own_.at[0].head_step).score_rule(),
-                               sequence_.sharer(own_.at[1].head_step).score_rule()};
-    int first = 0;  // the position of a cell's unit
-    dots.for_each_cell([&](Cell cell) {
-      if (cell.bit() % 4 == 0) first = view.position_of(cell.unit);
-      const int own = own_.at[cell.half].position, gathered = first + cell.column_in_unit();
-      const bool owns_keys = Tiles::kOwner == Owner::kKeys;
-      visit(cell, rules[cell.half].template score<DeviceMath>(
-                      dots[cell], owns_keys ? gathered : own, owns_keys ? own : gathered));
+  BS_DEVICE bool is_plain() const { return Tiles::kPlain || op().scores.is_plain(); }
+  BS_DEVICE float plain_factor() const { return plain_factor_; }
+
+  // Turns dot products into scores that are not plain, and calls note(cell, its Score's slope).
+  template <class Note>
+  BS_DEVICE void apply_options(Scores& x, const View<Tiles::kUnits>& view, Note note) const {
+    const Tokens tokens(op(), own_, view);
+    const ScoreRule rules[] = {{op().scale(), op().scores, head_of(0)},
+                               {op().scale(), op().scores, head_of(1)}};
+    tokens.for_each([&](Cell cell, int i, int j) {
+      const Score<float> score = rules[cell.half].template score<DeviceMath>(x[cell], i, j);
+      x[cell] = score.in_bits;
+      note(cell, score.slope);
     });
+    const Biases& biases = op().scores.biases;
+    if (biases.relative.values) add_relative(x, tokens, biases.relative);
+    if (!biases.dense.is_given()) return;
+    if constexpr (sizeof(T) == 2) {
+      if (biases.dense.elements.dtype != DType::kFloat32)
+        return add_dense<uint16_t>(x, tokens, view.visible, biases.dense);
+    }
+    add_dense<float>(x, tokens, view.visible, biases.dense);
   }
 
   // Turns dot products into scores, but for a positive factor that the softmax applies for free.
-  BS_DEVICE void apply(Sums<Tiles::kWidth>& x, const View<Tiles::kUnits>& view) const {
+  BS_DEVICE void apply(Scores& x, const View<Tiles::kUnits>& view) const {
     if (is_factor_enough()) return;
-    for_each_score(x, view, [&](Cell cell, Score<float> score) { x[cell] = score.in_bits; });
+    if (is_plain()) return x.scale_rows({{plain_factor_, plain_factor_}});
+    apply_options(x, view, [](Cell, float) {});
   }
   BS_DEVICE float factor_left() const { return is_factor_enough() ? plain_factor_ : 1; }
 
  private:
-  BS_DEVICE bool is_plain() const { return Tiles::kPlain || sequence_.op().scores.is_plain(); }
+  using T = typename Tiles::T;
+  using Tokens = CellTokens<Tiles::kOwner, Tiles::kUnits>;
+
+  BS_DEVICE const Attention& op() const { return sequence_.op(); }
   BS_DEVICE bool is_factor_enough() const { return plain_factor_ > 0; }
+  BS_DEVICE int64_t head_of(int half) const {
+    return opaque(sequence_.head + own_.at[half].head_step);
+  }
+
+  // Neither branches between its cells, so that their loads overlap.
+  BS_DEVICE void add_relative(Scores& x, const Tokens& tokens, const RelativeBias& bias) const {
+    const float* tables[] = {bias.of_head(head_of(0)), bias.of_head(head_of(1))};
+    tokens.for_each([&](Cell cell, int i, int j) {
+      const void* entry = advance(tables[cell.half], bias.index(i, j), sizeof(float));
+      x[cell] = with_bias(x[cell], load_global<float>(entry));
+    });
+  }
+
+  template <class Stored>
+  BS_DEVICE void add_dense(Scores& x, const Tokens& tokens, uint32_t visible,
+                           const DenseBias& bias) const {
+    const Sequence sequence = anew(sequence_);
+    const auto* first = static_cast<const Stored*>(bias.elements.data);
+    const Stored* heads[] = {first + bias.row_index(sequence.sample, head_of(0), 0),
+                             first + bias.row_index(sequence.sample, head_of(1), 0)};
+    tokens.for_each([&](Cell cell, int i, int j) {
+      const int row = sequence.queries.row_of(i), column = sequence.keys.row_of(j);
+      Stored value{};
+      if ((visible >> cell.bit() & 1) & bias.contains(row, column))
+        value = load_global<Stored>(heads[cell.half] + row * bias.row_stride + column);
+      if constexpr (sizeof(Stored) == 2) {
+        x[cell] = with_bias(x[cell], from_16_bits(value, kDTypeOf<T>));
+      } else {
+        x[cell] = with_bias(x[cell], value);
+      }
+    });
+  }
 
   const Sequence& sequence_;
   const LaneSlots& own_;
@@ -60,8 +103,10 @@ template <class Tiles>
 class DropoutDraws {
  public:
   BS_DEVICE DropoutDraws(const Sequence& sequence, const LaneSlots& own)
-      : dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()),
-        own_hashes_{hash(own.at[0].position, kOwnsKeys), hash(own.at[1].position, kOwnsKeys)} {}
+      : op_(sequence.op()),
+        dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()),
+        own_hashes_{hash(own.at[0].position, Tiles::kOwner),
+                    hash(own.at[1].position, Tiles::kOwner)} {}
 
   BS_DEVICE bool is_on() const { return dropout_.is_on(); }
   BS_DEVICE float kept_factor() const { return dropout_.kept_factor; }
@@ -71,7 +116,8 @@ class DropoutDraws {
     uint32_t kept = 0;
     BS_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
-      const uint32_t of_quad = hash(view.position + Cell{0, 0, odd}.column_in_unit(), !kOwnsKeys);
+      const uint32_t of_quad =
+          hash(view.position + Cell{0, 0, odd}.column_in_unit(), other_side(Tiles::kOwner));
       BS_UNROLL
       for (int unit = 0; unit < Tiles::kUnits; ++unit) {
         const uint32_t gathered = shuffle(of_quad, 4 * unit + index_in_quad());
@@ -86,21 +132,25 @@ class DropoutDraws {
   }
 
  private:
-  static constexpr bool kOwnsKeys = Tiles::kOwner == Owner::kKeys;
-
-  BS_DEVICE uint32_t hash(uint32_t position, bool is_key) const {
-    return is_key ? dropout_.of_key(position) : dropout_.of_query(position);
+  BS_DEVICE uint32_t hash(int position, Owner side) const {
+    const uint32_t token = Tiles::kPlain ? 0 : token_at(op_, side, position);
+    return side == Owner::kKeys ? dropout_.of_key(token) : dropout_.of_query(token);
   }
 
+  const Attention& op_;
   Dropout dropout_;
   uint32_t own_hashes_[2];
 };
 
-// The step that both backward passes share. From the dot products `x`, it turns the gradients `dx`
-// of the weights after dropout into those of the scaled scores. They are 0 where hidden. `x`
+// How far back a gradient goes: to the softmax's input, where the biases are added, or on to the
+// scaled dot products.
+enum class Through { kSoftmax, kCap };
+
+// The step that all backward passes share. From the dot products `x`, it turns the gradients `dx`
+// of the weights after dropout into those of the scores. They are 0 where hidden. `x`
 // becomes the weights; for the keys' pass, 0 where hidden or dropped. statistics(cell) is of a
 // cell's query.
-template <class Tiles, class Statistics>
+template <Through kThrough = Through::kCap, class Tiles, class Statistics>
 BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& dx,
                                   const View<Tiles::kUnits>& view, const Scoring<Tiles>& scoring,
                                   const DropoutDraws<Tiles>& dropout, Statistics statistics) {
@@ -110,12 +160,26 @@ BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& d
     kept = dropout.kept_cells(view);
     dx.keep(kept, 0);
   }
-  scoring.for_each_score(x, view, [&](Cell cell, Score<float> score) {
-    const QueryStatistics query = statistics(cell);
-    const float weight = fast_exp2(QueryStatistics::exponent(score.in_bits, query.lse_bits));
-    dx[cell] = weight * (dx[cell] * dropout.kept_factor() - query.mean) * score.slope;
-    x[cell] = weight;
-  });
+  const auto centre = [&](Cell cell, const QueryStatistics& query) {
+    dx[cell] = dx[cell] * dropout.kept_factor() - query.mean;
+  };
+  const auto weigh = [&](Cell cell, float score, const QueryStatistics& query) {
+    x[cell] = fast_exp2(QueryStatistics::exponent(score, query.lse_bits));
+    dx[cell] *= x[cell];
+  };
+  if (kThrough == Through::kCap && scoring.is_plain()) {
+    x.for_each_cell([&](Cell cell) {
+      const QueryStatistics query = statistics(cell);
+      centre(cell, query);
+      weigh(cell, x[cell] * scoring.plain_factor(), query);
+    });
+  } else {
+    scoring.apply_options(x, view, [&](Cell cell, float slope) {
+      centre(cell, statistics(cell));
+      if (kThrough == Through::kCap) dx[cell] *= slope;
+    });
+    x.for_each_cell([&](Cell cell) { weigh(cell, x[cell], statistics(cell)); });
+  }
   view.hide(dx, 0);
   if (!kOwnsKeys) return;
   view.hide(x, 0);

@@ -42,6 +42,8 @@ void store_global(void* to, T x) {
   std::memcpy(emulator::global_bytes(to, sizeof x, true), &x, sizeof x);
 }
 
+inline void add_global(float* to, float x) { store_global(to, load_global<float>(to) + x); }
+
 inline void* advance(const void* address, int index, int stride) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + int64_t{index} * stride);
 }

@@ -1,0 +1,55 @@
+// The tokens of a warp's cells, by which the options go. They are its positions, unless the layout
+// is reordered.
+#pragma once
+
+#include "kernels/cuda/view.h"
+
+namespace blocksparse::cuda {
+
+// Of a query or of a key. Anything for a slot that has none.
+BS_DEVICE int token_at(const Attention& op, Owner side, int position) {
+  const bool is_key = side == Owner::kKeys;
+  const uint32_t* tokens = is_key ? op.k_order.tokens : op.q_order.tokens;
+  if (!tokens || position >= (is_key ? op.keys.length : op.queries.length)) return position;
+  return load_global<uint32_t>(tokens + position) % kMaxLength;
+}
+
+BS_DEVICE constexpr Owner other_side(Owner side) {
+  return side == Owner::kKeys ? Owner::kQueries : Owner::kKeys;
+}
+
+template <Owner kOwner, int kUnits>
+class CellTokens {
+ public:
+  // Each quad looks up its unit for the whole warp.
+  BS_DEVICE CellTokens(const Attention& op, const LaneSlots& own, const View<kUnits>& view) {
+    BS_UNROLL
+    for (int n = 0; n < 2; ++n) {
+      own_[n] = token_at(op, kOwner, opaque(own.at[n].position));
+      of_quad_[n] =
+          token_at(op, other_side(kOwner), view.position + 2 * (opaque(thread_index()) % 4) + n);
+    }
+  }
+
+  BS_DEVICE int own(int half) const { return own_[half]; }
+
+  // Calls visit(cell, its query's token, its key's). All lanes take part.
+  template <class Visit>
+  BS_DEVICE void for_each(Visit visit) const {
+    int gathered[2];
+    Sums<kUnitRows * kUnits>::for_each_cell([&](Cell cell) {
+      if (cell.half == 0)
+        gathered[cell.odd] = shuffle(of_quad_[cell.odd], 4 * cell.unit + index_in_quad());
+      if constexpr (kOwner == Owner::kKeys) {
+        visit(cell, gathered[cell.odd], own_[cell.half]);
+      } else {
+        visit(cell, own_[cell.half], gathered[cell.odd]);
+      }
+    });
+  }
+
+ private:
+  int own_[2], of_quad_[2];
+};
+
+}  // namespace blocksparse::cuda

@@ -45,8 +45,12 @@ class KeyTiles {
     constexpr int kRun = 256;  // floats at a time
     expect(lookahead,
            {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
-    for_each_key_run(sequence, block * size_,
-                     [&](int, const Extent& keys) { expect(lookahead, rows_of(sequence, keys)); });
+    if (sequence.op().is_reordered()) {
+      const Slots slots = Slots::of_keys(sequence.op(), block * size_);
+      expect(lookahead, sequence.key_rows(source_), slots.tokens, slots.filled);
+    } else {
+      expect(lookahead, rows_of(sequence, sequence.keys.within(block * size_, size_)));
+    }
   }
 
  private:

@@ -28,6 +28,7 @@ struct Lookahead {
   struct Rows {
     const void* first;
     int64_t stride, bytes, count, done;
+    const uint32_t* numbers = nullptr;  // [count], unless the rows are adjacent
   };
 
   static constexpr int kCapacity = 64;

@@ -14,7 +14,12 @@ inline int most_slots(const Attention& op) {
 
 // Has a tile's rows of a tensor prefetched.
 inline void expect(Lookahead& lookahead, const QueryTile& tile, const Dense& dense) {
-  tile.for_each_run([&](int, const Extent& run) { expect(lookahead, tile.patch(dense, run)); });
+  if (!tile.sequence.op().is_reordered())
+    return tile.for_each_run(
+        [&](int, const Extent& run) { expect(lookahead, tile.patch(dense, run)); });
+  for (const QueryTile::Member& member : tile)
+    expect(lookahead, tile.sequence.query_rows(dense), tile.tokens_of(member),
+           tile.filled_of(member));
 }
 
 // As Microkernels::store, with a row and a factor for each slot.

@@ -35,6 +35,16 @@ inline void expect(Lookahead& lookahead, const Patch& patch) {
                                           patch.columns * size, patch.rows, 0};
 }
 
+// The same for the rows of `tokens`, up to the last slot that is `filled`.
+inline void expect(Lookahead& lookahead, const Rows& rows, const uint32_t* tokens,
+                   uint64_t filled) {
+  if (filled == 0 || lookahead.count == Lookahead::kCapacity) return;
+  const int first = __builtin_ctzll(filled), end = 64 - __builtin_clzll(filled);
+  lookahead.pending[lookahead.count++] = {
+      rows.first.data, rows.stride_bytes, rows.size * size_of(rows.first.dtype), end, first,
+      tokens};
+}
+
 // Where a product's depth runs in the source, as in Arithmetic.
 enum class Form { kAlong, kAcross, kTransposed };
 

@@ -68,16 +68,23 @@ def compiled_flex(mode: str | None = None) -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
 
 
-def flex(layout: Layout, block_size: int) -> Attend:
-    rule, compiled = block_lookup(layout, "cpu"), compiled_flex()
-    mask = create_block_mask(rule, None, None, *layout.shape[1:], "cpu", block_size)
+def flex(rule: Callable[..., Any], lengths: Sequence[int], block_size: int) -> Attend:
+    compiled = compiled_flex()
+    mask = create_block_mask(rule, None, None, *lengths, "cpu", block_size)
     return lambda q, k, v: compiled(q, k, v, block_mask=mask)
+
+
+def fastest_flex(
+    rule: Callable[..., Any], lengths: Sequence[int], sizes: Sequence[int], arrays: Sequence[Any]
+) -> tuple[int, Callable[[], Any]]:
+    """The best of the block `sizes`, and the forward pass with it."""
+    runs = {size: step(flex(rule, lengths, size), arrays, train=False) for size in sizes}
+    seconds = median_seconds(runs, rounds=3)
+    best = min(runs, key=seconds.__getitem__)
+    return best, runs[best]
 
 
 def best_flex(layout: Layout, arrays: Sequence[Any]) -> tuple[int, Callable[[], Any]]:
     """The fastest of the layout's own block size, twice that, and FlexAttention's default."""
-    sizes = {layout.block_size, 2 * layout.block_size, 128}
-    runs = {size: step(flex(layout, size), arrays, train=False) for size in sorted(sizes)}
-    seconds = median_seconds(runs, rounds=3)
-    best = min(runs, key=seconds.__getitem__)
-    return best, runs[best]
+    sizes = sorted({layout.block_size, 2 * layout.block_size, 128})
+    return fastest_flex(block_lookup(layout, "cpu"), layout.shape[1:], sizes, arrays)

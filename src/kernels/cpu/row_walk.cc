@@ -11,17 +11,21 @@ namespace {
 
 constexpr int kWordKeys = 32;
 
-// As MaskBits::word for a whole block, in one load. All supported processors are little-endian.
-uint64_t mask_word(const MaskBits& masks, uint32_t id, int query) {
-  if (id == kFullBlock) return first_bits(masks.block_size);
-  const auto read = [&](auto word) -> uint64_t {
-    std::memcpy(&word, masks.byte(id, query, 0), sizeof word);
-    return word;
-  };
-  return masks.block_size == 64   ? read(uint64_t{})
-         : masks.block_size == 32 ? read(uint32_t{})
-         : masks.block_size == 16 ? read(uint16_t{})
-                                  : read(uint8_t{});
+// Calls visit(a word with a bit for each key of a block). All supported processors are
+// little-endian, so a query's row of a mask is one load.
+template <class Visit>
+auto with_word(int block_size, Visit visit) {
+  return block_size == 64   ? visit(uint64_t{})
+         : block_size == 32 ? visit(uint32_t{})
+         : block_size == 16 ? visit(uint16_t{})
+                            : visit(uint8_t{});
+}
+
+// As MaskBits::word for a whole block, for `count` queries from `query` on.
+template <class Word>
+void read_mask(const MaskBits& masks, uint32_t id, int query, int count, Word* words) {
+  id == kFullBlock ? std::memset(words, 0xff, count * sizeof(Word))
+                   : std::memcpy(words, masks.byte(id, query, 0), count * sizeof(Word));
 }
 
 // The units that have one of `slots`.
@@ -96,7 +100,9 @@ void RowWalk::add_block(uint32_t entry, int key) {
   if (real == 0) return;
   const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
   if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
-    add_visible_runs(key, find_visible(entry, key, real));
+    add_visible_runs(key, with_word(size_, [&](auto word) {
+                       return find_visible<decltype(word)>(entry, key, real);
+                     }));
   } else {
     add_run({key, size_, having});
   }
@@ -132,39 +138,50 @@ void RowWalk::add_visible_runs(int key, const Sight& sight) {
 }
 
 // Also writes each slot's keys to the free words.
-RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, uint64_t real) {
+template <class Word>
+RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
+  constexpr int kParts = (8 * sizeof(Word) + kWordKeys - 1) / kWordKeys;
   const Sequence& sequence = tile_.sequence;
   const MaskBits masks = sequence.op().masks;
   const bool has_segments = sequence.has_segments();
-  const int width = panel_.width, size = size_;
+  const int width = panel_.width;
   uint32_t* words = free_words_;
-  std::fill_n(words, width * ceil_div(size, kWordKeys), 0);
-  Sight sight{};
-  for (int unit = 0; unit < width / kUnit; ++unit) sight.every[unit] = ~uint64_t{0};
-  uint64_t allowed = real;
+  std::fill_n(words, width * kParts, 0);
+  Sight sight;
+  for (int unit = 0; unit < width / kUnit; ++unit) {
+    sight.some[unit] = 0;
+    sight.every[unit] = occupied_ >> unit & 1 ? 0 : ~uint64_t{0};
+  }
+  Word allowed = real;
   std::optional<int64_t> segment;
   for (const QueryTile::Member& member : tile_) {
+    if (!has(member, entry)) continue;
     const Extent queries = member.queries;
-    const bool has_block = has(member, entry);
-    const uint32_t id = has_block ? tile_.table.mask_id(entry, member.in_group) : kFullBlock;
-    const uint64_t filled = tile_.filled_of(member);
+    const uint32_t id = tile_.table.mask_id(entry, member.in_group);
     for (int first = 0; first < queries.count; first += kUnit) {
-      if (uint8_t(filled >> first) == 0) continue;
-      uint64_t some = 0, every = has_block ? ~uint64_t{0} : 0;
-      for (int r = first; has_block && r < std::min(first + kUnit, queries.count); ++r) {
-        if (!(filled >> r & 1)) continue;
-        if (has_segments) {
-          const int64_t own = sequence.query_segment(queries.row_of(positions_[member.slot + r]));
-          if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
-        }
-        const uint64_t word = allowed & mask_word(masks, id, queries.first + r);
-        some |= word;
-        every &= word;
-        words[member.slot + r] = word;
-        if (size > kWordKeys) words[width + member.slot + r] = word >> kWordKeys;
+      const int slot = member.slot + first;
+      const uint8_t filled = tile_.filled >> slot;
+      Word seen[kUnit] = {}, some = 0, every = ~Word{0};
+      if (filled == 0xff && !has_segments) {
+        read_mask(masks, id, queries.first + first, kUnit, seen);
+        for (Word& word : seen) every &= word &= real;
+      } else {
+        for_each_bit(filled, [&](int r) {
+          if (has_segments) {
+            const int64_t own = sequence.query_segment(queries.row_of(positions_[slot + r]));
+            if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
+          }
+          read_mask(masks, id, queries.first + first + r, 1, seen + r);
+          every &= seen[r] &= allowed;
+        });
       }
-      sight.some[(member.slot + first) / kUnit] = some;
-      sight.every[(member.slot + first) / kUnit] = every;
+      for (const Word word : seen) some |= word;
+      for (int part = 0; part < kParts; ++part) {
+        for (int r = 0; r < kUnit; ++r)
+          words[part * width + slot + r] = seen[r] >> part * kWordKeys;
+      }
+      sight.some[slot / kUnit] = some;
+      sight.every[slot / kUnit] = every;
     }
   }
   return sight;

@@ -61,7 +61,8 @@ class RowWalk {
   void add_block(uint32_t entry, int key);
   void add_run(const KeyRun& run);
   void add_visible_runs(int key, const Sight& sight);
-  Sight find_visible(uint32_t entry, int key, uint64_t real);
+  template <class Word>
+  Sight find_visible(uint32_t entry, int key, Word real);
   bool has(const QueryTile::Member& member, uint32_t entry) const;
   uint64_t keys_in_segment(int key, int64_t segment) const;
 

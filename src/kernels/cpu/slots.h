@@ -17,9 +17,12 @@ struct Slots {
   uint64_t filled;  // a bit for each slot whose token has a row
 
   Slots(const Order& order, const Side& side, int start, int size)
-      : tokens(order.tokens + start), filled(0) {
-    for (int slot = 0; slot < size; ++slot)
-      filled |= uint64_t{tokens[slot] < static_cast<uint32_t>(side.rows)} << slot;
+      : tokens(order.tokens + start), filled(first_bits(size)) {
+    const uint32_t rows = side.rows;
+    uint32_t empty = 0;  // counting takes a few vector instructions, and mostly finds none
+    for (int slot = 0; slot < size; ++slot) empty += tokens[slot] >= rows;
+    for (int slot = 0; empty > 0 && slot < size; ++slot)
+      filled ^= uint64_t{tokens[slot] >= rows} << slot;
   }
   static Slots of_queries(const Attention& op, int start) {
     return {op.q_order, op.q_side, start, op.block_size()};

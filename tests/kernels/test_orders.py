@@ -9,9 +9,10 @@ import blocksparse as bs
 from blocksparse._fused.tables import attention_inputs
 from tests.support import oracle
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
+from tests.support.biases import Biases
 
 SPARE = 2**32 - 1
-OPTIONS = EVERY_OPTION | {"q_offset": None, "alibi": False, "dropout": 0.0}
+OPTIONS = EVERY_OPTION | {"q_offset": None}
 
 
 def shuffled(rng, tokens, slots):
@@ -75,6 +76,19 @@ class OrderCase(AttentionCase):
 @pytest.mark.parametrize("options", [{}, OPTIONS], ids=["plain", "options"])
 def test_any_order_gives_the_plain_results(run, block_size, order, dtype, options):
     OrderCase(block_size, order=order, dtype=dtype, seed=block_size, **options).check(run)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "order", "dtype", "broadcast", "options"),
+    [
+        (16, shuffled, "float32", (), OPTIONS),
+        (8, in_runs, "bfloat16", (0, 1), {"batch": 2, "spare_queries": 70, "spare_keys": 30}),
+        (32, strided, "float32", (2,), {"alibi": True, "spare_slots": 40}),
+    ],
+)
+def test_biases_go_by_tokens(run, block_size, order, dtype, broadcast, options):
+    biases = Biases(reach=20, broadcast=broadcast)
+    OrderCase(block_size, order=order, dtype=dtype, biases=biases, **options).check(run)
 
 
 @pytest.mark.parametrize("order", [shuffled, in_runs, strided])

@@ -20,8 +20,8 @@ from blocksparse.patterns._shapes import FirstKeys
 from blocksparse.patterns._slots import Slots, needs_plain_order
 
 # What a pass takes beside its scores, as that of so many keys for each query of each head.
-_FURTHER_PASS_KEYS = 48  # another call, and a merge
-_GATHER_KEYS = 8  # reading and writing through an order
+_FURTHER_PASS_KEYS = 128  # another call, and a merge
+_GATHER_KEYS = 32  # reading and writing through an order
 _MOST_TERMS = 16
 
 

@@ -157,11 +157,11 @@ def test_vector_files_keep_thin_features_and_embed_truetype():
     figure = (P.window(0, 0) | P.sinks(1)).layout(2**16).plot(title="thin")
     (data,) = re.findall(rb'base64,\s*([^"]+)"', saved(figure, "svg"))
     image = np.asarray(Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")) / 255
-    assert len(image) > 400
+    assert 200 < len(image) < 96 * figure.get_figwidth()
     assert_shows_first_key_and_diagonal(image if image[20, 20].min() < 1 else image[::-1])
     pdf = saved(figure, "pdf")
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf and plt.rcParams["pdf.fonttype"] == 3
-    assert abs(int(re.findall(rb"/Height (\d+)", pdf)[0]) - len(image)) < 10
+    assert abs(int(re.findall(rb"/Height (\d+)", pdf)[0]) - len(image) * 200 / 96) < 20
 
 
 def in_own_figure(layout, **options):

@@ -58,7 +58,7 @@ def new_figure(
     labelled = sum(
         any(n < len(row) and _labels_rows(row, n) for row in rows) for n in range(across)
     )
-    side = (width - 0.38 * labelled) / across - 0.2
+    side = (width - 0.12 - 0.38 * labelled) / across - 0.18
     heights = [side * min(1, max(panel.aspect for panel in row)) for row in rows]
     margins = sum(0.42 + _heading_points(row) / 72 for row in rows) + footer
     margins += 0.22 * len(title.splitlines()) if title and not alone else 0

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
 _PER_INCH = 200  # about the finest pixels; a line of finer ones would vanish in print
+_PER_INCH_IN_SVG = 96  # a browser's own; it shrinks an image by dropping pixels
 _MAGNIFIED = 2.5  # pixels to a position, from which positions are drawn as they are
 
 
@@ -64,8 +65,10 @@ class PaintedImage(AxesImage):
     def draw(self, renderer: Any) -> None:
         ax: Any = self.axes
         dpi, is_raster = renderer.points_to_pixels(72), not renderer.option_scale_image()
-        # On a raster device, a whole number of its pixels, or ours would differ in width.
-        pitch = max(1, round(dpi / _PER_INCH)) if is_raster else dpi / _PER_INCH
+        is_svg = ax.figure.canvas.get_default_filetype() == "svg"
+        pitch = dpi / (_PER_INCH_IN_SVG if is_svg else _PER_INCH)
+        if is_raster:  # a whole number of its pixels, or ours would differ in width.
+            pitch = max(1, round(pitch))
         height, width = self._lengths
         rows, (top, bottom) = _fit(ax.get_ylim(), ax.bbox.intervaly, height, pitch, is_raster)
         columns, (left, right) = _fit(ax.get_xlim(), ax.bbox.intervalx, width, pitch, is_raster)

@@ -93,7 +93,7 @@ class _Inset:
     def __call__(self, *_: Any) -> Bbox:
         figure: Any = self.parent.figure
         point, counts = figure.dpi / 72, np.array(self.counts)
-        room = self.parent.bbox.size - (0, self.heading * point)
+        room = np.subtract(self.parent.bbox.size, (0, self.heading * point))
         gaps = np.array(self.gaps) * point
         size = np.maximum((room + gaps) / counts - gaps, 1)
         corner = self.parent.bbox.p0 + (size + gaps) * self.place

@@ -35,6 +35,10 @@ def query_panels(structure: Structure, head: int, token_grid: TokenGrid) -> list
     if last == 0:
         return [panel(seen[None], "", 0)]
     return [
-        panel(seen[(*at[:axis], slice(None), *at[axis + 1 : last])], f"axis {axis}", at[axis])
+        panel(
+            np.moveaxis(seen, axis, -2)[tuple(np.delete(at, [axis, last]))],
+            f"axis {axis}",
+            at[axis],
+        )
         for axis in reversed(range(last))
     ]

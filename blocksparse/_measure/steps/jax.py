@@ -29,7 +29,7 @@ def _products(causal: bool, *inputs: Any) -> Any:
     q, k, v = (x.astype(jnp.float32) for x in inputs)
     scores = (q * q.shape[-1] ** -0.5) @ k.swapaxes(2, 3)
     if causal:
-        scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(q.shape[2], k.shape[2], dtype=bool), scores, -jnp.inf)
     return (jax.nn.softmax(scores) @ v).astype(inputs[0].dtype)
 
 

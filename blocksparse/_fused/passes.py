@@ -8,7 +8,7 @@ from blocksparse._backends.interface import Backend, Tensor
 from blocksparse._layout import Layout
 
 _STEPS = 1024  # into which both lengths are divided
-_JOIN_COST = 32  # of a further pass, in scores for each query
+_JOIN_COST = 128  # of a further pass, in scores for each query
 
 
 def _first_steps(order: np.ndarray | None, length: int, size: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from blocksparse import patterns
 from blocksparse.jax import attention
-from tests.frameworks import placed
+from tests.frameworks import learned, placed
 from tests.support import oracle
 from tests.support.attention_cases import kept_by_dropout
 from tests.support.inputs import normal
@@ -210,6 +210,50 @@ def test_gradients_under_shard_map_sum_over_devices_for_what_they_share(wrap):
     out, dq, dk, dv, _ = oracle.attention(q, keys, keys, d_out, visible, SCALE)
     d_gain = (out * d_out).sum((0, 1, 2))
     assert_close(got, [dq, (dk + dv).sum(0)[None], (dq * q).sum() / SCALE, d_gain])
+
+
+def learned_problem(mesh, bias_shape):
+    """Its arguments, of which only q, k and v are sharded, and a function for its results."""
+    floats = learned.problem(batch=4, bias=bias_shape)
+    placed = {
+        name: jax.device_put(x, NamedSharding(mesh, BOTH if name in "qkv" else P()))
+        for name, x in floats.items()
+    }
+
+    def results(*arrays):
+        def loss(given):
+            outputs = learned.attend(given, learned.REORDERED)
+            return sum(
+                (x * y).sum() for x, y in zip(outputs, learned.upstream(floats), strict=True)
+            )
+
+        gradients = jax.grad(loss)(dict(zip(floats, arrays, strict=True)))
+        return [gradients[name] for name in floats]
+
+    return results, placed.values(), learned.expected(floats)[2:]
+
+
+@pytest.mark.parametrize(
+    ("is_explicit", "bias_shape"),
+    [(False, (1, 1, 96, 96)), pytest.param(True, (1, 4, 1, 96), marks=has_explicit_axes)],
+)
+def test_the_gradients_of_shared_biases_are_summed_over_all_shards(is_explicit, bias_shape):
+    results, arrays, want = learned_problem(explicit_mesh() if is_explicit else MESH, bias_shape)
+    got, shapes, _ = run(results, *arrays)
+    assert_close(got, want)
+    assert shapes == {"2,96,2,6", "2,96,2,8", f"1,{min(bias_shape[1], 2)},{bias_shape[2]},96"}
+
+
+def test_biases_and_passes_under_shard_map():
+    floats = learned.problem(batch=4)
+    specs = {name: P("data") if name in "qkv" else P() for name in floats}
+    sharded = shard_map(
+        lambda x: learned.attend(x, learned.REORDERED),
+        mesh=MESH,
+        in_specs=(specs,),
+        out_specs=P("data"),
+    )
+    assert_close(learned.in_jax(jax.jit(sharded), floats), learned.expected(floats))
 
 
 def causal_problem():

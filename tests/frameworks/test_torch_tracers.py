@@ -110,7 +110,14 @@ def test_a_program_that_the_first_release_exported():
 
 @pytest.mark.parametrize(
     "name",
-    ["attention", "attention_grad", "packed_attention", "packed_attention_grad", "paged_attention"],
+    [
+        *(
+            form + suffix
+            for form in ("attention", "packed_attention")
+            for suffix in ("", "_grad", "_tables_grad", "_bias_grad")
+        ),
+        "paged_attention",
+    ],
 )
 def test_the_schema_that_exported_programs_store(name):
     assert str(getattr(torch.ops.blocksparse, name).default._schema) == (

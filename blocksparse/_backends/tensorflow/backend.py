@@ -74,8 +74,15 @@ class _TensorFlow(Backend):
         x = super().real_for_each_head(name, value, lse)
         if x.shape.is_fully_defined() and lse.shape[-1] is not None:
             return x
-        # Fails at run time, where a wrong size could otherwise be broadcast.
-        return tf.reshape(tf.ensure_shape(x, [None], name=name), tf.shape(lse)[-1:], name=name)
+        # A wrong size could be broadcast. XLA ignores an assertion, and Grappler drops a reshape.
+        heads = tf.shape(lse)[-1:]
+        fits = tf.debugging.assert_equal(
+            tf.shape(tf.ensure_shape(x, [None], name=name)),
+            heads,
+            f"{name} must have shape [heads]",
+        )
+        with tf.control_dependencies([fits]):
+            return tf.reshape(x, heads, name=name)
 
     def per_head(self, factors: tf.Tensor, out: tf.Tensor) -> tf.Tensor:
         # BlocksparseTransformer.attention joins the output's last two axes.

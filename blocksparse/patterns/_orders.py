@@ -57,7 +57,8 @@ def _numberings(rule: Rule, grid: Grid) -> Iterator[_Numbering]:
         # Padding keeps classes out of each other's blocks, but may add blocks that are near empty.
         longest = -(-max(len(i), len(j)) // rule.stride)
         for unit in (min(size, 1 << (longest - 1).bit_length()), 1):
-            yield _Numbering(*(_by_class(x % rule.stride, unit) for x in (i, j)), unit=size)
+            queries, keys = (_by_class(x % rule.stride, unit) for x in (i, j))
+            yield _Numbering(queries, keys, size)
     elif isinstance(rule, Neighbors):
         tiles = Tiles(rule, size, max(len(i), len(j)))
         yield _Numbering(tiles.slots(len(i), False), tiles.slots(len(j), True), GROUP_SLOTS)

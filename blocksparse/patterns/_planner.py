@@ -86,7 +86,7 @@ class _Head:
         if len(orders) > 1:
             split: _Shares = {}
             for term in every:
-                order = orders[np.argmin([self.scores({x: (term,)}) for x in orders])]
+                order = orders[int(np.argmin([self.scores({x: (term,)}) for x in orders]))]
                 split[order] = (*split.get(order, ()), term)
             choices.append(split)
         return min(choices, key=self.scores)

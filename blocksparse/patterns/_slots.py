@@ -37,7 +37,7 @@ class _Ranges(NamedTuple):
     """Aligned ranges of `FAN_OUT ** level` blocks."""
 
     level: int
-    index: np.ndarray
+    which: np.ndarray
 
 
 def _ranges_around(area: Rectangles, size: int) -> tuple[_Ranges, _Ranges]:
@@ -61,7 +61,7 @@ class _Bounds:
 
     def of(self, ranges: _Ranges) -> tuple[np.ndarray, np.ndarray]:
         least, greatest = self._levels[ranges.level]
-        return least.take(ranges.index), greatest.take(ranges.index)
+        return least.take(ranges.which), greatest.take(ranges.which)
 
 
 class _SeparableInSlots(Rule):

@@ -10,6 +10,7 @@ from blocksparse._structure import bits
 from blocksparse.patterns._rule import Rule
 
 _TABLE_ENTRIES_PER_WORD = 8  # a larger table takes longer to fill than the comparisons it saves
+_Scale = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Separable(Rule):
@@ -23,7 +24,7 @@ class Separable(Rule):
     def spans(self, i: np.ndarray) -> Sequence[tuple[Any, Any]]:
         """For each scale, the first and last place seen. They broadcast to `i`."""
 
-    def scales(self, i: np.ndarray, j: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+    def scales(self, i: np.ndarray, j: np.ndarray) -> list[_Scale]:
         """(first, last, places) for each scale, in the shapes of `i`, `i` and `j`."""
         return [
             (np.broadcast_to(first, i.shape), np.broadcast_to(last, i.shape), places)
@@ -33,7 +34,7 @@ class Separable(Rule):
     def words_between(
         self, i: np.ndarray, j: np.ndarray, row: np.ndarray, column: np.ndarray
     ) -> np.ndarray:
-        """Words [n, b] of the blocks whose tokens are `i[row]` and `j[column]`, both [n, b]."""
+        """Words [n, b] of the blocks whose tokens are `i[row]` and `j[column]`."""
         words = [_in_span(*scale, row, column) for scale in self.scales(i, j)]
         for other in words[1:]:
             words[0] &= other

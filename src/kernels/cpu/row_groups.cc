@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/common/error.h"
+#include "kernels/cpu/sequence_checks.h"
 
 namespace blocksparse::cpu {
 
@@ -33,28 +34,9 @@ void RowGroups::check(uint32_t group) {
               group, "] must have the row ", first.line(group, member), " as in head 0, got ",
               table.line(group, member));
     }
-    check_entries(head, group);
+    check_record(op_, op_.row_groups, "row_groups", head, group);
   }
   is_checked_[group] = true;
-}
-
-void RowGroups::check_entries(int64_t head, uint32_t group) const {
-  const GroupTable table = op_.row_groups.of_head(head);
-  const LineTable::Span span = table.span(group);
-  require(table.is_sound(span, op_.keys.blocks), "row_groups[", head, ", ", group,
-          "] must point into the table, got the offset ", span.offset, " and the count ",
-          span.count);
-  for (int64_t at = span.offset, least = 0; at < int64_t{span.offset} + span.count; ++at) {
-    const int64_t cross = table.cross(at);
-    uint32_t id = kFullBlock;
-    for (int member = 0; member < table.members; ++member) {
-      if (table.flags(at) >> member & 1) id = std::max(id, table.mask_id(at, member));
-    }
-    require(least <= cross && cross < op_.keys.blocks && id <= op_.masks.count, "row_groups[", head,
-            ", ", at, "] must have a key block from ", least, " to ", op_.keys.blocks - 1,
-            " and mask ids up to ", op_.masks.count, ", got ", cross, " and ", id);
-    least = cross + 1;
-  }
 }
 
 }  // namespace blocksparse::cpu

@@ -17,8 +17,6 @@ class RowGroups {
   void check(uint32_t group);
 
  private:
-  void check_entries(int64_t head, uint32_t group) const;
-
   const Attention& op_;
   std::vector<uint32_t> group_of_row_;
   std::vector<bool> is_checked_;

@@ -1,26 +1,12 @@
 #include "kernels/cpu/sequence_checks.h"
 
+#include <algorithm>
+
 #include "kernels/common/error.h"
 #include "kernels/common/sequence.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-int64_t check_row(const Attention& op, int64_t head, int64_t row) {
-  const GroupTable table = op.rows.of_head(head);
-  const LineTable::Span span = table.span(row);
-  require(table.is_sound(span, op.keys.blocks), "rows[", head, ", ", row,
-          "] must point into the table, got the offset ", span.offset, " and the count ",
-          span.count);
-  for (int64_t at = span.offset, least = 0; at < int64_t{span.offset} + span.count; ++at) {
-    const int64_t cross = table.cross(at), id = table.mask_id(at, 0);
-    require(least <= cross && cross < op.keys.blocks && id <= op.masks.count, "rows[", head, ", ",
-            at, "] must have a key block from ", least, " to ", op.keys.blocks - 1,
-            " and a mask id up to ", op.masks.count, ", got ", cross, " and ", id);
-    least = cross + 1;
-  }
-  return span.count;
-}
 
 // `rows` is "queries" or "keys", and `offset` the name of their offset.
 void check_side(const Attention& op, const Side& side, int64_t sequence, const char* rows,
@@ -65,7 +51,7 @@ double check_sequence(const Attention& op, int64_t index) {
     const Sequence sequence(op, index, head);
     const Extent queries = sequence.queries;
     for (int row = queries.first / size; queries.count > 0 && row * size < queries.end(); ++row) {
-      blocks += check_row(op, head, row);
+      blocks += check_record(op, op.rows, "rows", head, row);
       if (op.is_paged()) check_pages(sequence, row);
     }
   }
@@ -73,6 +59,29 @@ double check_sequence(const Attention& op, int64_t index) {
 }
 
 }  // namespace
+
+int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const char* name,
+                     int64_t head, int64_t record) {
+  const GroupTable table = of_all_heads.of_head(head);
+  const LineTable::Span span = table.span(record);
+  require(table.is_sound(span, op.keys.blocks), name, "[", head, ", ", record,
+          "] must point into the table, got the offset ", span.offset, " and the count ",
+          span.count);
+  for (int64_t at = span.offset, least = 0; at < int64_t{span.offset} + span.count; ++at) {
+    const int64_t cross = table.cross(at);
+    // A lone member has each of the entries, whatever their flags say.
+    uint32_t id = table.members == 1 ? table.mask_id(at, 0) : kFullBlock;
+    for (int member = 0; table.members > 1 && member < table.members; ++member) {
+      if (table.flags(at) >> member & 1) id = std::max(id, table.mask_id(at, member));
+    }
+    require(least <= cross && cross < op.keys.blocks && id <= op.masks.count, name, "[", head, ", ",
+            at, "] must have a key block from ", least, " to ", op.keys.blocks - 1,
+            table.members == 1 ? " and a mask id up to " : " and mask ids up to ", op.masks.count,
+            ", got ", cross, " and ", id);
+    least = cross + 1;
+  }
+  return span.count;
+}
 
 double check_sequences(const Attention& op) {
   if (op.is_packed()) {

@@ -9,4 +9,8 @@ namespace blocksparse::cpu {
 // not pay for the rest. Returns how many live blocks the rows of all heads hold.
 double check_sequences(const Attention& op);
 
+// Throws unless a record of `rows` or `row_groups` has sound entries. Returns their number.
+int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const char* name,
+                     int64_t head, int64_t record);
+
 }  // namespace blocksparse::cpu

@@ -8,12 +8,19 @@ namespace blocksparse::cpu {
 namespace {
 
 BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
-  if (lookahead.count == 0) return;
   Lookahead::Rows& rows = lookahead.pending[lookahead.count - 1];
   const int64_t start = (rows.numbers ? rows.numbers[rows.done] : rows.done) * rows.stride;
   const int64_t into_line = (reinterpret_cast<uintptr_t>(rows.first) + start) % kCacheLine;
   for (int64_t at = -into_line; at < rows.bytes; at += kCacheLine) prefetch(rows.first, start + at);
   if (++rows.done == rows.count) --lookahead.count;
+}
+
+// Reordered tiles have few keys, and so too few products for one row each.
+BS_INLINE void prefetch_ahead(Lookahead& lookahead) {
+  if (lookahead.count == 0) return;
+  const bool are_gathered = lookahead.pending[lookahead.count - 1].numbers;
+  prefetch_a_row(lookahead);
+  if (are_gathered && lookahead.count > 0) prefetch_a_row(lookahead);
 }
 
 template <class Step, class Sums, bool kTransposed>
@@ -25,7 +32,7 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
   const bool prefetches = column == 0 && product.upcoming_bytes > 0;
   const int share = prefetches ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
   for (int row = first_row; row < end_row; row += Sums::kRows) {
-    if (product.lookahead) prefetch_a_row(*product.lookahead);
+    if (product.lookahead) prefetch_ahead(*product.lookahead);
     Sums sums;
     for (int t = 0; t < product.term_count; ++t) {
       const Product::Term& term = product.terms[t];

@@ -98,9 +98,7 @@ struct BiasGradKernel : BiasPass {
           weight_sums += x.row_sums();
           return;
         }
-        dx.map([&](float term, int half) {
-          return statistics[half].is_blind() ? 0 : term * corrections[half];
-        });
+        dx.scale_rows(corrections);
         terms.add(dx, view);
       });
       BS_UNROLL

@@ -13,11 +13,21 @@ struct QueryGradKernel {
   using Tiles = AttentionTiles<Variant, Pass::kQueryGrad>;
   using Access = typename Tiles::Access;
   static constexpr int kThreads = Tiles::kThreads, kResident = 1;
+  static constexpr bool kDamps = kDTypeOf<typename Tiles::T> == DType::kFloat16 && !Tiles::kPlain;
 
   AttentionGrad grad;
   Schedule schedule;
   QueryNotes notes;
   bool are_copyable;
+
+  // Under a huge lse, as from a row of biases of -1e9, every weight is 2^8 until it is corrected.
+  // That would take the scores' gradients past the range of float16.
+  static BS_DEVICE PerRow damping(const QueryStatistics (&queries)[2], float factor) {
+    const auto of = [&](int half) {
+      return kDamps && fabsf(queries[half].lse_bits) > 0x1p24f ? factor : 1;
+    };
+    return {{of(0), of(1)}};
+  }
 
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
@@ -52,6 +62,7 @@ struct QueryGradKernel {
       if (has_coarse) {
         view.hide(x, 0);
         weight_sums += x.row_sums();
+        dx.scale_rows(damping(statistics, 0x1p-8f));
       }
       Tiles::accumulate(dq, dx, Tiles::gathered(slice, 0), op.k.size, view);
     });
@@ -62,6 +73,7 @@ struct QueryGradKernel {
       for (int half = 0; half < 2; ++half)
         corrections[half] = correction_of(statistics[half], weight_sums[half]);
       dq.scale_rows(corrections);
+      dq.scale_rows(damping(statistics, 0x1p8f));
     }
     // Before it is scaled, dq's dot product with q is the query's term of the scale's gradient.
     const float scale = op.scale();

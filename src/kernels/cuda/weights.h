@@ -178,7 +178,11 @@ BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& d
       centre(cell, statistics(cell));
       if (kThrough == Through::kCap) dx[cell] *= slope;
     });
-    x.for_each_cell([&](Cell cell) { weigh(cell, x[cell], statistics(cell)); });
+    x.for_each_cell([&](Cell cell) {
+      const QueryStatistics query = statistics(cell);
+      weigh(cell, x[cell], query);
+      if (query.is_blind()) x[cell] = dx[cell] = 0;  // a spare slot's bias may be anything
+    });
   }
   view.hide(dx, 0);
   if (!kOwnsKeys) return;

@@ -123,6 +123,12 @@ struct BackwardScores {
   const float *lse_bits, *means;
 };
 
+// The dense bias and an entry of relative_bias together. The former's -inf hides in any case.
+template <class Real>
+BS_INLINE Real with_entry(Real dense, Real entry) {
+  return dense == -kInfinity ? dense : dense + entry;
+}
+
 // Sums by a query's position minus a key's. A term below `least` or above `most` lands anywhere
 // between that end and kMargin past it, and so counts for the end.
 struct LagSums {

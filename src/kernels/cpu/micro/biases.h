@@ -13,7 +13,9 @@ struct Column {
   int lane;
   Integers tokens = query_tokens(panel, lane);
 
-  BS_INLINE bool has_adjacent_tokens() const {
+  // Whether its queries are adjacent tokens, and so are the keys of each run.
+  BS_INLINE bool has_adjacent_lags() const {
+    if (panel.key_tokens) return false;
     const Integers gaps = tokens - tokens[0] - bit_cast<Integers>(lane_numbers(Lanes{}));
     return sum_of_lanes(gaps != 0 ? splat(1) : Floats{})[0] == 0;
   }
@@ -48,28 +50,41 @@ BS_INLINE Floats gather(const float* from, Integers at, std::integer_sequence<in
   return Floats{from[at[kLane]]...};
 }
 
-void look_up_relative(const ScorePanel& panel, RelativeBias table, float* biases, bool accumulate) {
-  const Floats first = splat(table.values[0]), last = splat(table.values[2 * table.reach]);
-  for_each_column(panel, [=](const Column column) {
-    const bool are_adjacent = column.has_adjacent_tokens();
-    const auto entries = [&](int key) {
-      if (are_adjacent) {
-        // Of the first lane and of the last, before clipping.
-        const int high = key - column.tokens[0] + table.reach, low = high - (kLanes - 1);
-        if (high <= 0) return first;
-        if (low >= 2 * table.reach) return last;
-        if (low >= 0 && high <= 2 * table.reach) return reversed(load(table.values + low), Lanes{});
+template <bool kAccumulate>
+BS_INLINE void look_up_column(const Column column, RelativeBias table, float* biases) {
+  // Puts entries(n) into the row of each key n of a unit.
+  const auto put = [&](int at, auto entries) {
+    BS_UNROLL
+    for (int n = 0; n < kUnit; ++n, at += column.panel.width) {
+      const Floats entry = entries(n);
+      store(biases + at, kAccumulate ? with_entry(load(biases + at), entry) : entry);
+    }
+  };
+  const bool are_adjacent = column.has_adjacent_lags();
+  const int last = 2 * table.reach;
+  column.for_each_key(kUnit, [&](int at, int key) {
+    if (are_adjacent) {
+      // The entries of the unit's corners, before clipping.
+      const int low = key - column.tokens[kLanes - 1] + table.reach;
+      const int high = low + (kLanes - 1) + (kUnit - 1);
+      if (high <= 0 || low >= last) {
+        const Floats end = splat(table.values[high <= 0 ? 0 : last]);
+        return put(at, [end](int) { return end; });
       }
-      return gather(table.values, table.index(column.tokens, key), Lanes{});
-    };
-    column.for_each_key(1, [&](int at, int position) {
-      Floats bias = entries(key_token(column.panel, position));
-      if (accumulate) {
-        const Floats held = load(biases + at);
-        bias = held == -kInfinity ? held : held + bias;
-      }
-      store(biases + at, bias);
+      if (low >= 0 && high <= last)
+        return put(at, [&](int n) { return reversed(load(table.values + low + n), Lanes{}); });
+    }
+    put(at, [&](int n) {
+      return gather(table.values, table.index(column.tokens, key_token(column.panel, key + n)),
+                    Lanes{});
     });
+  });
+}
+
+void look_up_relative(const ScorePanel& panel, RelativeBias table, float* biases, bool accumulate) {
+  for_each_column(panel, [=](const Column column) {
+    accumulate ? look_up_column<true>(column, table, biases)
+               : look_up_column<false>(column, table, biases);
   });
 }
 
@@ -109,7 +124,7 @@ void sum_by_lag(const ScorePanel& panel, const float* terms, LagSums sums) {
   const int last = sums.most - sums.least;
   for_each_column(panel, [=](const Column column) {
     const Integers tokens = column.tokens - sums.least;
-    if (!column.panel.key_tokens && column.has_adjacent_tokens()) {
+    if (column.has_adjacent_lags()) {
       return column.for_each_key(kUnit, [&](int at, int key) {
         const int first = clamp(tokens[0] - (key + kUnit - 1), -LagSums::kMargin, last);
         add_diagonals(terms + at, column.panel.width, sums.at_least + first,

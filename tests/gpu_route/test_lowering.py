@@ -107,14 +107,22 @@ def test_the_fused_op_and_its_gradient(dtype, options, allow_tf32):
     assert ops == {"BlocksparseAttention", "BlocksparseAttentionGrad"}
 
 
-def test_key_offsets_packed_sequences_and_pages(allow_tf32):
+def test_key_offsets_packed_sequences_pages_and_biases(allow_tf32):
     def results(case, *inputs):
         attend = partial(placed.attend, options=case.options)
         return with_gradients(attend, *inputs) if case.has_gradient else attend(*inputs)
 
+    def learning(case, q, k, v):
+        def attend(table, bias):
+            return placed.attend(q, k, v, case.options | {"relative_bias": table, "bias": bias})
+
+        return with_gradients(attend, q[0, 0, :, :5], k[:1, None, None, :, 0, 0])
+
     ops = set()
     for case in placed.CASES.values():
-        ops |= lowered_ops(partial(results, case), [*map(tf.constant, case.arrays[:3])], allow_tf32)
+        inputs = [*map(tf.constant, case.arrays[:3])]
+        for function in (results, learning) if case.has_gradient else (results,):
+            ops |= lowered_ops(partial(function, case), inputs, allow_tf32)
     assert ops == {op for op in OPS if "Attention" in op}
 
 

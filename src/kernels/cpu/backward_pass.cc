@@ -17,9 +17,12 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
   const auto operand = [&](const Dense& source, Form form, const Arithmetic& arithmetic) {
     return QueryOperand(op_, source, form, arithmetic, lanes(), executor);
   };
-  return {scores_.state(executor), operand(op_.q, Form::kAcross, arithmetic_),
-          operand(grad_.d_out, Form::kAcross, arithmetic_),
-          operand(grad_.dq, Form::kAlong, kernels_.floats)};
+  State state{scores_.state(executor), operand(grad_.dq, Form::kAlong, kernels_.floats)};
+  if (keys_across_) {
+    state.q_across.emplace(operand(op_.q, Form::kAcross, arithmetic_));
+    state.d_out_across.emplace(operand(grad_.d_out, Form::kAcross, arithmetic_));
+  }
+  return state;
 }
 
 void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
@@ -29,10 +32,11 @@ void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
 }
 
 void BackwardPass::begin(const QueryTile& tile, State& state) {
-  state.q.load(tile);
-  state.d_out.load(tile);
-  state.dq.make_room(tile);
   scores_.begin(tile, state.scores, reach());
+  state.dq.make_room(tile.slots);
+  if (!state.q_across) return;
+  state.q_across->load(state.scores.q.rows());
+  state.d_out_across->load(state.scores.d_out.rows());
 }
 
 void BackwardPass::add(const RowWalk& walk, const State& state) {
@@ -47,18 +51,14 @@ void BackwardPass::finish(const RowWalk& walk, const State& state) const {
   const QueryTile& tile = walk.tile();
   const Tile dq = state.dq.tile();
   float dots[kGroupPositions], factors[kGroupPositions];
-  tile.for_each_run([&](int slot, const Extent& queries) {
-    const Elements first{dq.data + slot * dq.stride, DType::kFloat32};
-    kernels_.row_dots({first, dq.stride, queries.count, op_.q.size}, tile.patch(op_.q, queries),
-                      dots + slot);
-  });
+  kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
   tile.for_each_query([&](int slot, int64_t index) {
     const bool sees = (walk.started() >> slot / kUnit & 1) &&
                       !QueryStatistics{state.scores.lse_bits[slot], 0}.is_blind();
     factors[slot] = sees ? op_.scale() : 0;
     grad_.d_scale[index] = sees ? dots[slot] : 0;
   });
-  store_slots(kernels_, dq, tile, grad_.dq, factors);
+  kernels_.store(dq, tile.patch(grad_.dq), factors);
 }
 
 void BackwardPass::add_to_tables(const RowWalk& walk) {
@@ -80,8 +80,10 @@ void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
     dk[n] = {{keys.data + row * keys.stride, keys.stride}, accumulate};
     dv[n] = {{values.data + row * values.stride, values.stride}, accumulate};
   }
-  scores_.products().sum_over_queries(walk, scores_.d_scores(), state.q.tile(), op_.k.size, dk);
-  scores_.products().sum_over_queries(walk, scores_.weights(), state.d_out.tile(), op_.v.size, dv);
+  const QueryOperand& q = state.q_across ? *state.q_across : state.scores.q;
+  const QueryOperand& d_out = state.d_out_across ? *state.d_out_across : state.scores.d_out;
+  scores_.products().sum_over_queries(walk, scores_.d_scores(), q.tile(), op_.k.size, dk);
+  scores_.products().sum_over_queries(walk, scores_.weights(), d_out.tile(), op_.v.size, dv);
 }
 
 }  // namespace blocksparse::cpu

@@ -15,7 +15,8 @@ class BackwardPass {
  public:
   struct State {
     ScoreGradients::State scores;
-    QueryOperand q, d_out, dq;
+    QueryOperand dq;
+    std::optional<QueryOperand> q_across = {}, d_out_across = {};  // where that form differs
   };
   static Footprint footprint(const Attention& op) {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};

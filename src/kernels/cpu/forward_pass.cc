@@ -9,6 +9,7 @@ ForwardPass::ForwardPass(const Attention& op, const Microkernels& kernels, Execu
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
+      q_(op, op.q, Form::kAlong, arithmetic_, lanes(), executor),
       keys_(op, op.k, Form::kAlong, arithmetic_, lanes(), executor),
       values_(op, op.v, Form::kAcross, arithmetic_, lanes(), executor),
       biases_(op, kernels, executor),
@@ -25,9 +26,10 @@ void ForwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   announce_later(next, keys_, values_, lookahead());
 }
 
-void ForwardPass::begin(const QueryTile& tile, State& state) const {
-  state.q_transposed.load(tile);
-  state.sums.make_room(tile);
+void ForwardPass::begin(const QueryTile& tile, State& state) {
+  q_.load(tile);
+  state.q_transposed.load(q_.rows());
+  state.sums.make_room(tile.slots);
   std::fill_n(state.top, kGroupPositions, -kInfinity);
   std::fill_n(state.sum, kGroupPositions, 0.f);
 }
@@ -47,7 +49,7 @@ void ForwardPass::finish(const RowWalk& walk, const State& state) const {
     factors[slot] = sum == 0 ? 0 : 1 / sum;
     op_.lse[index] = (state.top[slot] + std::log2(sum)) * kLn2;
   });
-  store_slots(kernels_, state.sums.tile(), walk.tile(), op_.out, factors);
+  kernels_.store(state.sums.tile(), walk.tile().patch(op_.out), factors);
 }
 
 }  // namespace blocksparse::cpu

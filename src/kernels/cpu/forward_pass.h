@@ -27,7 +27,7 @@ class ForwardPass {
 
   // Has what `tile` writes and `next` reads prefetched.
   void look_ahead(const QueryTile& tile, const QueryTile& next);
-  void begin(const QueryTile& tile, State& state) const;
+  void begin(const QueryTile& tile, State& state);
   void add(const RowWalk& walk, State& state);
   void finish(const RowWalk& walk, const State& state) const;
 
@@ -36,6 +36,7 @@ class ForwardPass {
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;
+  QueryOperand q_;
   KeyTiles keys_, values_;
   PanelBiases biases_;
   float* panel_;

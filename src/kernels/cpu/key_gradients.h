@@ -64,16 +64,12 @@ class KeyGradients {
 
   // Writes the block's gradients, which are 0 if it has no sums.
   void write(const Sequence& sequence, uint32_t block) const {
+    const int start = block * op_.forward.block_size();
+    const uint64_t present = keys_in_block(sequence, start);
     const auto store = [&](Tile from, const Dense& to, float factor) {
-      float factors[64];
-      std::fill_n(factors, 64, has(block) ? factor : 0);
-      const Rows rows = sequence.key_rows(to);
-      for_each_key_run(
-          sequence, block * op_.forward.block_size(), [&](int first, const Extent& keys) {
-            kernels_.store({from.data + first * from.stride, from.stride},
-                           {rows.at(keys.row_of(keys.first)), rows.stride(), keys.count, rows.size},
-                           factors);
-          });
+      float factors[kGroupPositions];
+      std::fill_n(factors, kGroupPositions, has(block) ? factor : 0);
+      kernels_.store(from, key_patch(sequence, to, start, present), factors);
     };
     store(sums(block).keys, op_.dk, op_.forward.scale());
     store(sums(block).values, op_.dv, 1);

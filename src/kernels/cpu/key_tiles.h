@@ -16,8 +16,7 @@ class KeyTiles {
         layout_blocks_(op.keys.blocks),
         slots_({form, size_, source.size, arithmetic, lanes}, most_key_blocks(op), budget(op),
                executor),
-        announced_(slots_.count(), -1),
-        gathered_(executor.scratch<char>(size_ * row_bytes())) {}
+        announced_(slots_.count(), -1) {}
 
   int64_t columns() const { return source_.size; }
   int64_t stride() const { return slots_.shape().stride; }
@@ -49,7 +48,7 @@ class KeyTiles {
       const Slots slots = Slots::of_keys(sequence.op(), block * size_);
       expect(lookahead, sequence.key_rows(source_), slots.tokens, slots.filled);
     } else {
-      expect(lookahead, rows_of(sequence, sequence.keys.within(block * size_, size_)));
+      expect(lookahead, adjacent_keys(sequence, source_, sequence.keys.within(block * size_, size_)));
     }
   }
 
@@ -62,29 +61,10 @@ class KeyTiles {
   int64_t identity(const Sequence& sequence, uint32_t block) const {
     return (sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block;
   }
-  int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
-
-  Patch rows_of(const Sequence& sequence, const Extent& keys) const {
-    return {sequence.key_at(source_, sequence.key_place(keys.first)),
-            source_.row_bytes >> log2_size_of(source_.elements.dtype), keys.count, source_.size};
-  }
 
   Patch patch(const Sequence& sequence, uint32_t block) const {
     const int start = block * size_;
-    const Extent all = sequence.keys.within(start, size_);
-    const uint64_t real = real_keys_in_block(sequence, start);
-    if (!sequence.op().is_reordered() && real == first_bits(all.count))
-      return rows_of(sequence, all);
-    for_each_bit(first_bits(size_) & ~real,
-                 [&](int r) { std::memset(gathered_ + r * row_bytes(), 0, row_bytes()); });
-    for_each_key_run(sequence, start, [&](int first, const Extent& keys) {
-      const Patch rows = rows_of(sequence, keys);
-      for_each_bit(real >> first & first_bits(keys.count), [&](int r) {
-        std::memcpy(gathered_ + (first + r) * row_bytes(), (rows.elements + r * rows.stride).data,
-                    row_bytes());
-      });
-    });
-    return {{gathered_, source_.elements.dtype}, source_.size, size_, source_.size};
+    return key_patch(sequence, source_, start, real_keys_in_block(sequence, start));
   }
 
   const Dense& source_;
@@ -93,7 +73,6 @@ class KeyTiles {
   int64_t layout_blocks_;
   TileSlots slots_;
   std::vector<int64_t> announced_;  // for each slot
-  char* gathered_;                  // a block that has gaps, or whose rows lie apart
 };
 
 // Announces the key blocks of a later tile, and leaves half the lookahead for more urgent ones.

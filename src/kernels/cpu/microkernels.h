@@ -14,6 +14,10 @@ namespace blocksparse::cpu {
 struct Patch {
   Elements elements;
   int64_t stride, rows, columns;
+  // Up to 64 rows may be picked: row r is then the tensor's row numbers[r], if its bit is set in
+  // `present`. Any other reads as 0, and is not written.
+  const uint32_t* numbers = nullptr;
+  uint64_t present = 0;
 };
 
 // Float32 working memory, `stride` floats a row. The stride is a whole number of vectors.
@@ -76,7 +80,7 @@ struct Arithmetic {
   int packing;           // values in a word
   Load load_along;       // for a depth that runs along the rows of `from`
   Load load_across;      // for a depth that runs from row to row
-  Load load_transposed;  // as load_along, and then transposed
+  Load load_transposed;  // as load_along, and then transposed; picks no rows
   void (*multiply)(const Product& product);
 };
 
@@ -150,7 +154,7 @@ struct Microkernels {
   // Rounds to the nearest value of the patch's type, ties to even. `factors`, if not null, has one
   // for each row; a factor of 0 gives zeros whatever the row holds.
   void (*store)(Tile from, const Patch& to, const float* factors);
-  // The dot product of each row of `a` with that of `b`.
+  // The dot product of each row of `a` with that of `b`, which picks none.
   void (*row_dots)(const Patch& a, const Patch& b, float* dots);
 
   // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room

@@ -14,23 +14,20 @@ inline int most_slots(const Attention& op) {
 
 // Has a tile's rows of a tensor prefetched.
 inline void expect(Lookahead& lookahead, const QueryTile& tile, const Dense& dense) {
-  if (!tile.sequence.op().is_reordered())
-    return tile.for_each_run(
-        [&](int, const Extent& run) { expect(lookahead, tile.patch(dense, run)); });
-  for (const QueryTile::Member& member : tile)
-    expect(lookahead, tile.sequence.query_rows(dense), tile.tokens_of(member),
-           tile.filled_of(member));
+  if (tile.is_contiguous) return expect(lookahead, tile.patch(dense));
+  const Rows rows = tile.sequence.query_rows(dense);
+  for (const QueryTile::Member& member : tile) {
+    const Extent& queries = member.queries;
+    if (const uint32_t* tokens = tile.tokens_of(member)) {
+      expect(lookahead, rows, tokens, tile.filled_of(member));
+    } else {
+      expect(lookahead,
+             {rows.at(queries.row_of(queries.first)), rows.stride(), queries.count, rows.size});
+    }
+  }
 }
 
-// As Microkernels::store, with a row and a factor for each slot.
-inline void store_slots(const Microkernels& kernels, Tile from, const QueryTile& tile,
-                        const Dense& to, const float* factors) {
-  tile.for_each_run([&](int slot, const Extent& queries) {
-    kernels.store({from.data + slot * from.stride, from.stride}, tile.patch(to, queries),
-                  factors + slot);
-  });
-}
-
+// A tensor's rows are read once, into the form kAlong, and other forms are made from that.
 class QueryOperand {
  public:
   QueryOperand(const Attention& op, const Dense& source, Form form, const Arithmetic& arithmetic,
@@ -39,43 +36,36 @@ class QueryOperand {
         form_(form),
         arithmetic_(arithmetic),
         lanes_(lanes),
-        data_(executor.scratch<float>(shape(most_slots(op)).area)),
-        gathered_(executor.scratch<char>(most_slots(op) * row_bytes())) {}
+        data_(executor.scratch<float>(shape(most_slots(op)).area)) {}
 
   // Slots that have no query are 0.
-  void load(const QueryTile& tile) {
-    make_room(tile);
-    shape(tile).fill(tile.is_contiguous ? tile.patch(source_, tile.all()) : gather(tile), data_);
+  void load(const QueryTile& tile) { load(tile.patch(source_)); }
+  void load(const Patch& rows) {
+    make_room(rows.rows);
+    shape(slots_).fill(rows, data_);
   }
   // It then holds anything.
-  void make_room(const QueryTile& tile) { stride_ = shape(tile).stride; }
+  void make_room(int slots) {
+    slots_ = round_up(slots, kUnit);
+    stride_ = shape(slots_).stride;
+  }
 
   Tile tile() const { return {data_, stride_}; }
+  // For the form kAlong.
+  Patch rows() const {
+    const DType dtype = arithmetic_.packing == 1 ? DType::kFloat32 : DType::kBFloat16;
+    return {{data_, dtype}, stride_ * arithmetic_.packing, slots_, source_.size};
+  }
 
  private:
   TileShape shape(int slots) const { return {form_, slots, source_.size, arithmetic_, lanes_}; }
-  TileShape shape(const QueryTile& tile) const { return shape(round_up(tile.slots, kUnit)); }
-  int64_t row_bytes() const { return source_.size * size_of(source_.elements.dtype); }
-
-  Patch gather(const QueryTile& tile) const {
-    for_each_bit(first_bits(tile.slots) & ~tile.filled,
-                 [&](int slot) { std::memset(gathered_ + slot * row_bytes(), 0, row_bytes()); });
-    tile.for_each_run([&](int slot, const Extent& queries) {
-      const Patch from = tile.patch(source_, queries);
-      for (int r = 0; r < from.rows; ++r) {
-        std::memcpy(gathered_ + (slot + r) * row_bytes(), (from.elements + r * from.stride).data,
-                    row_bytes());
-      }
-    });
-    return {{gathered_, source_.elements.dtype}, source_.size, tile.slots, source_.size};
-  }
 
   const Dense& source_;
   Form form_;
   const Arithmetic& arithmetic_;
   int lanes_;
   float* data_;
-  char* gathered_;
+  int slots_ = 0;
   int64_t stride_ = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "kernels/cpu/query_tile.h"
 
+#include <numeric>
+
 namespace blocksparse::cpu {
 
 QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
@@ -19,6 +21,11 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
     const int slot = member_count * size;
     filled |= own << slot;
     members[member_count++] = {queries, slot, m};
+    if (const uint32_t* tokens = tokens_of(members[member_count - 1])) {
+      std::copy_n(tokens, queries.count, numbers_ + slot);
+    } else {
+      std::iota(numbers_ + slot, numbers_ + slot + queries.count, queries.row_of(queries.first));
+    }
     is_contiguous &= slot == slots && queries.first == members[0].queries.first + slot;
     slots = slot + queries.count;
   }

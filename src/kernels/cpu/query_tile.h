@@ -46,42 +46,27 @@ struct QueryTile {
     return op.is_reordered() ? op.q_order.tokens + member.queries.first : nullptr;
   }
 
-  // For a contiguous tile.
-  Extent all() const { return {members[0].queries.first, slots, sequence.queries.origin}; }
-
-  Patch patch(const Dense& dense, const Extent& queries) const {
+  // Its rows of a tensor. The tile must outlive the patch.
+  Patch patch(const Dense& dense) const {
     const Rows rows = sequence.query_rows(dense);
-    return {rows.at(queries.row_of(queries.first)), rows.stride(), queries.count, rows.size};
-  }
-
-  // Calls visit(first slot, queries) for runs of adjacent rows that cover the tile. In a reordered
-  // layout, their positions are their tokens.
-  template <class Visit>
-  void for_each_run(Visit visit) const {
-    if (is_contiguous) return visit(0, all());
-    for (const Member& member : *this) {
-      if (const uint32_t* tokens = tokens_of(member)) {
-        for_each_token_run(tokens, filled_of(member),
-                           [&](int slot, const Extent& run) { visit(member.slot + slot, run); });
-      } else {
-        visit(member.slot, member.queries);
-      }
-    }
+    if (is_contiguous) return {rows.at(numbers_[0]), rows.stride(), slots, rows.size};
+    return {rows.first, rows.stride(), slots, rows.size, numbers_, filled};
   }
 
   // Calls visit(slot, index into the lse).
   template <class Visit>
   void for_each_query(Visit visit) const {
-    for_each_run([&](int slot, const Extent& queries) {
-      for (int r = 0; r < queries.count; ++r)
-        visit(slot + r, sequence.lse_index(queries.row_of(queries.first + r)));
-    });
+    const int64_t first = sequence.lse_index(0), heads = sequence.op().q.heads;
+    for_each_bit(filled, [&](int slot) { visit(slot, first + numbers_[slot] * heads); });
   }
 
   template <class Visit>
   void for_each_block(Visit visit) const {
     for (int64_t n = 0; n < entries.count; ++n) visit(table.cross(entries.offset + n));
   }
+
+ private:
+  uint32_t numbers_[kGroupPositions] = {};  // the row of each slot that is filled
 };
 
 }  // namespace blocksparse::cpu

@@ -42,8 +42,11 @@ ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const fl
                                                      : nullptr) {}
 
 ScoreGradients::State ScoreGradients::state(Executor& executor) const {
-  return {{op_, op_.q, Form::kTransposed, arithmetic_, lanes(), executor},
-          {op_, d_out_, Form::kTransposed, arithmetic_, lanes(), executor}};
+  const auto operand = [&](const Dense& source, Form form) {
+    return QueryOperand(op_, source, form, arithmetic_, lanes(), executor);
+  };
+  return {operand(op_.q, Form::kAlong), operand(d_out_, Form::kAlong),
+          operand(op_.q, Form::kTransposed), operand(d_out_, Form::kTransposed)};
 }
 
 void ScoreGradients::expect_queries(const QueryTile& next) {
@@ -56,8 +59,10 @@ void ScoreGradients::expect_keys(const QueryTile& next) {
 }
 
 void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
-  state.q_transposed.load(tile);
-  state.d_out_transposed.load(tile);
+  state.q.load(tile);
+  state.q_transposed.load(state.q.rows());
+  state.d_out.load(tile);
+  state.d_out_transposed.load(state.d_out.rows());
   find_statistics(tile, state, reach);
   state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
   if (state.is_coarse) find_corrections(tile, state, reach);
@@ -95,9 +100,7 @@ void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t
 void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_t reach) {
   float lse[kGroupPositions], dots[kGroupPositions];
   find_lse(tile, state, reach, lse);
-  tile.for_each_run([&](int slot, const Extent& queries) {
-    kernels_.row_dots(tile.patch(op_.out, queries), tile.patch(d_out_, queries), dots + slot);
-  });
+  kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
   const auto set = [&](int slot, QueryStatistics own) {
     state.lse_bits[slot] = own.lse_bits;
     state.means[slot] = own.mean;

@@ -12,7 +12,7 @@ class ScoreGradients {
  public:
   // Of one tile.
   struct State {
-    QueryOperand q_transposed, d_out_transposed;
+    QueryOperand q, d_out, q_transposed, d_out_transposed;
     float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
     bool is_coarse = false;                                             // some query's lse is
     float corrections[kGroupPositions] = {};  // then the factors for the weights

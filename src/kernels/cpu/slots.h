@@ -1,7 +1,10 @@
 // The rows of a sequence's tensors that lie in one block of the layout, in any order of the tokens.
 #pragma once
 
+#include <array>
+
 #include "kernels/common/sequence.h"
+#include "kernels/cpu/microkernels.h"
 
 namespace blocksparse::cpu {
 
@@ -54,6 +57,36 @@ void for_each_key_run(const Sequence& sequence, int start, Visit visit) {
   }
   const Extent keys = sequence.keys.within(start, sequence.op().block_size());
   visit(keys.first - start, keys);
+}
+
+inline Patch adjacent_keys(const Sequence& sequence, const Dense& dense, const Extent& keys) {
+  return {sequence.key_at(dense, sequence.key_place(keys.first)), sequence.key_rows(dense).stride(),
+          keys.count, dense.size};
+}
+
+// A row for each position of the block at `start`, of which those in `present` are to be used.
+inline Patch key_patch(const Sequence& sequence, const Dense& dense, int start, uint64_t present) {
+  static constexpr auto kCounting = [] {
+    std::array<uint32_t, 2 * kGroupPositions> numbers{};  // 0 up to the middle
+    for (int n = 0; n < kGroupPositions; ++n) numbers[kGroupPositions + n] = n;
+    return numbers;
+  }();
+  const Attention& op = sequence.op();
+  const Rows rows = sequence.key_rows(dense);
+  if (op.is_reordered())
+    return {rows.first, rows.stride(), op.block_size(), rows.size, op.k_order.tokens + start, present};
+  const Extent keys = sequence.keys.within(start, op.block_size());
+  const Patch adjacent = adjacent_keys(sequence, dense, keys);
+  if (present == first_bits(keys.count)) return adjacent;
+  return {adjacent.elements, adjacent.stride, op.block_size(), rows.size,
+          &kCounting[kGroupPositions - (keys.first - start)], present};
+}
+
+// Of the block at position `start`, the keys that have a row.
+inline uint64_t keys_in_block(const Sequence& sequence, int start) {
+  if (sequence.op().is_reordered()) return Slots::of_keys(sequence.op(), start).filled;
+  const Extent keys = sequence.keys.within(start, sequence.op().block_size());
+  return keys.count == 0 ? 0 : first_bits(keys.count) << (keys.first - start);
 }
 
 // As Sequence::real_keys, for the block at position `start`.

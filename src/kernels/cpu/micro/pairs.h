@@ -22,25 +22,24 @@ BS_INLINE Floats load_pairs(const T* row, int64_t column, int64_t columns) {
 }
 
 void load_pairs_along(const Patch& from, Tile to) {
-  with_type(from.elements, [=](const auto* source) {
-    for (int64_t r = 0; r < from.rows; ++r) {
-      for (int64_t c = 0; c < from.columns; c += 2 * kLanes) {
-        store(to.data + r * to.stride + c / 2,
-              load_pairs(source + r * from.stride, c, from.columns));
-      }
+  with_rows(from, [to](const auto rows) {
+    const int64_t columns = rows.patch.columns;
+    for (int64_t r = 0; r < rows.patch.rows; ++r) {
+      const auto* row = rows.take(r);
+      for (int64_t c = 0; c < columns; c += 2 * kLanes)
+        store(to.data + r * to.stride + c / 2, row ? load_pairs(row, c, columns) : Floats{});
     }
   });
 }
 
 void load_pairs_across(const Patch& from, Tile to) {
-  with_type(from.elements, [=](const auto* source) {
-    for (int64_t r = 0; r < from.rows; r += 2) {
-      for (int64_t c = 0; c < from.columns; c += kLanes) {
-        const auto* first = source + r * from.stride + c;
-        const Floats next =
-            r + 1 < from.rows ? load_up_to(first + from.stride, from.columns - c) : Floats{};
-        store(to.data + r / 2 * to.stride + c,
-              pair_lanes(load_up_to(first, from.columns - c), next));
+  with_rows(from, [to](const auto rows) {
+    const int64_t columns = rows.patch.columns;
+    for (int64_t r = 0; r < rows.patch.rows; r += 2) {
+      const auto *even = rows.take(r), *odd = rows.take(r + 1);
+      for (int64_t c = 0; c < columns; c += kLanes) {
+        const auto part = [=](auto* row) { return row ? load_up_to(row + c, columns - c) : Floats{}; };
+        store(to.data + r / 2 * to.stride + c, pair_lanes(part(even), part(odd)));
       }
     }
   });

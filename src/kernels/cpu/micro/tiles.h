@@ -1,17 +1,22 @@
 // Moves data between tensors of any float type and float32 tiles.
 #pragma once
 
-#include "kernels/cpu/micro/vector.h"
-#include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/micro/patch.h"
 
 namespace blocksparse::cpu {
 namespace {
 
 void load_tile(const Patch& from, Tile to) {
-  with_type(from.elements, [=](const auto* source) {
-    for (int64_t r = 0; r < from.rows; ++r) {
-      for_each_vector(from.columns, [=](int64_t c, auto count) {
-        store(to.data + r * to.stride + c, load_up_to(source + r * from.stride + c, count));
+  with_rows(from, [to](const auto rows) {
+    for (int64_t r = 0; r < rows.patch.rows; ++r) {
+      const auto* row = rows.take(r);
+      float* target = to.data + r * to.stride;
+      if (!row) {
+        std::memset(target, 0, round_up(rows.patch.columns, kLanes) * sizeof(float));
+        continue;
+      }
+      for_each_vector(rows.patch.columns, [=](int64_t c, auto count) {
+        store(target + c, load_up_to(row + c, count));
       });
     }
   });
@@ -43,12 +48,14 @@ void load_transposed_tile(const Patch& from, Tile to) {
 }
 
 void store_tile(Tile from, const Patch& to, const float* factors) {
-  with_type(to.elements, [=](auto* target) {
-    for (int64_t r = 0; r < to.rows; ++r) {
+  with_rows(to, [=](const auto rows) {
+    for (int64_t r = 0; r < rows.patch.rows; ++r) {
+      auto* row = rows.take(r);
+      if (!row) continue;
       const float factor = factors ? factors[r] : 1;
-      for_each_vector(to.columns, [=](int64_t c, auto count) {
+      for_each_vector(rows.patch.columns, [=](int64_t c, auto count) {
         const Floats x = factor == 0 ? Floats{} : load(from.data + r * from.stride + c) * factor;
-        store_up_to(target + r * to.stride + c, x, count);
+        store_up_to(row + c, x, count);
       });
     }
   });

@@ -1,0 +1,51 @@
+// The rows of a Patch.
+#pragma once
+
+#include "kernels/cpu/micro/vector.h"
+#include "kernels/cpu/microkernels.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+template <class T>
+struct PatchRows {
+  // The hardware does not follow short rows that lie far apart. They may all fall into the same
+  // cache sets, so more than these would push each other out.
+  static constexpr int kAhead = 4;
+
+  T* first;
+  const Patch patch;  // a copy, which no store can alias
+
+  BS_INLINE PatchRows(T* first, const Patch& patch) : first(first), patch(patch) {
+    for (int r = 1; r < kAhead; ++r) fetch(r);
+  }
+
+  // Null for a row that is not there. Rows are to be taken in order.
+  BS_INLINE T* take(int64_t r) const {
+    fetch(r + kAhead);
+    return at(r);
+  }
+
+ private:
+  BS_INLINE T* at(int64_t r) const {
+    if (r >= patch.rows) return nullptr;
+    if (!patch.numbers) return first + r * patch.stride;
+    return patch.present >> r & 1 ? first + patch.numbers[r] * patch.stride : nullptr;
+  }
+
+  BS_INLINE void fetch(int64_t r) const {
+    if (patch.stride == patch.columns && !patch.numbers) return;
+    const T* row = at(r);
+    for (int64_t c = 0; row && c < patch.columns; c += kCacheLine / sizeof(T))
+      __builtin_prefetch(row + c);
+  }
+};
+
+// Calls `body` with the PatchRows of the elements' own type.
+template <class Body>
+BS_INLINE void with_rows(const Patch& patch, Body body) {
+  with_type(patch.elements, [&](auto* first) { body(PatchRows(first, patch)); });
+}
+
+}  // namespace
+}  // namespace blocksparse::cpu

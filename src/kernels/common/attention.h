@@ -42,6 +42,9 @@ struct Attention {
   BS_INLINE bool is_paged() const { return pages.size != 0; }
   BS_INLINE bool is_reordered() const { return q_order.is_given(); }
   BS_INLINE bool has_k_offset() const { return k_side.offsets.values; }
+  BS_INLINE bool places_alike() const {  // all its sequences
+    return !is_packed() && !is_paged() && !q_side.offsets.varies && !k_side.offsets.varies;
+  }
   // Whether a row may belong to no sequence. Its results are 0, and its lse is -inf.
   BS_INLINE bool may_have_padding() const { return is_packed() || has_k_offset(); }
 

@@ -27,7 +27,7 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
 
 void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   scores_.expect_queries(next);
-  expect(lookahead(), tile, grad_.dq);
+  if (!op_.is_reordered()) expect(lookahead(), tile, grad_.dq);
   scores_.expect_keys(next);
 }
 

@@ -22,7 +22,7 @@ ForwardPass::State ForwardPass::state(Executor& executor) const {
 
 void ForwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   expect(lookahead(), next, op_.q);
-  expect(lookahead(), tile, op_.out);
+  if (!op_.is_reordered()) expect(lookahead(), tile, op_.out);
   announce_later(next, keys_, values_, lookahead());
 }
 

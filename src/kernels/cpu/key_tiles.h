@@ -14,7 +14,7 @@ class KeyTiles {
       : source_(source),
         size_(op.block_size()),
         layout_blocks_(op.keys.blocks),
-        slots_({form, size_, source.size, arithmetic, lanes}, most_key_blocks(op), budget(op),
+        slots_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op), budget(op),
                executor),
         announced_(slots_.count(), -1) {}
 
@@ -41,18 +41,28 @@ class KeyTiles {
         real_keys_in_block(sequence, block * size_) == 0) {
       return;
     }
-    constexpr int kRun = 256;  // floats at a time
-    expect(lookahead,
-           {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
+    constexpr int kRun = 256, kCachedFloats = 32 << 10;
+    if (slots() * slots_.shape().area > kCachedFloats) {
+      expect(lookahead,
+             {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
+    }
     if (sequence.op().is_reordered()) {
       const Slots slots = Slots::of_keys(sequence.op(), block * size_);
       expect(lookahead, sequence.key_rows(source_), slots.tokens, slots.filled);
     } else {
-      expect(lookahead, adjacent_keys(sequence, source_, sequence.keys.within(block * size_, size_)));
+      expect(lookahead,
+             adjacent_keys(sequence, source_, sequence.keys.within(block * size_, size_)));
     }
   }
 
  private:
+  // Under a local pattern, a few places serve in turn, and stay in the processor's cache. Heads
+  // that share their keys do better to keep them all.
+  static int64_t useful_blocks(const Attention& op) {
+    const int all = most_key_blocks(op), per_tile = kGroupPositions / op.block_size();
+    return op.heads_per_key_head > 1 ? all : std::min(all, 2 * (widest_row(op) + per_tile));
+  }
+
   // One block of queries uses a tile for the few heads that share it, and must not pay for more.
   static int64_t budget(const Attention& op) {
     return op.q.axis.length <= op.block_size() ? 256 << 10 : TileCache::kManyTiles;

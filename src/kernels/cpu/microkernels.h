@@ -18,6 +18,7 @@ struct Patch {
   // `present`. Any other reads as 0, and is not written.
   const uint32_t* numbers = nullptr;
   uint64_t present = 0;
+  bool is_streamed = false;  // stores go past the caches; the rows are then whole cache lines
 };
 
 // Float32 working memory, `stride` floats a row. The stride is a whole number of vectors.

@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/float_mode.h"
+#include "kernels/cpu/streaming.h"
 
 namespace blocksparse::cpu {
 
@@ -61,6 +62,7 @@ void parallel_for(Executor& executor, int64_t tasks, double work, MakeWorker mak
   executor.run(count, [&](int index) {
     const FlushedDenormals flushed;
     queue.drain(index, slots[index].worker);
+    finish_streaming();
   });
 }
 

@@ -50,7 +50,13 @@ struct QueryTile {
   Patch patch(const Dense& dense) const {
     const Rows rows = sequence.query_rows(dense);
     if (is_contiguous) return {rows.at(numbers_[0]), rows.stride(), slots, rows.size};
-    return {rows.first, rows.stride(), slots, rows.size, numbers_, filled};
+    return {rows.first,
+            rows.stride(),
+            slots,
+            rows.size,
+            numbers_,
+            filled,
+            is_streamed(sequence.op(), dense)};
   }
 
   // Calls visit(slot, index into the lse).

@@ -88,8 +88,7 @@ double check_sequences(const Attention& op) {
     for (const Side* side : {&op.q_side, &op.k_side})
       require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);
   }
-  const bool are_alike =
-      !op.is_packed() && !op.is_paged() && !op.q_side.offsets.varies && !op.k_side.offsets.varies;
+  const bool are_alike = op.places_alike();
   double blocks = 0;
   for (int64_t index = 0; index < (are_alike ? 1 : op.sequences); ++index)
     blocks += check_sequence(op, index);

@@ -5,6 +5,7 @@
 
 #include "kernels/common/sequence.h"
 #include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/streaming.h"
 
 namespace blocksparse::cpu {
 
@@ -59,6 +60,14 @@ void for_each_key_run(const Sequence& sequence, int start, Visit visit) {
   visit(keys.first - start, keys);
 }
 
+// Whether stores to a tensor's rows should stream.
+inline bool is_streamed(const Attention& op, const Dense& dense) {
+  constexpr int kLine = 64, kLeastBytes = 4 << 20;
+  const uint64_t places = reinterpret_cast<uintptr_t>(dense.elements.data) | dense.head_bytes;
+  return kCanStream && op.is_reordered() && places % kLine == 0 &&
+         op.batch * dense.sample_bytes >= kLeastBytes;
+}
+
 inline Patch adjacent_keys(const Sequence& sequence, const Dense& dense, const Extent& keys) {
   return {sequence.key_at(dense, sequence.key_place(keys.first)), sequence.key_rows(dense).stride(),
           keys.count, dense.size};
@@ -74,12 +83,18 @@ inline Patch key_patch(const Sequence& sequence, const Dense& dense, int start, 
   const Attention& op = sequence.op();
   const Rows rows = sequence.key_rows(dense);
   if (op.is_reordered())
-    return {rows.first, rows.stride(), op.block_size(), rows.size, op.k_order.tokens + start, present};
+    return {
+        rows.first, rows.stride(),         op.block_size(), rows.size, op.k_order.tokens + start,
+        present,    is_streamed(op, dense)};
   const Extent keys = sequence.keys.within(start, op.block_size());
   const Patch adjacent = adjacent_keys(sequence, dense, keys);
   if (present == first_bits(keys.count)) return adjacent;
-  return {adjacent.elements, adjacent.stride, op.block_size(), rows.size,
-          &kCounting[kGroupPositions - (keys.first - start)], present};
+  return {adjacent.elements,
+          adjacent.stride,
+          op.block_size(),
+          rows.size,
+          &kCounting[kGroupPositions - (keys.first - start)],
+          present};
 }
 
 // Of the block at position `start`, the keys that have a row.

@@ -61,6 +61,23 @@ TilePlan::TilePlan(const Attention& op) : starts_{0} {
   }
 }
 
+int widest_row(const Attention& op) {
+  const int64_t sequences = op.places_alike() ? std::min<int64_t>(op.sequences, 1) : op.sequences;
+  uint32_t widest = 1;
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    const BlockRange rows(op.placement(sequence).queries, op.block_size());
+    for (int64_t head = 0; head < op.rows.heads; ++head) {
+      const GroupTable table = op.rows.of_head(head);
+      for (int row = rows.first; row < rows.end; ++row) {
+        const auto [first, count] = table.span(row);
+        if (count > 0)
+          widest = std::max(widest, table.cross(first + count - 1) - table.cross(first) + 1);
+      }
+    }
+  }
+  return widest;
+}
+
 int most_key_blocks(const Attention& op) {
   int most = 0;
   for (int64_t sequence = 0; sequence < op.sequences; ++sequence)

@@ -45,5 +45,7 @@ struct BlockRange {
 
 // The most blocks in which one sequence has keys.
 int most_key_blocks(const Attention& op);
+// The most blocks from the first key of a row in use to its last. For an op that has been checked.
+int widest_row(const Attention& op);
 
 }  // namespace blocksparse::cpu

@@ -38,7 +38,9 @@ void load_pairs_across(const Patch& from, Tile to) {
     for (int64_t r = 0; r < rows.patch.rows; r += 2) {
       const auto *even = rows.take(r), *odd = rows.take(r + 1);
       for (int64_t c = 0; c < columns; c += kLanes) {
-        const auto part = [=](auto* row) { return row ? load_up_to(row + c, columns - c) : Floats{}; };
+        const auto part = [=](auto* row) {
+          return row ? load_up_to(row + c, columns - c) : Floats{};
+        };
         store(to.data + r / 2 * to.stride + c, pair_lanes(part(even), part(odd)));
       }
     }

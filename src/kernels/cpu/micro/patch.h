@@ -15,8 +15,12 @@ struct PatchRows {
 
   T* first;
   const Patch patch;  // a copy, which no store can alias
+  const bool fetches;
 
-  BS_INLINE PatchRows(T* first, const Patch& patch) : first(first), patch(patch) {
+  BS_INLINE PatchRows(T* first, const Patch& patch, bool may_fetch)
+      : first(first),
+        patch(patch),
+        fetches(may_fetch && (patch.numbers || patch.stride != patch.columns)) {
     for (int r = 1; r < kAhead; ++r) fetch(r);
   }
 
@@ -34,7 +38,7 @@ struct PatchRows {
   }
 
   BS_INLINE void fetch(int64_t r) const {
-    if (patch.stride == patch.columns && !patch.numbers) return;
+    if (!fetches) return;
     const T* row = at(r);
     for (int64_t c = 0; row && c < patch.columns; c += kCacheLine / sizeof(T))
       __builtin_prefetch(row + c);
@@ -43,8 +47,12 @@ struct PatchRows {
 
 // Calls `body` with the PatchRows of the elements' own type.
 template <class Body>
+BS_INLINE void with_rows(const Patch& patch, bool may_fetch, Body body) {
+  with_type(patch.elements, [&](auto* first) { body(PatchRows(first, patch, may_fetch)); });
+}
+template <class Body>
 BS_INLINE void with_rows(const Patch& patch, Body body) {
-  with_type(patch.elements, [&](auto* first) { body(PatchRows(first, patch)); });
+  with_rows(patch, true, body);
 }
 
 }  // namespace

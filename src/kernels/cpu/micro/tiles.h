@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/micro/patch.h"
+#include "kernels/cpu/streaming.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -47,15 +48,34 @@ void load_transposed_tile(const Patch& from, Tile to) {
   });
 }
 
+BS_INLINE Floats scaled(const float* from, float factor) {
+  return factor == 0 ? Floats{} : load(from) * factor;
+}
+
+template <class T>
+BS_INLINE void stream_row(const float* from, float factor, int64_t columns, T* to) {
+  constexpr int kPerLine = kCacheLine / sizeof(T), kPerStore = kStreamedBytes / sizeof(T);
+  for (int64_t first = 0; first < columns; first += kPerLine) {
+    alignas(kCacheLine) T line[kPerLine];
+    BS_UNROLL
+    for (int c = 0; c < kPerLine; c += kLanes) store(line + c, scaled(from + first + c, factor));
+    BS_UNROLL
+    for (int c = 0; c < kPerLine; c += kPerStore) stream(to + first + c, line + c);
+  }
+}
+
 void store_tile(Tile from, const Patch& to, const float* factors) {
-  with_rows(to, [=](const auto rows) {
+  with_rows(to, !to.is_streamed, [=](const auto rows) {
     for (int64_t r = 0; r < rows.patch.rows; ++r) {
       auto* row = rows.take(r);
       if (!row) continue;
-      const float factor = factors ? factors[r] : 1;
+      const float *source = from.data + r * from.stride, factor = factors ? factors[r] : 1;
+      if (rows.patch.is_streamed) {
+        stream_row(source, factor, rows.patch.columns, row);
+        continue;
+      }
       for_each_vector(rows.patch.columns, [=](int64_t c, auto count) {
-        const Floats x = factor == 0 ? Floats{} : load(from.data + r * from.stride + c) * factor;
-        store_up_to(row + c, x, count);
+        store_up_to(row + c, scaled(source + c, factor), count);
       });
     }
   });

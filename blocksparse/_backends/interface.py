@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blocksparse import _checks
+from blocksparse._backends.join import join
 from blocksparse._layout import Layout
 
 Tensor = Any  # a framework's tensor, or anything that it converts to one
@@ -63,6 +64,18 @@ class Backend(ABC):
         The layout adds its own attributes and tables. Outputs after the first `wanted` may be
         left out.
         """
+
+    def run_passes(
+        self,
+        op: str,
+        inputs: Mapping[str, Tensor],
+        attributes: Mapping[str, Any],
+        passes: Sequence[Layout],
+        tables: Tables,
+        labels: Mapping[str, str],
+    ) -> Sequence[Tensor]:
+        """As `run` for each of several layouts, with their `(out, lse)` joined."""
+        return join(self, [self.run(op, inputs, attributes, x, tables, labels, 2) for x in passes])
 
     def can_warn(self) -> bool:
         return True

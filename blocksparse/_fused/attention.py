@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
+from blocksparse._backends.join import join
 from blocksparse._backends.ops import IN_SAMPLES
 from blocksparse._fused import arguments, known_places, passes, places
-from blocksparse._fused.merge import join
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
@@ -120,15 +120,15 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         if seed is not None and attributes["dropout"] > 0:
             inputs["seed"] = to.vector("seed", seed)
 
-        wanted = 2 if return_lse else 1
+        wanted = 2 if return_lse or sink_logits is not None else 1
         parts = passes.choose(to, layout, inputs) if layout._passes and not placed else (layout,)
-        if sink_logits is None and len(parts) == 1:
+        if len(parts) == 1:
             results = to.run(op, inputs, attributes, parts[0], attention_inputs, _LABELS, wanted)
         else:
-            pairs = [to.run(op, inputs, attributes, x, attention_inputs, _LABELS, 2) for x in parts]
-            if sink_logits is not None:
-                sink_logits = to.real_for_each_head("sink_logits", sink_logits, pairs[0][1])
-            results = join(to, pairs, sink_logits)
+            results = to.run_passes(op, inputs, attributes, parts, attention_inputs, _LABELS)
+        if sink_logits is not None:
+            sink_logits = to.real_for_each_head("sink_logits", sink_logits, results[1])
+            results = join(to, [results], sink_logits)
         if poison is not None:
             poison = places.poison_of_samples(to, poison, inputs)
             results = [to.poisoned(x, poison) for x in results[:wanted]]

@@ -1,11 +1,11 @@
-"""Joins attention results over disjoint keys, in whichever framework made them."""
+"""`merge`, in whichever framework made the results."""
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from blocksparse._backends.choice import backend_of
-from blocksparse._backends.interface import Backend, Tensor, untraced
+from blocksparse._backends.interface import Tensor, untraced
+from blocksparse._backends.join import join
 
 
 def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
@@ -25,24 +25,6 @@ def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
                 f"each result must be an out of shape {pairs[0][0].shape} and an lse without its "
                 f"last axis, got {out.shape} and {lse.shape}"
             )
-
-
-def join(
-    to: Backend, pairs: Sequence[Sequence[Tensor]], sink: Tensor = None
-) -> tuple[Tensor, Tensor]:
-    """As `merge`, without checks. `sink` is one more score for each head, with a value of 0."""
-    math, lses = to.math, [lse for _, lse in pairs]
-    logs = lses if sink is None else [*lses, sink]
-    top = to.constant(functools.reduce(math.maximum, logs))
-    blind = top == float("-inf")
-    shift = math.where(blind, 0.0, top)
-    sums = [math.exp(x - shift) for x in logs]
-    total = math.where(blind, 1.0, sum(sums))  # keeps 0 / 0 out of the gradients too
-    # Whatever gradient reaches the output of a query that sees no key, none reaches the sink.
-    weights = [
-        math.where(lse == float("-inf"), 0.0, sums[at] / total) for at, lse in enumerate(lses)
-    ]
-    return to.weighted_sum([out for out, _ in pairs], weights), top + math.log(total)
 
 
 @untraced

@@ -37,11 +37,15 @@ def _least_lengths(layout: Layout) -> tuple[int, int]:
     joins = (len(layout._passes) - 1) * _JOIN_COST * queries
     cost = sum(map(_scores_up_to_each_step, layout._passes), joins)
     steps = int(np.flatnonzero(cost > _scores_up_to_each_step(layout)).max(initial=-1)) + 1
-    return steps * q_len // _STEPS, steps * k_len // _STEPS
+    # Unless the layout is square, fewer queries may come with keys that none of their plain blocks
+    # has, such as the empty end of a cache. The passes would read those.
+    return steps * q_len // _STEPS if q_len == k_len else q_len, steps * k_len // _STEPS
 
 
 def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[Layout, ...]:
     """What to run. Lengths that are not known yet count as long."""
+    if "bias" in inputs and len(layout._passes) > 1:
+        return (layout,)  # a row's lse could not tell the passes' shares under a bias like -1e9
     least_q, least_k = to.derived(layout, _least_lengths)
     for name, least in (("q", least_q), ("k", least_k)):
         shape = to.shape(inputs[name])

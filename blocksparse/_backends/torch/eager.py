@@ -14,9 +14,10 @@ from torch._C import _is_any_autocast_enabled
 
 from blocksparse import _checks, _kernels
 from blocksparse._backends.interface import Tables
-from blocksparse._backends.ops import layout_attributes
+from blocksparse._backends.ops import OPS, layout_attributes
 from blocksparse._backends.torch import calls, tracers
 from blocksparse._backends.torch.backend import PyTorch
+from blocksparse._backends.torch.passes import JoinedPasses, Passes
 from blocksparse._backends.torch.weighted_sum import WeightedSum
 from blocksparse._layout import Layout
 
@@ -82,6 +83,22 @@ class _Eager(PyTorch):
         if self._is_cpu:
             return runner.on_cpu(inputs, attributes, wanted, get_num_threads())
         return calls.on_cuda(runner, inputs, attributes, device.index)
+
+    def run_passes(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        passes: Sequence[Layout],
+        tables: Tables,
+        labels: Mapping[str, str],
+    ) -> Sequence[Any]:
+        if not _kernels.are_plain(inputs.values(), self._device, True):
+            return super().run_passes(op, inputs, attributes, passes, tables, labels)
+        of_each = [self._tables(x, tables) for x in passes]
+        attributes = {**layout_attributes(passes[0]), **attributes}
+        call = Passes(self, OPS[op], list(inputs), of_each, attributes, labels)
+        return JoinedPasses.apply(call, *map(self._as_tensor, inputs.values()))
 
     def _as_tensor(self, x: Any) -> Tensor:
         return self.convert(x).view(1) if type(x) is int else self.convert(x)

@@ -79,7 +79,7 @@ def _remember(op: Op, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Te
     ctx.save_for_backward(*tensors, *output)
 
 
-def _sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return terms.sum_to_size(x.shape).to(x.dtype)
 
 
@@ -95,7 +95,7 @@ def _gradients(
     def run(gradient_op: str) -> Sequence[torch.Tensor]:
         return _call(gradient_op, list(given.values()), " ".join(given), *ctx.attributes)
 
-    gradients = op.gradients(compress(inputs, is_wanted), inputs, run, _sum_like)
+    gradients = op.gradients(compress(inputs, is_wanted), inputs, run, sum_like)
     return [gradients.get(name) for name in inputs]
 
 

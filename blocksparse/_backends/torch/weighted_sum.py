@@ -10,21 +10,23 @@ class WeightedSum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(*tensors)
-        count = len(tensors) // 2
+        ctx.count = count = len(tensors) // 2
+        ctx.types = [out.dtype for out in tensors[:count]]
+        # The outs serve only the weights' gradients, and a caller may else change them in place.
+        ctx.save_for_backward(*tensors[0 if any(ctx.needs_input_grad[count:]) else count :])
         total = tensors[0] * tensors[count][..., None]
         for out, weight in zip(tensors[1:count], tensors[count + 1 :], strict=True):
             total.addcmul_(out, weight[..., None])
         return total.to(tensors[0].dtype)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tensors, upstream = ctx.saved_tensors, upstream.float()
-        count = len(tensors) // 2
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved, upstream = ctx.saved_tensors, upstream.float()
+        outs, weights = saved[: -ctx.count], saved[-ctx.count :]
         # First, so that the gradients of the outs can reuse the memory of these products.
-        of_weights = [(upstream * out).sum(-1) for out in tensors[:count]]
+        of_weights = [(upstream * out).sum(-1) for out in outs]
         of_outs = [
-            (upstream * weight[..., None]).to(out.dtype)
-            for out, weight in zip(tensors[:count], tensors[count:], strict=True)
+            (upstream * weight[..., None]).to(dtype)
+            for dtype, weight in zip(ctx.types, weights, strict=True)
         ]
-        return *of_outs, *of_weights
+        return *of_outs, *(of_weights or [None] * ctx.count)

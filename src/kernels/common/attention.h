@@ -7,6 +7,7 @@
 #include "kernels/common/order.h"
 #include "kernels/common/placement.h"
 #include "kernels/common/scores.h"
+#include "kernels/common/selection.h"
 
 namespace blocksparse {
 
@@ -20,6 +21,7 @@ struct Attention {
   GroupTable rows;                       // one member each, in order
   GroupTable row_groups, column_groups;  // the longest first
   MaskBits masks;
+  Selection selection;  // if given, the device has to make those tables and masks
   Side q_side, k_side;
   Pages pages;
   Order q_order, k_order;   // both or neither; never with offsets, bounds or pages
@@ -54,7 +56,10 @@ struct Attention {
     const bool fits = q_side.has_rows(of_q, sequence) && k_side.has_rows(of_k, sequence) &&
                       q_side.has_positions(of_q, has_k_offset()) &&
                       k_side.has_positions(of_k, true);
-    if (fits) return {Side::extent(of_q), Side::extent(of_k), true};
+    if (fits) {
+      const Placement found{Side::extent(of_q), Side::extent(of_k), true};
+      return selection.is_given ? found.shifted() : found;
+    }
     const bool fills_rows = !may_have_padding();
     return {{0, fills_rows ? q_side.rows : 0, 0},
             {0, fills_rows && !is_paged() ? k_side.rows : 0, 0},

@@ -2,36 +2,29 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
-#include <numeric>
 
+#include "kernels/common/bias_arguments.h"
 #include "kernels/common/layout_arguments.h"
+#include "kernels/common/sparsity_arguments.h"
 
 namespace blocksparse {
 namespace {
 
 constexpr int64_t kAny = kUnknown;
 
-bool may_be(int64_t size, int64_t a, int64_t b) {
-  return size == kUnknown || b == kUnknown || size == a || size == b;
-}
-
-GroupTable table_of(const Call& call, const char* name, const Axis& lines, int members,
-                    int64_t heads) {
-  const Shape shape =
-      require_shape(call, name, {kAny, kAny, 2 + members}, "[heads, records, 2 + members]");
-  const int groups = ceil_div(lines.blocks, members);
-  require(may_be(shape[0], 1, heads), "layout must have 1 head or the ", heads, " of q, got ",
-          shape[0]);
-  require(shape[1] == kUnknown || (groups <= shape[1] && shape[1] - groups <= kMaxBlocks), name,
-          " must have ", groups, " records and at most ", kMaxBlocks, " more, got ", shape[1]);
-  return {call.data<uint32_t>(name), shape[0], shape[1], groups, members};
-}
+bool has_layout(const Call& call) { return call.has("rows"); }
 
 // The checks that depend on where the sequences lie. Returns their number.
 int64_t check_samples(const Call& call, const Attention& op, const Shape& q, const Shape& k) {
   if (call.has("k_offset")) {
     require(call.has("q_offset"), "k_offset needs q_offset: the position of the first query");
+    return k[0];
+  }
+  if (!has_layout(call)) {
+    require(
+        call.has("q_offset") || !call.flag("causal") || may_be(q[1], k[1], k[1]),
+        "q_offset is required for ", q[1], " queries and ", k[1],
+        " keys under a causal selection: give the position of the first query, even if it is 0");
     return k[0];
   }
   require(k[1] <= op.keys.length, "k may be at most as long as the layout's ", op.keys.length,
@@ -63,12 +56,15 @@ int64_t check_paged(const Call& call, const Attention& op, const Shape& q, const
   return require_shape(call, "k_lengths", {table[0]}, "[batch]")[0];
 }
 
-void check_options(const Call& call, const Shape& q, const Shape& k, int64_t sequences) {
+void check_rates(const Call& call) {
   const float softcap = call.real("softcap"), dropout = call.real("dropout");
   require(softcap == 0 || (softcap > 0 && std::isnormal(softcap)),
           "softcap must be positive and finite, got ", softcap);
   require(0 <= dropout && dropout < 1, "dropout must be at least 0 and below 1, got ", dropout);
   require(dropout == 0 || call.has("seed"), "dropout needs a seed, which you change at each step");
+}
+
+void check_options(const Call& call, const Shape& q, const Shape& k, int64_t sequences) {
   require(call.has("q_segments") == call.has("k_segments"),
           "q_segments and k_segments go together");
   const auto check = [&](const char* input, std::initializer_list<int64_t> expected,
@@ -87,72 +83,6 @@ void check_options(const Call& call, const Shape& q, const Shape& k, int64_t seq
     require(may_be(count, 1, most), input, " must be a scalar or have shape [", most, "], got [",
             count, "]");
   }
-}
-
-RelativeBias relative_bias_of(const Call& call, int64_t heads) {
-  if (!call.has("relative_bias")) return {};
-  const Shape& shape = call.input("relative_bias").shape;
-  if (!may_be(shape[0], 1, heads) || shape[1] % 2 == 0) {
-    fail(ErrorCode::kBadValue, "relative_bias must have shape [heads or 1, 2 * R + 1], an odd ",
-         "number of distances for each of ", heads, " heads, got ", to_string(shape));
-  }
-  require(shape[1] / 2 <= kMaxLength, "relative_bias may reach at most ", kMaxLength,
-          " positions to each side, got ", shape[1] / 2);
-  return {call.data<float>("relative_bias"), shape[0] == 1 ? 0 : shape[1],
-          static_cast<int>(shape[1] / 2)};
-}
-
-// The bias, or its gradient.
-DenseBias dense_bias_in(const Tensor& tensor) {
-  const Shape& shape = tensor.shape;
-  const auto stride = [&](int axis) -> int64_t {
-    if (shape[axis] == 1) return 0;
-    if (!tensor.strides.empty()) return tensor.strides[axis];
-    // Unsigned, since a shape that is only being checked need not fit any memory.
-    return std::accumulate(shape.begin() + axis + 1, shape.end(), uint64_t{1},
-                           std::multiplies<uint64_t>());
-  };
-  return {tensor.elements(), shape[0],  shape[1],  shape[2],
-          shape[3],          stride(0), stride(1), stride(2)};
-}
-
-DenseBias dense_bias_of(const Call& call, const Shape& q, const Shape& k) {
-  if (!call.has("bias")) return {};
-  const Tensor& bias = call.input("bias");
-  const DType of_q = call.input("q").dtype;
-  if (bias.dtype != DType::kFloat32 && bias.dtype != of_q) {
-    fail(ErrorCode::kBadType, "bias must be float32 or, like q, ", dtype_name(of_q), ", got ",
-         dtype_name(bias.dtype));
-  }
-  const Shape& shape = bias.shape;
-  if (!(may_be(shape[0], 1, q[0]) && may_be(shape[1], 1, q[2]) && may_be(shape[2], 1, q[1]) &&
-        may_be(shape[3], k[1], k[1]))) {
-    fail(ErrorCode::kBadValue,
-         "bias must have shape [batch or 1, heads or 1, q_len or 1, k_len] = ",
-         to_string({q[0], q[2], q[1], k[1]}), ", got ", to_string(shape));
-  }
-  return dense_bias_in(bias);
-}
-
-// Makes `axis`, which is of the tokens, that of the slots.
-Order order_of(const Call& call, const char* input, Axis& axis) {
-  const Order order{call.data<uint32_t>(input), axis.length};
-  const int64_t given = call.input(input).shape[0];
-  const int64_t slots = given == kUnknown ? round_up(axis.length, axis.block_size) : given;
-  require(axis.length <= slots && slots <= kMaxLength && slots % axis.block_size == 0, input,
-          " must have from ", axis.length, " to ", kMaxLength, " slots, in whole blocks, got ",
-          slots);
-  axis.length = slots;
-  axis.blocks = slots / axis.block_size;
-  return order;
-}
-
-void reorder(const Call& call, Attention& op) {
-  if (!call.has("q_order") && !call.has("k_order")) return;
-  require(call.has("q_order") && call.has("k_order"), "q_order and k_order go together");
-  require(!call.has("q_offset"), "q_order cannot be given with q_offset");
-  op.q_order = order_of(call, "q_order", op.queries);
-  op.k_order = order_of(call, "k_order", op.keys);
 }
 
 // With the strides of `tensor`, which has the same shape.
@@ -186,19 +116,21 @@ void place_sequences(const Call& call, const Shape& k, Attention& op) {
   op.k_side.limit = std::min<int64_t>(op.keys.length, in_table);
 }
 
-// Checks all that the ops share. While tracing, any dimension may be kUnknown.
-Attention parameters_of(const Call& call) {
+// The tensors, and where the sequences lie in them. While tracing, any dimension may be kUnknown.
+// An op that takes no values gives its keys for `values`.
+Attention sequences_of(const Call& call, const char* values) {
   Attention op{};
-  op.queries = axis_of(call, "q_len");
-  op.keys = axis_of(call, "k_len");
-  const int size = op.block_size();
+  const int size = block_size_of(call);
+  const Axis longest{kMaxLength, size, static_cast<int>(kMaxLength / size)};
+  op.queries = has_layout(call) ? axis_of(call, "q_len") : longest;
+  op.keys = has_layout(call) ? axis_of(call, "k_len") : longest;
 
   Shape q = call.input("q").shape;
   const bool is_paged = call.has("page_table"), is_packed = call.has("q_bounds");
   Shape k = require_shape(call, "k", {is_paged ? kAny : q[0], kAny, kAny, q[3]},
                           "[batch, k_len, kv_heads, d]");
   const Shape v =
-      require_shape(call, "v", {k[0], k[1], k[2], kAny}, "[batch, k_len, kv_heads, dv]");
+      require_shape(call, values, {k[0], k[1], k[2], kAny}, "[batch, k_len, kv_heads, dv]");
   k = {v[0], v[1], v[2], k[3]};
   if (q[2] == 0 || k[2] == 0 || k[3] == 0 || v[3] == 0) {
     fail(ErrorCode::kBadValue, "heads and head sizes must be positive, got q ", to_string(q),
@@ -207,7 +139,7 @@ Attention parameters_of(const Call& call) {
   require(q[2] == kUnknown || k[2] == kUnknown || q[2] % k[2] == 0,
           "the heads of k must divide the ", q[2], " of q, got ", k[2],
           "; tensors are [batch, length, heads, size]");
-  require(is_packed || call.has("k_offset") || q[1] <= op.queries.length,
+  require(is_packed || call.has("k_offset") || !has_layout(call) || q[1] <= op.queries.length,
           "q may be at most as long as the layout's ", op.queries.length, " queries, got ", q[1]);
   op.sequences = is_paged    ? check_paged(call, op, q, k)
                  : is_packed ? check_packed(call, k)
@@ -224,26 +156,26 @@ Attention parameters_of(const Call& call) {
   op.heads_per_key_head = q[2] / k[2];
   op.q = dense("q", {q[0], q[1], q[2], k[3]});
   op.k = dense("k", k);
-  op.v = dense("v", v);
+  op.v = dense(values, v);
   op.out = Dense::contiguous({}, op.q.axis, q[2], v[3]);
-  reorder(call, op);
-  op.rows = table_of(call, "rows", op.queries, 1, q[2]);
-  op.row_groups = table_of(call, "row_groups", op.queries, kGroupPositions / size, q[2]);
-  op.column_groups = table_of(call, "column_groups", op.keys, kGroupPositions / size, q[2]);
-  op.masks = mask_bits_of(call);
+  op.key_mask = call.data<uint8_t>("key_mask");
   place_sequences(call, k, op);
+  return op;
+}
 
-  op.default_scale = 1 / std::sqrt(static_cast<double>(k[3]));
+// Checks all that the fused ops share.
+Attention parameters_of(const Call& call) {
+  Attention op = sequences_of(call, "v");
+  has_layout(call) ? read_layout(call, op) : read_selection(call, op);
+  check_rates(call);
+  op.default_scale = 1 / std::sqrt(static_cast<double>(op.k.size));
   // Over a larger cap a score would be denormal, which processors may flush. This one changes no
   // score below 2^88.
   const float softcap = std::min(call.real("softcap"), 0x1p100f);
-  op.scores = {softcap,
-               softcap == 0 ? 0 : 1 / softcap,
-               call.data<float>("alibi_slopes"),
-               {relative_bias_of(call, q[2]), dense_bias_of(call, q, k)}};
+  op.scores = {softcap, softcap == 0 ? 0 : 1 / softcap, call.data<float>("alibi_slopes"),
+               biases_of(call, op)};
   op.dropout_rate = call.real("dropout");
   op.given_scale = call.data<float>("scale");
-  op.key_mask = call.data<uint8_t>("key_mask");
   op.q_segments = call.data<int64_t>("q_segments");
   op.k_segments = call.data<int64_t>("k_segments");
   op.seed = call.data<int64_t>("seed");
@@ -268,6 +200,12 @@ Attention backward_parameters_of(const Call& call) {
   for (const char* input : {"lse", "d_lse"}) {
     require_shape(call, input, lse_shape(op), "[batch, q_len, heads]");
   }
+  return op;
+}
+
+Attention choosing_parameters_of(const Call& call) {
+  Attention op = sequences_of(call, "k");
+  read_wanted_selection(call, op);
   return op;
 }
 
@@ -296,6 +234,15 @@ std::vector<Shape> attention_grad_shapes(const Call& call) {
 std::vector<Shape> bias_grad_shapes(const Call& call) {
   backward_parameters_of(call);
   return {call.input("bias").shape};
+}
+
+std::vector<Shape> top_blocks_shapes(const Call& call) {
+  const Selection wanted = choosing_parameters_of(call).selection;
+  return {{wanted.samples, wanted.rows, wanted.heads, wanted.count}};
+}
+
+TopBlocks top_blocks_of(const Call& call) {
+  return {choosing_parameters_of(call), static_cast<uint32_t*>(call.outputs[0].data)};
 }
 
 Attention attention_of(const Call& call) {

@@ -7,16 +7,26 @@
 namespace blocksparse {
 namespace {
 
-// What sets the three forward ops apart: the names of some axes, and some inputs.
+// Where the sequences lie decides the names of some axes, and some inputs.
 struct Arrangement {
-  std::string name;
   std::string queries, keys, sequences;  // the axes before the heads, and that of the offsets
   std::string bias;                      // its axes
   std::vector<Operand> required;
   std::vector<std::string> without;
 };
 
-Op forward_op(const Arrangement& at) {
+// What says which keys a query sees.
+struct Sparsity {
+  std::vector<Operand> required;
+  std::vector<std::string> without;
+  std::vector<Attribute> attributes;
+};
+
+bool has(const std::vector<std::string>& names, const std::string& name) {
+  return std::count(names.begin(), names.end(), name);
+}
+
+Op forward_op(const char* name, const Arrangement& at, const Sparsity& sparsity) {
   const auto dense = [](const char* name, const std::string& axes) {
     return Operand(name, "T", axes.c_str());
   };
@@ -25,10 +35,8 @@ Op forward_op(const Arrangement& at) {
   };
   std::vector<Operand> inputs{dense("q", at.queries + " heads d").with_strides(),
                               dense("k", at.keys + " kv_heads d").with_strides(),
-                              dense("v", at.keys + " kv_heads dv").with_strides(),
-                              {"rows", DType::kUInt32, "heads? _ _"},
-                              {"row_groups", DType::kUInt32, "heads? _ _"},
-                              {"column_groups", DType::kUInt32, "heads? _ _"}};
+                              dense("v", at.keys + " kv_heads dv").with_strides()};
+  inputs.insert(inputs.end(), sparsity.required.begin(), sparsity.required.end());
   inputs.insert(inputs.end(), at.required.begin(), at.required.end());
   for (const Operand& input :
        {option("mask_bits", DType::kUInt8, "_ _ _"), option("scale", DType::kFloat32, ""),
@@ -42,19 +50,19 @@ Op forward_op(const Arrangement& at) {
         option("relative_bias", DType::kFloat32, "heads? distances"),
         Operand("bias", "B", at.bias.c_str(), true).with_strides(),
         option("q_order", DType::kUInt32, "_"), option("k_order", DType::kUInt32, "_")}) {
-    if (!std::count(at.without.begin(), at.without.end(), input.name)) inputs.push_back(input);
+    if (!has(at.without, input.name) && !has(sparsity.without, input.name)) inputs.push_back(input);
   }
+  std::vector<Attribute> attributes{{"version", AttributeKind::kInt},
+                                    {"block_size", AttributeKind::kInt}};
+  attributes.insert(attributes.end(), sparsity.attributes.begin(), sparsity.attributes.end());
+  attributes.push_back({"softcap", AttributeKind::kFloat});
+  attributes.push_back({"dropout", AttributeKind::kFloat});
   return {OpKind::kAttention,
-          at.name,
+          name,
           inputs,
           {dense("out", at.queries + " heads dv"),
            {"lse", DType::kFloat32, (at.queries + " heads").c_str()}},
-          {{"version", AttributeKind::kInt},
-           {"block_size", AttributeKind::kInt},
-           {"q_len", AttributeKind::kInt},
-           {"k_len", AttributeKind::kInt},
-           {"softcap", AttributeKind::kFloat},
-           {"dropout", AttributeKind::kFloat}},
+          attributes,
           attention_shapes};
 }
 
@@ -106,36 +114,61 @@ void add_with_gradients(Op forward, std::vector<Op>& ops) {
   ops.insert(ops.end(), gradient_ops.begin(), gradient_ops.end());
 }
 
+Op top_blocks_op() {
+  return {OpKind::kTopBlocks,
+          "BlocksparseTopBlocks",
+          {Operand("q", "T", "batch q_len heads d").with_strides(),
+           Operand("k", "T", "batch k_len kv_heads d").with_strides(),
+           {"key_mask", DType::kBool, "batch k_len", true},
+           {"q_offset", DType::kInt64, "batch?", true},
+           {"k_offset", DType::kInt64, "batch?", true}},
+          {{"blocks", DType::kUInt32, "batch block_rows block_heads count"}},
+          {{"version", AttributeKind::kInt},
+           {"block_size", AttributeKind::kInt},
+           {"causal", AttributeKind::kInt},
+           {"per_query", AttributeKind::kInt},
+           {"per_key_head", AttributeKind::kInt},
+           {"count", AttributeKind::kInt}},
+          top_blocks_shapes};
+}
+
 }  // namespace
 
 std::vector<Op> attention_ops() {
-  std::vector<Op> ops;
-  add_with_gradients(forward_op({"BlocksparseAttention",
-                                 "batch q_len",
-                                 "batch k_len",
-                                 "batch",
-                                 "batch? heads? q_len? k_len",
-                                 {},
-                                 {}}),
-                     ops);
+  const Sparsity layout{{{"rows", DType::kUInt32, "heads? _ _"},
+                         {"row_groups", DType::kUInt32, "heads? _ _"},
+                         {"column_groups", DType::kUInt32, "heads? _ _"}},
+                        {},
+                        {{"q_len", AttributeKind::kInt}, {"k_len", AttributeKind::kInt}}};
+  const Sparsity selection{{{"blocks", DType::kUInt32, "batch? block_rows block_heads? count"}},
+                           {"mask_bits", "q_order", "k_order"},
+                           {{"causal", AttributeKind::kInt}, {"per_query", AttributeKind::kInt}}};
+
+  const Arrangement in_samples{
+      "batch q_len", "batch k_len", "batch", "batch? heads? q_len? k_len", {}, {}};
   // Its one sample is not a batch that a binding could cut, or fold another axis into.
-  add_with_gradients(
-      forward_op({"BlocksparsePackedAttention",
-                  "pack q_len",
-                  "pack k_len",
-                  "sequences",
-                  "pack heads? q_len? k_len",
-                  {{"q_bounds", DType::kInt64, "bounds"}, {"k_bounds", DType::kInt64, "bounds"}},
-                  {"batch_indices", "k_offset", "q_order", "k_order"}}),
-      ops);
-  ops.push_back(forward_op(
-      {"BlocksparsePagedAttention",
-       "batch q_len",
-       "pages page_size",
-       "batch",
-       "",
-       {{"page_table", DType::kInt64, "batch table_len"}, {"k_lengths", DType::kInt64, "batch"}},
-       {"q_segments", "k_segments", "k_offset", "bias", "q_order", "k_order"}}));
+  const Arrangement packed{
+      "pack q_len",
+      "pack k_len",
+      "sequences",
+      "pack heads? q_len? k_len",
+      {{"q_bounds", DType::kInt64, "bounds"}, {"k_bounds", DType::kInt64, "bounds"}},
+      {"batch_indices", "k_offset", "q_order", "k_order"}};
+  const Arrangement paged{
+      "batch q_len",
+      "pages page_size",
+      "batch",
+      "",
+      {{"page_table", DType::kInt64, "batch table_len"}, {"k_lengths", DType::kInt64, "batch"}},
+      {"q_segments", "k_segments", "k_offset", "bias", "q_order", "k_order"}};
+
+  std::vector<Op> ops;
+  add_with_gradients(forward_op("BlocksparseAttention", in_samples, layout), ops);
+  add_with_gradients(forward_op("BlocksparsePackedAttention", packed, layout), ops);
+  ops.push_back(forward_op("BlocksparsePagedAttention", paged, layout));
+  add_with_gradients(forward_op("BlocksparseSelectedAttention", in_samples, selection), ops);
+  ops.push_back(forward_op("BlocksparseSelectedPagedAttention", paged, selection));
+  ops.push_back(top_blocks_op());
   return ops;
 }
 

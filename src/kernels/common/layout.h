@@ -6,6 +6,7 @@
 namespace blocksparse {
 
 constexpr int64_t kMaxLength = int64_t{1} << 24;
+constexpr int kMostBlockSize = 64;
 constexpr int64_t kMaxBlocks = int64_t{1} << 24;
 
 // Tables are uint32 because TensorFlow keeps int32 tensors in host memory. Python's -1 is kSpare.

@@ -99,6 +99,12 @@ int64_t Call::integer(std::string_view attribute) const {
   return attribute_of<int64_t>(*this, attribute);
 }
 
+bool Call::flag(std::string_view attribute) const {
+  const int64_t value = integer(attribute);
+  require(value == 0 || value == 1, attribute, " must be 0 or 1, got ", value);
+  return value;
+}
+
 float Call::real(std::string_view attribute) const { return attribute_of<float>(*this, attribute); }
 
 std::vector<Tensor> infer_outputs(const Call& call) {

@@ -47,7 +47,17 @@ struct Attribute {
 
 using AttributeValue = std::variant<int64_t, float, DType>;
 
-enum class OpKind { kNT, kNN, kTN, kSoftmax, kSoftmaxGrad, kAttention, kAttentionGrad, kBiasGrad };
+enum class OpKind {
+  kNT,
+  kNN,
+  kTN,
+  kSoftmax,
+  kSoftmaxGrad,
+  kAttention,
+  kAttentionGrad,
+  kBiasGrad,
+  kTopBlocks
+};
 
 struct Call;
 
@@ -88,6 +98,7 @@ struct Call {
   const std::string& label(const std::string& input) const;
   bool has_nothing_to_write() const;
   int64_t integer(std::string_view attribute) const;
+  bool flag(std::string_view attribute) const;  // an integer that must be 0 or 1
   float real(std::string_view attribute) const;
 
   // An input's memory, or null if it is an optional one that was left out.
@@ -107,6 +118,11 @@ std::vector<Tensor> infer_outputs(const Call& call);
 // For a call whose outputs someone else has made: checks as above, and that they are the right
 // ones.
 void check_complete(const Call& call);
+
+// Whether a size, which may be unknown, can be one of two; the second may be unknown too.
+inline bool may_be(int64_t size, int64_t a, int64_t b) {
+  return size == kUnknown || b == kUnknown || size == a || size == b;
+}
 
 // Fails unless an input has the shape `expected`, whose axes `meaning` names. Unknown dimensions
 // match any. Returns what the two shapes know together.

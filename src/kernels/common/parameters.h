@@ -24,6 +24,8 @@ void with_parameters(const Call& call, Kernel kernel) {
       return kernel(attention_grad_of(call));
     case OpKind::kBiasGrad:
       return kernel(bias_grad_of(call));
+    case OpKind::kTopBlocks:
+      return kernel(top_blocks_of(call));
   }
 }
 

@@ -88,6 +88,18 @@ struct Pages {
 struct Placement {
   Extent queries, keys;
   bool fits;  // if not, the extents are some that lie inside both the tensors and the layout
+  // What to add to a position for the one that the user knows. 0 but under a Selection.
+  int q_shift = 0, k_shift = 0;
+
+  // As a Selection needs it: a query's position is its row, and the first key's is below 64.
+  BS_INLINE Placement shifted() const {
+    const int dropped = keys.first / kMostBlockSize * kMostBlockSize;
+    return {{queries.row_of(queries.first), queries.count, 0},
+            {keys.first - dropped, keys.count, keys.origin - dropped},
+            fits,
+            queries.origin,
+            dropped};
+  }
 };
 
 }  // namespace blocksparse

@@ -37,7 +37,8 @@ class Sequence : public Placement {
   }
 
   BS_INLINE GroupTable table(const GroupTable& of_all_heads) const {
-    return of_all_heads.of_head(head);
+    const Selection& selection = op_->selection;
+    return of_all_heads.of_head(selection.is_given ? selection.table_number(sample, head) : head);
   }
 
   // In a tensor that has a row for each query, or for each key. Of a pool, in its first page.

@@ -1,7 +1,7 @@
 // The fused op on the CPU. Each checks the part of the table that it reads.
 #pragma once
 
-#include "kernels/common/attention.h"
+#include "kernels/common/top_blocks.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/instruction_set.h"
 
@@ -10,5 +10,6 @@ namespace blocksparse::cpu {
 void run(const Attention& op, const InstructionSet& set, Executor& executor);
 void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor);
 void run(const BiasGrad& op, const InstructionSet& set, Executor& executor);
+void run(const TopBlocks& op, const InstructionSet& set, Executor& executor);
 
 }  // namespace blocksparse::cpu

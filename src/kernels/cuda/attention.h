@@ -2,7 +2,7 @@
 // lengths and pages give NaN.
 #pragma once
 
-#include "kernels/common/attention.h"
+#include "kernels/common/top_blocks.h"
 #include "kernels/cuda/run.h"
 
 namespace blocksparse::cuda {
@@ -10,6 +10,7 @@ namespace blocksparse::cuda {
 void run(const Attention& op, const Stream& stream);
 void run(const AttentionGrad& op, const Stream& stream);
 void run(const BiasGrad& op, const Stream& stream);
+void run(const TopBlocks& op, const Stream& stream);
 
 // What the first pass of the gradient leaves for the second, at each query's workspace_index.
 struct QueryNotes {
@@ -17,7 +18,7 @@ struct QueryNotes {
   float* corrections;  // of the weights; 1 unless the lse is coarse
 };
 
-// Each of these takes a reordered call only once it is in slots.
+// Each of these takes a reordered call only once it is in slots, and a selection with its tables.
 void run_forward_pass(const Attention& op, const Stream& stream);
 void run_query_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
 void run_key_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);

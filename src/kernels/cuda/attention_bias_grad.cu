@@ -140,7 +140,7 @@ Turns plan_turns(Grid work, Sharing sharing, int warps, int64_t size) {
 // `outputs` says where the gradients go, as single copies.
 void run_pass(const Attention& op, const Dense& d_out, const float* d_lse, const BiasSums& outputs,
               Sharing sharing, const Stream& stream) {
-  // Where offsets differ, a row of a shared bias falls to another group in each sample.
+  // Where offsets differ, a row of a shared bias may fall to another group in each sample.
   const bool is_serial = sharing.samples && !sharing.queries && op.q_side.offsets.varies;
   const int64_t samples = is_serial ? 1 : op.batch;
   with_general_variant(
@@ -174,8 +174,8 @@ void run_tables_pass(const AttentionGrad& grad, const Stream& stream) {
   outputs.relative = {grad.d_relative_bias, heads * op.scores.biases.relative.size(), 1};
   if (op.scores.alibi_slopes) {
     outputs.alibi = {grad.d_alibi_slopes, heads, 1};
-  } else {
-    begin_sums(grad.d_alibi_slopes, heads, 1, stream);
+  } else if (grad.d_alibi_slopes) {
+    clear_words(grad.d_alibi_slopes, heads, stream);
   }
   if (outputs.relative.first || outputs.alibi.first)
     run_pass(op, grad.d_out, grad.d_lse, outputs, {false, false, true}, stream);

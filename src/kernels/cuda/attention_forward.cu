@@ -1,5 +1,6 @@
 // The fused forward pass: an online softmax along the keys of a group of queries.
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/decoding.h"
 #include "kernels/cuda/online_softmax.h"
 #include "kernels/cuda/sequences.h"
 #include "kernels/cuda/walk.h"
@@ -7,16 +8,6 @@
 
 namespace blocksparse::cuda {
 namespace {
-
-constexpr int kMaxDecodedQueries = 16, kMaxSplits = 64, kKeysPerSplit = 256;
-
-// A few queries would leave most of a tile and of the chip idle. So the heads that share keys fill
-// the tile, and the keys are split over thread blocks. A task is a split of a piece of a row.
-struct Decoding {
-  int folded_heads = 0;  // 0 unless decoding
-  int pieces = 1;        // of the queries in a row of the layout, times those heads
-  int splits = 1;        // each has its own `out` and `lse`, stacked along the batch
-};
 
 template <class Variant>
 struct ForwardKernel {
@@ -40,7 +31,8 @@ struct ForwardKernel {
       splits = decoding.splits;
       split = part % splits;
       piece = part / splits % decoding.pieces;
-      line = part / splits / decoding.pieces + sequence.queries.first / op.block_size();
+      line = part / splits / decoding.pieces;
+      if (!op.selection.is_given) line += sequence.queries.first / op.block_size();
       if (line >= op.rows.groups) return;
     }
     const Group group{sequence.table(folded_heads ? op.rows : op.row_groups),
@@ -140,24 +132,6 @@ struct MergeKernel {
     if (column == 0) store_global(op.lse + row, top + logf(sum));
   }
 };
-
-bool is_decoding(const Attention& op) {
-  return op.q.axis.length <= kMaxDecodedQueries && !op.is_packed();
-}
-
-// Sets `decoding`, for thread blocks of `own_rows` queries.
-Grid plan_decoding(const Attention& op, int own_rows, Decoding& decoding) {
-  // Folded heads share one table, and one hash of each key for dropout.
-  const bool folds = op.rows.heads == 1 && op.dropout_rate == 0 && op.heads_per_key_head <= 1024;
-  const int heads = folds ? op.heads_per_key_head : 1;
-  const int pieces = ceil_div(std::min(op.q.axis.length, op.block_size()) * heads, own_rows);
-  const Grid whole{op.batch, op.q.heads / heads, op.query_blocks() * pieces};
-  const int64_t wanted = 2 * multiprocessors() / (whole.samples * whole.heads * whole.parts);
-  const int keys = op.is_paged() ? op.k_side.limit : op.k_side.rows;
-  const int splits = clamp(std::min<int64_t>(wanted, keys / kKeysPerSplit), 1, kMaxSplits);
-  decoding = {heads, pieces, splits};
-  return {whole.samples, whole.heads, whole.parts * splits};
-}
 
 }  // namespace
 

@@ -55,7 +55,7 @@ struct KeyGradKernel {
     // Groups have the same members in every head.
     const auto group_in = [&](const Sequence& sequence) {
       return Group{sequence.table(op.column_groups), item.group,
-                   part % Tiles::kPieces * Tiles::kOwn, op.block_size(), sequence.keys};
+                   part % Tiles::kPieces * Tiles::kOwn, op.keys.block_size, sequence.keys};
     };
     if (group_in(first_head).is_empty()) return;
 

@@ -34,7 +34,7 @@ class BiasTerms {
 
   // The gradients of the scores, which are 0 where hidden. All lanes take part.
   BS_DEVICE void add(const Sums<kWidth>& terms, const View<kUnits>& view) {
-    const Tokens tokens(op(), own_, view);
+    const Tokens tokens(sequence_, own_, view);
     bool must_scatter = sums_.dense.first;
     if (!must_scatter) {
       // Many cells share the table's two ends and the slope, so those are summed in registers.
@@ -78,7 +78,7 @@ class BiasTerms {
     if (!sums_.dense.first)
       return -reach() < j - i && j - i < reach() ? table() + reach() + (j - i) : nullptr;
     const DenseBias& shape = sums_.dense_shape;
-    const int row = sequence_.queries.row_of(i), column = sequence_.keys.row_of(j);
+    const int row = query_row_of(sequence_, i), column = key_row_of(sequence_, j);
     if (!shape.contains(row, column)) return nullptr;
     return sums_.dense.copy(copy_) + shape.row_index(sequence_.sample, sequence_.head, row) +
            column;
@@ -92,8 +92,8 @@ class BiasTerms {
     BS_UNROLL
     for (int n = 0; n < kPerLane; ++n) {
       const int column = (32 * n + lane_index()) % kWidth;
-      keys[n] =
-          token_at(op(), Owner::kKeys, view.position_of(column / kUnitRows) + column % kUnitRows);
+      keys[n] = token_at(sequence_, Owner::kKeys,
+                         view.position_of(column / kUnitRows) + column % kUnitRows);
     }
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {

@@ -34,22 +34,28 @@ struct Group {
   GroupTable table;
   int index, first_slot, block_size;
   Extent extent;
-  // For decoding, there is one member, and each of its queries comes once for each of these heads.
+  // For decoding, each query comes once for each of these heads. The members then divide 64 slots
+  // among them, or a single one has as many as it needs.
   int folded_heads = 0;
 
   BS_DEVICE bool is_decoding() const { return folded_heads != 0; }
   BS_DEVICE int shift() const { return count_bits(block_size - 1); }
 
   // Of a warp's first or second 8 rows.
-  BS_DEVICE int member(int half) const { return is_decoding() ? 0 : first_of(half) >> shift(); }
+  BS_DEVICE int member(int half) const {
+    if (!is_decoding()) return first_of(half) >> shift();
+    return first_of(half) * table.members / kGroupPositions & (table.members - 1);
+  }
 
   // This lane's row among those.
   BS_DEVICE Slot slot(int half) const {
     const int slot = first_of(half) + quad_index(), start = start_of(member(half));
     int position = start + (slot & (block_size - 1)), head_step = 0;
     if (is_decoding()) {
-      position = (start < extent.first ? extent.first : start) + slot / folded_heads;
-      head_step = slot % folded_heads;
+      const int in_member =
+          table.members == 1 ? slot : slot & (kGroupPositions / table.members - 1);
+      position = (start < extent.first ? extent.first : start) + in_member / folded_heads;
+      head_step = in_member % folded_heads;
     }
     const bool exists = extent.contains(position) && position < start + block_size;
     return {position, extent.row_of(position), head_step, exists};

@@ -33,6 +33,20 @@ BS_DEVICE Value across_lanes(int lanes, Value x, Combine combine) {
   return x;
 }
 
+// The lanes take `count` numbers each from `next` on, in their order. Returns this lane's first,
+// and moves `next`, which is the same in all, past the last.
+BS_DEVICE uint32_t take_in_turn(uint32_t& next, uint32_t count) {
+  uint32_t end = count;
+  BS_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const uint32_t earlier = shuffle(end, (lane_index() - distance) & 31);
+    if (lane_index() >= distance) end += earlier;
+  }
+  const uint32_t first = next + end - count;
+  next += shuffle(end, 31);
+  return first;
+}
+
 BS_DEVICE float sum_of_lanes(int lanes, float x) {
   return across_lanes(lanes, x, [](float a, float b) { return a + b; });
 }

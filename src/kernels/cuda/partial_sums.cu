@@ -31,10 +31,14 @@ void sum(const PartialSums& from, float* to, const Stream& stream) {
 
 }  // namespace
 
+void clear_words(void* first, int64_t count, const Stream& stream) {
+  sum({nullptr, count, 0}, static_cast<float*>(first), stream);
+}
+
 PartialSums begin_sums(float* output, int64_t size, int64_t copies, const Stream& stream) {
   if (!output || size == 0) return {};
   float* first = copies == 1 ? output : stream.workspace<float>(copies * size);
-  sum({nullptr, copies * size, 0}, first, stream);
+  clear_words(first, copies * size, stream);
   return {first, size, copies};
 }
 

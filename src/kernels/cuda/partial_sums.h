@@ -14,6 +14,9 @@ struct PartialSums {
   BS_INLINE float* copy(int64_t number) const { return first + number * size; }
 };
 
+// Of 32 bits each.
+void clear_words(void* first, int64_t count, const Stream& stream);
+
 // All 0. A single copy is the output itself.
 PartialSums begin_sums(float* output, int64_t size, int64_t copies, const Stream& stream);
 void finish_sums(const PartialSums& sums, float* output, const Stream& stream);

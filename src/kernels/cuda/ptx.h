@@ -46,6 +46,9 @@ BS_DEVICE void store_global(void* to, T x) {
 // Without waiting for the sum, whose denormals become 0. A thread's additions keep their order,
 // and sync_warp orders those of different lanes.
 BS_DEVICE void add_global(float* to, float x) { atomicAdd(to, x); }
+BS_DEVICE void or_global(uint32_t* to, uint32_t bits) { atomicOr(to, bits); }
+// Adds 1, and returns what was there.
+BS_DEVICE uint32_t count_global(uint32_t* counter) { return atomicAdd(counter, 1u); }
 
 // An address in global memory, plus index * stride bytes. Written in C++, the compiler would take
 // the address apart, and multiply and add its parts in 64 bits at every use.
@@ -69,6 +72,10 @@ BS_DEVICE T load_shared(int address) {
 template <class T>
 BS_DEVICE void store_shared(int address, T x) {
   *static_cast<T*>(__cvta_shared_to_generic(static_cast<uint32_t>(address))) = x;
+}
+
+BS_DEVICE void or_shared(int address, uint32_t bits) {
+  atomicOr(static_cast<uint32_t*>(__cvta_shared_to_generic(static_cast<uint32_t>(address))), bits);
 }
 
 #define BS_COPY(instruction)                                                                 \

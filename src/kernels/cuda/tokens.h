@@ -1,5 +1,5 @@
 // The tokens of a warp's cells, by which the options go. They are its positions, unless the layout
-// is reordered.
+// is reordered or a selection has shifted those.
 #pragma once
 
 #include "kernels/cuda/view.h"
@@ -7,11 +7,23 @@
 namespace blocksparse::cuda {
 
 // Of a query or of a key. Anything for a slot that has none.
-BS_DEVICE int token_at(const Attention& op, Owner side, int position) {
+BS_DEVICE int token_at(const Sequence& sequence, Owner side, int position) {
+  const Attention& op = sequence.op();
   const bool is_key = side == Owner::kKeys;
+  if (op.selection.is_given) {
+    const Sequence again = anew(sequence);
+    return position + (is_key ? again.k_shift : again.q_shift);
+  }
   const uint32_t* tokens = is_key ? op.k_order.tokens : op.q_order.tokens;
   if (!tokens || position >= (is_key ? op.keys.length : op.queries.length)) return position;
   return load_global<uint32_t>(tokens + position) % kMaxLength;
+}
+
+BS_DEVICE int query_row_of(const Sequence& sequence, int token) {
+  return sequence.queries.row_of(token - sequence.q_shift);
+}
+BS_DEVICE int key_row_of(const Sequence& sequence, int token) {
+  return sequence.keys.row_of(token - sequence.k_shift);
 }
 
 BS_DEVICE constexpr Owner other_side(Owner side) {
@@ -22,12 +34,12 @@ template <Owner kOwner, int kUnits>
 class CellTokens {
  public:
   // Each quad looks up its unit for the whole warp.
-  BS_DEVICE CellTokens(const Attention& op, const LaneSlots& own, const View<kUnits>& view) {
+  BS_DEVICE CellTokens(const Sequence& sequence, const LaneSlots& own, const View<kUnits>& view) {
     BS_UNROLL
     for (int n = 0; n < 2; ++n) {
-      own_[n] = token_at(op, kOwner, opaque(own.at[n].position));
-      of_quad_[n] =
-          token_at(op, other_side(kOwner), view.position + 2 * (opaque(thread_index()) % 4) + n);
+      own_[n] = token_at(sequence, kOwner, opaque(own.at[n].position));
+      of_quad_[n] = token_at(sequence, other_side(kOwner),
+                             view.position + 2 * (opaque(thread_index()) % 4) + n);
     }
   }
 

@@ -28,7 +28,7 @@ class Scoring {
   // Turns dot products into scores that are not plain, and calls note(cell, its Score's slope).
   template <class Note>
   BS_DEVICE void apply_options(Scores& x, const View<Tiles::kUnits>& view, Note note) const {
-    const Tokens tokens(op(), own_, view);
+    const Tokens tokens(sequence_, own_, view);
     const ScoreRule rules[] = {{op().scale(), op().scores, head_of(0)},
                                {op().scale(), op().scores, head_of(1)}};
     tokens.for_each([&](Cell cell, int i, int j) {
@@ -81,7 +81,7 @@ class Scoring {
     const Stored* heads[] = {first + bias.row_index(sequence.sample, head_of(0), 0),
                              first + bias.row_index(sequence.sample, head_of(1), 0)};
     tokens.for_each([&](Cell cell, int i, int j) {
-      const int row = sequence.queries.row_of(i), column = sequence.keys.row_of(j);
+      const int row = query_row_of(sequence, i), column = key_row_of(sequence, j);
       Stored value{};
       if ((visible >> cell.bit() & 1) & bias.contains(row, column))
         value = load_global<Stored>(heads[cell.half] + row * bias.row_stride + column);
@@ -103,7 +103,7 @@ template <class Tiles>
 class DropoutDraws {
  public:
   BS_DEVICE DropoutDraws(const Sequence& sequence, const LaneSlots& own)
-      : op_(sequence.op()),
+      : sequence_(sequence),
         dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()),
         own_hashes_{hash(own.at[0].position, Tiles::kOwner),
                     hash(own.at[1].position, Tiles::kOwner)} {}
@@ -133,11 +133,11 @@ class DropoutDraws {
 
  private:
   BS_DEVICE uint32_t hash(int position, Owner side) const {
-    const uint32_t token = Tiles::kPlain ? 0 : token_at(op_, side, position);
+    const uint32_t token = Tiles::kPlain ? 0 : token_at(sequence_, side, position);
     return side == Owner::kKeys ? dropout_.of_key(token) : dropout_.of_query(token);
   }
 
-  const Attention& op_;
+  const Sequence& sequence_;
   Dropout dropout_;
   uint32_t own_hashes_[2];
 };

@@ -43,6 +43,14 @@ void store_global(void* to, T x) {
 }
 
 inline void add_global(float* to, float x) { store_global(to, load_global<float>(to) + x); }
+inline void or_global(uint32_t* to, uint32_t bits) {
+  store_global(to, load_global<uint32_t>(to) | bits);
+}
+inline uint32_t count_global(uint32_t* counter) {
+  const uint32_t before = load_global<uint32_t>(counter);
+  store_global(counter, before + 1);
+  return before;
+}
 
 inline void* advance(const void* address, int index, int stride) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + int64_t{index} * stride);
@@ -59,6 +67,10 @@ T load_shared(int address) {
 template <class T>
 void store_shared(int address, T x) {
   std::memcpy(emulator::shared_bytes(address, sizeof x), &x, sizeof x);
+}
+
+inline void or_shared(int address, uint32_t bits) {
+  store_shared(address, load_shared<uint32_t>(address) | bits);
 }
 
 template <int kBytes>

@@ -10,8 +10,11 @@ from blocksparse._chain.dense import (
     softmax_cross_entropy,
     transpose_0213,
 )
+from blocksparse._fused import selection_trees as _selection_trees
 from blocksparse._fused.attention import attention
 from blocksparse._fused.merge import merge
+from blocksparse._fused.selection import Selection
+from blocksparse._fused.top_blocks import top_blocks
 from blocksparse._layout import Layout
 from blocksparse._plot_attention import plot_attention
 from blocksparse.transformer import BlocksparseTransformer
@@ -19,6 +22,7 @@ from blocksparse.transformer import BlocksparseTransformer
 __all__ = [
     "BlocksparseTransformer",
     "Layout",
+    "Selection",
     "attention",
     "clear_bst_constants",
     "float_cast",
@@ -28,8 +32,10 @@ __all__ = [
     "plot_attention",
     "softmax",
     "softmax_cross_entropy",
+    "top_blocks",
     "transpose_0213",
 ]
 
 _pickled_names.register()
+_selection_trees.register()
 _choice.register_ops_with_tensorflow()

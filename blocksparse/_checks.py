@@ -45,7 +45,13 @@ def block_size_of(value: Any) -> int:
         raise TypeError(f"block_size must be 8, 16, 32 or 64, got {value!r}")
     if value not in BLOCK_SIZES:
         raise ValueError(f"block_size must be 8, 16, 32 or 64, got {value!r}")
-    return round(float(value))
+    return next(size for size in BLOCK_SIZES if size == value)  # a plain int, even if traced
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def float_type(name: str, dtype: str) -> str:

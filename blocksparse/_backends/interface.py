@@ -9,9 +9,10 @@ import numpy as np
 
 from blocksparse import _checks
 from blocksparse._backends.join import join
+from blocksparse._backends.ops import Tensor as Tensor
+from blocksparse._backends.ops import layout_attributes
 from blocksparse._layout import Layout
 
-Tensor = Any  # a framework's tensor, or anything that it converts to one
 Tables = Callable[[Layout], dict[str, np.ndarray]]  # a layout's arrays, by an op's names for them
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -49,7 +50,32 @@ class Backend(ABC):
         """The values, unless they are traced or reading them would wait for a device."""
 
     @abstractmethod
+    def unsigned_ids(self, x: Tensor) -> Tensor:
+        """Integers as an op's uint32 operand. One that is negative or too wide stays huge."""
+
+    @abstractmethod
+    def signed_ids(self, x: Tensor) -> Tensor:
+        """An op's uint32 output as int32 with the same bits."""
+
+    @abstractmethod
+    def tables(self, layout: Layout, tables: Tables) -> Mapping[str, Tensor]:
+        """The layout's arrays as tensors, which are made once."""
+
+    @abstractmethod
     def run(
+        self,
+        op: str,
+        inputs: Mapping[str, Tensor],
+        attributes: Mapping[str, Any],
+        labels: Mapping[str, str],
+        wanted: int,
+    ) -> Sequence[Tensor]:
+        """An op's outputs, with its gradient. `labels` are the user's names for inputs.
+
+        Outputs after the first `wanted` may be left out.
+        """
+
+    def run_layout(
         self,
         op: str,
         inputs: Mapping[str, Tensor],
@@ -59,11 +85,9 @@ class Backend(ABC):
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Tensor]:
-        """An op's outputs, with its gradient. `labels` are the user's names for inputs.
-
-        The layout adds its own attributes and tables. Outputs after the first `wanted` may be
-        left out.
-        """
+        """As `run`, with the layout's own tables and attributes added."""
+        inputs = {**inputs, **self.tables(layout, tables)}
+        return self.run(op, inputs, {**layout_attributes(layout), **attributes}, labels, wanted)
 
     def run_passes(
         self,
@@ -74,8 +98,9 @@ class Backend(ABC):
         tables: Tables,
         labels: Mapping[str, str],
     ) -> Sequence[Tensor]:
-        """As `run` for each of several layouts, with their `(out, lse)` joined."""
-        return join(self, [self.run(op, inputs, attributes, x, tables, labels, 2) for x in passes])
+        """As `run_layout` for each of several layouts, with their `(out, lse)` joined."""
+        results = [self.run_layout(op, inputs, attributes, x, tables, labels, 2) for x in passes]
+        return join(self, results)
 
     def can_warn(self) -> bool:
         return True
@@ -192,6 +217,9 @@ class Backend(ABC):
         if isinstance(value, int):
             value = _checks.whole_number(name, value, -(2**63), 2**63 - 1)
         return self.cast(self._typed(name, value, ("int", "uint"), "an integer"), "int64")
+
+    def block_ids(self, name: str, value: Any) -> Tensor:
+        return self.unsigned_ids(self._typed(name, value, ("int", "uint"), "an integer"))
 
     def flags_and_poison(self, name: str, value: Any) -> tuple[Tensor, Tensor | None]:
         """A mask `[batch, length]` as bool, true where bools or integers are not 0.

@@ -1,16 +1,25 @@
 """Joins attention results over disjoint keys by their lse, in any framework."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from blocksparse._backends.interface import Backend, Tensor
+from blocksparse._backends.ops import Tensor
 
 
-def shares(to: Backend, lses: Sequence[Tensor], sink: Tensor = None) -> tuple[list[Tensor], Tensor]:
+class Arithmetic(Protocol):
+    """The part of `Backend` that a join needs."""
+
+    math: Any
+
+    def constant(self, x: Tensor) -> Tensor: ...
+
+    def weighted_sum(self, outs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor: ...
+
+
+def shares(
+    to: Arithmetic, lses: Sequence[Tensor], sink: Tensor = None
+) -> tuple[list[Tensor], Tensor]:
     """Each result's share of the whole softmax, and the lse of that.
 
     `sink` is one more score for each head, with a value of 0.
@@ -29,7 +38,7 @@ def shares(to: Backend, lses: Sequence[Tensor], sink: Tensor = None) -> tuple[li
 
 
 def join(
-    to: Backend, pairs: Sequence[Sequence[Tensor]], sink: Tensor = None
+    to: Arithmetic, pairs: Sequence[Sequence[Tensor]], sink: Tensor = None
 ) -> tuple[Tensor, Tensor]:
     """One `(out, lse)` from several."""
     weights, lse = shares(to, [lse for _, lse in pairs], sink)

@@ -4,13 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from blocksparse import _kernels
-from blocksparse._backends.interface import Tensor
 from blocksparse._layout import Layout
 
-# The fused op's three forms.
+Tensor = Any  # a framework's tensor, or anything that it converts to one
+
+# The fused op's forms under a layout, and under a selection.
 IN_SAMPLES = "BlocksparseAttention"
 PACKED = "BlocksparsePackedAttention"
 PAGED = "BlocksparsePagedAttention"
+SELECTED = "BlocksparseSelectedAttention"
+SELECTED_PAGED = "BlocksparseSelectedPagedAttention"
+
+TOP_BLOCKS = "BlocksparseTopBlocks"
 
 NO_SECOND_DERIVATIVE = (
     "fused attention has no second or forward-mode derivative. BlocksparseTransformer's three-op "
@@ -39,14 +44,18 @@ class Op(NamedTuple):
 
     @property
     def why_no_derivative(self) -> str:
-        return NO_GRADIENT_THROUGH_PAGES if self.name == PAGED else NO_SECOND_DERIVATIVE
+        return NO_GRADIENT_THROUGH_PAGES if "page_table" in self.inputs else NO_SECOND_DERIVATIVE
 
-    def output_specs(self, inputs: Mapping[str, tuple[str, Sequence[Any]]]) -> list[Any]:
+    def output_specs(
+        self, inputs: Mapping[str, tuple[str, Sequence[Any]]], attributes: Mapping[str, Any]
+    ) -> list[Any]:
         """Each output's (type, shape) from the inputs', whose sizes may be symbolic. No checks."""
         types, sizes = dict[str, str](), dict[str, Any]()
         for name, (dtype, shape) in inputs.items():
             types.setdefault(self.inputs[name].type, dtype)
             sizes = dict(zip(self.inputs[name].axes, shape, strict=False)) | sizes
+        if self.name == TOP_BLOCKS:
+            sizes |= _sizes_of_ids(sizes, attributes)
 
         def shape_of(name: str, output: Operand) -> list[Any]:
             if any(axis.endswith("?") for axis in output.axes):  # a gradient, broadcast alike
@@ -87,6 +96,15 @@ class Op(NamedTuple):
                 terms = results[output]
                 gradients[name] = terms if is_whole else sum_like(terms, inputs[name])
             missing -= served.keys()
+
+
+def _sizes_of_ids(sizes: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
+    step = 1 if attributes["per_query"] else attributes["block_size"]
+    return {
+        "block_rows": (sizes["q_len"] + step - 1) // step,
+        "block_heads": sizes["kv_heads" if attributes["per_key_head"] else "heads"],
+        "count": attributes["count"],
+    }
 
 
 def _operands(described: Sequence[tuple[str, str, list[str], bool, bool]]) -> dict[str, Operand]:

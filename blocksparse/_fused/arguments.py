@@ -6,26 +6,35 @@ from typing import Any
 import numpy as np
 
 from blocksparse._checks import finite_number
+from blocksparse._fused.selection import Selection
 from blocksparse._layout import Layout
 from blocksparse._structure.from_arrays import ELEMENT_MASK_ADVICE
 
 
-def check_layout(layout: Any) -> None:
-    if isinstance(layout, Layout):
+def check_selection(layout: Any, cu_seqlens: Any) -> None:
+    """Of a `layout` argument that is no Layout."""
+    if isinstance(layout, Selection):
+        if cu_seqlens is not None:
+            raise ValueError(
+                "cu_seqlens cannot be given with a Selection; keep packed sequences apart with "
+                "segment_ids"
+            )
         return
     if isinstance(layout, str):
         way_out = "patterns.parse(text).layout(length)"
     elif hasattr(layout, "shape") or isinstance(layout, list):
-        way_out = "Layout.from_mask(mask), or Layout(blocks, block_size)"
+        way_out = "Layout.from_mask(mask), Layout(blocks, block_size) or Selection(ids, block_size)"
     elif isinstance(getattr(layout, "layout", None), Layout):
         way_out = "its attribute `layout`"
     else:
         way_out = "pattern.layout(length), made once for the longest input"
-    raise TypeError(f"layout must be a Layout, got {type(layout).__name__}; pass {way_out}")
+    raise TypeError(
+        f"layout must be a Layout or a Selection, got {type(layout).__name__}; pass {way_out}"
+    )
 
 
 def warn_of_likely_mistakes(
-    q_shape: list[Any] | None, k_shape: list[Any] | None, layout: Layout
+    q_shape: list[Any] | None, k_shape: list[Any] | None, layout: Layout | None
 ) -> None:
     """Both make a valid call, with a wrong result."""
     if q_shape is None or k_shape is None or not len(q_shape) == len(k_shape) == 4:
@@ -33,14 +42,16 @@ def warn_of_likely_mistakes(
     (_, q_len, _, _), (_, k_len, kv_heads, _) = q_shape, k_shape
     if not (isinstance(q_len, int) and isinstance(k_len, int) and isinstance(kv_heads, int)):
         return
-    grid = layout._grid
-    if kv_heads > k_len and (kv_heads > 256 or kv_heads == grid.k_len):
+    grid = None if layout is None else layout._grid
+    if kv_heads > k_len and (kv_heads > 256 or (grid is not None and kv_heads == grid.k_len)):
         warnings.warn(
             f"k has {kv_heads} heads and {k_len} keys. The axis order is "
             "[batch, length, heads, size]; are the middle two swapped? For tensors in the order of "
             "scaled_dot_product_attention, pass x.swapaxes(1, 2).",
             stacklevel=3,
         )
+    if layout is None or grid is None:
+        return
     counts_blocks = q_len == grid.q_blocks and k_len == grid.k_blocks
     if counts_blocks and len(layout._structure.masks) == 0 and layout.density < 1:
         warnings.warn(

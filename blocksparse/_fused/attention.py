@@ -5,8 +5,9 @@ from collections.abc import Callable
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
 from blocksparse._backends.join import join
-from blocksparse._backends.ops import IN_SAMPLES
+from blocksparse._backends.ops import IN_SAMPLES, PAGED, SELECTED, SELECTED_PAGED
 from blocksparse._fused import arguments, known_places, passes, places
+from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
@@ -23,7 +24,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        layout: Layout,
+        layout: Layout | Selection,
         *,
         scale: Tensor = None,
         key_mask: Tensor = None,
@@ -50,7 +51,8 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             q: `[batch, q_len, heads, d]`.
             k: `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
             v: `[batch, k_len, kv_heads, dv]`.
-            layout: at least as long as the inputs; shorter ones use its top-left corner.
+            layout: at least as long as the inputs; shorter ones use its top-left corner. Or a
+                `Selection`, which takes every option but `cu_seqlens`.
             scale: of the scores; `d ** -0.5` by default. A tensor gets a gradient.
             key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
             segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
@@ -78,7 +80,9 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         Returns:
             `[batch, q_len, heads, dv]`, with 0 for a query that sees no key.
         """
-        arguments.check_layout(layout)
+        fixed = layout if isinstance(layout, Layout) else None
+        if fixed is None:
+            arguments.check_selection(layout, cu_seqlens)
         attributes = _NO_RATES
         if softcap is not None or type(dropout) is not float or dropout != 0:
             attributes = arguments.rates(softcap, dropout)
@@ -96,7 +100,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         to = choose(q, k, v)
         inputs = to.dense_inputs(q, k, v)
         if op == IN_SAMPLES and to.can_warn():
-            arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), layout)
+            arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), fixed)
         if scale is not None:
             inputs["scale"] = to.scalar("scale", scale)
         poison = None
@@ -110,7 +114,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         if q_offset is not None:
             placed["q_offset"], inputs["q_offset"] = q_offset, to.vector("q_offset", q_offset)
         if not to.op_checks_values:
-            known_places.check(to, placed, inputs, layout)
+            known_places.check(to, placed, inputs, fixed)
         if alibi_slopes is not None:
             inputs["alibi_slopes"] = to.real("alibi_slopes", alibi_slopes)
         if relative_bias is not None:
@@ -121,11 +125,17 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             inputs["seed"] = to.vector("seed", seed)
 
         wanted = 2 if return_lse or sink_logits is not None else 1
-        parts = passes.choose(to, layout, inputs) if layout._passes and not placed else (layout,)
-        if len(parts) == 1:
-            results = to.run(op, inputs, attributes, parts[0], attention_inputs, _LABELS, wanted)
+        if not isinstance(layout, Layout):
+            inputs["blocks"] = to.block_ids("blocks", layout.blocks)
+            attributes = {**as_attributes(layout._settings), **attributes}
+            op = SELECTED_PAGED if op == PAGED else SELECTED
+            results = to.run(op, inputs, attributes, _LABELS, wanted)
+        elif layout._passes and not placed:
+            results = passes.run(to, layout, inputs, attributes, _LABELS, wanted)
         else:
-            results = to.run_passes(op, inputs, attributes, parts, attention_inputs, _LABELS)
+            results = to.run_layout(
+                op, inputs, attributes, layout, attention_inputs, _LABELS, wanted
+            )
         if sink_logits is not None:
             sink_logits = to.real_for_each_head("sink_logits", sink_logits, results[1])
             results = join(to, [results], sink_logits)

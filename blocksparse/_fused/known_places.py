@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from blocksparse._backends.interface import Backend, Tensor
-from blocksparse._checks import whole_number
+from blocksparse._checks import MAX_LENGTH, whole_number
 from blocksparse._layout import Layout
 
 _LEAST_OFFSET = -(2**63)
@@ -79,22 +79,22 @@ def _check_pages(
 
 
 def check(
-    to: Backend, given: Mapping[str, Any], inputs: Mapping[str, Tensor], layout: Layout
+    to: Backend, given: Mapping[str, Any], inputs: Mapping[str, Tensor], layout: Layout | None
 ) -> None:
     """`given` has the user's values, and `inputs` the op's, both by the op's names."""
     known = {name: to.known_integers(value) for name, value in given.items()}
     if all(value is None for value in known.values()):
         return
     q_sizes, k_sizes = (_leading_sizes(to.shape(inputs[name])) for name in "qk")
-    grid = layout._grid
+    most_queries, most_keys = (MAX_LENGTH, MAX_LENGTH) if layout is None else layout._lengths
     if known.get("k_lengths") is not None:
         columns = _leading_sizes(to.shape(inputs["page_table"]))[1]
-        _check_pages(known["page_table"], known["k_lengths"], columns, k_sizes, grid.k_len)
+        _check_pages(known["page_table"], known["k_lengths"], columns, k_sizes, most_keys)
 
     least = _LEAST_OFFSET if "k_offset" in given else 0
     for side, kind, rows, limit in (
-        ("q", "queries", q_sizes[1], grid.q_len),
-        ("k", "keys", k_sizes[1], grid.k_len),
+        ("q", "queries", q_sizes[1], most_queries),
+        ("k", "keys", k_sizes[1], most_keys),
     ):
         lengths: Any = rows
         if "q_bounds" in given:

@@ -1,10 +1,12 @@
 """Whether a call takes the passes of a reordered layout, or the plain layout."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from blocksparse._backends.interface import Backend, Tensor
+from blocksparse._backends.ops import IN_SAMPLES
+from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
 _STEPS = 1024  # into which both lengths are divided
@@ -52,3 +54,18 @@ def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[L
         if shape is not None and len(shape) == 4 and to.is_known_below(shape[1], least):
             return (layout,)
     return layout._passes
+
+
+def run(
+    to: Backend,
+    layout: Layout,
+    inputs: Mapping[str, Tensor],
+    attributes: Mapping[str, float],
+    labels: Mapping[str, str],
+    wanted: int,
+) -> Sequence[Tensor]:
+    """As `Backend.run_layout`, for a layout that has passes."""
+    parts = choose(to, layout, inputs)
+    if len(parts) > 1:
+        return to.run_passes(IN_SAMPLES, inputs, attributes, parts, attention_inputs, labels)
+    return to.run_layout(IN_SAMPLES, inputs, attributes, parts[0], attention_inputs, labels, wanted)

@@ -49,11 +49,12 @@ class Torch {
     return tensor;
   }
 
-  // Gives `tensor` the memory of the result.
+  // Gives `tensor` the memory of the result, which is int32 in the place of uint32.
   py::object allocate(Tensor& tensor, py::handle device) const {
     const py::tuple shape = tuple_of(tensor.shape);
-    PyObject* arguments[] = {shape.ptr(), dtypes_[static_cast<int>(tensor.dtype)].ptr(),
-                             device.ptr()};
+    const py::handle dtype =
+        tensor.dtype == DType::kUInt32 ? int32_ : dtypes_[static_cast<int>(tensor.dtype)];
+    PyObject* arguments[] = {shape.ptr(), dtype.ptr(), device.ptr()};
     py::object x = result(PyObject_Vectorcall(empty_.ptr(), arguments, 0, empty_keywords_.ptr()));
     tensor.data = address(x);
     return x;

@@ -17,7 +17,7 @@ from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.jax import meshes, primitive
 from blocksparse._backends.jax.call import Arrays, Call
 from blocksparse._backends.jax.local import TARGET
-from blocksparse._backends.ops import OPS, layout_attributes
+from blocksparse._backends.ops import OPS
 from blocksparse._layout import Layout
 
 
@@ -139,28 +139,32 @@ class _Jax(Backend):
         is_here = x.is_fully_addressable and all(d.platform == "cpu" for d in x.devices())
         return np.asarray(x) if is_here else None
 
+    def unsigned_ids(self, x: Any) -> Any:
+        if x.dtype.itemsize > 4:
+            x = x.clip(-1 if x.dtype.kind == "i" else 0, 2**31 - 1)
+        return x.astype("int32").astype("uint32")
+
+    def signed_ids(self, x: Any) -> Any:
+        return x.astype("int32")
+
+    def tables(self, layout: Layout, tables: Tables) -> Arrays:
+        return _tables(layout, tables)
+
     def run(
         self,
         op: str,
         inputs: Mapping[str, Any],
         attributes: Mapping[str, Any],
-        layout: Layout,
-        tables: Tables,
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        inputs = {name: _halves(x) if x.dtype.kind in "iu" else x for name, x in inputs.items()}
+        operands = OPS[op].inputs
+        inputs = {
+            name: _halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
+        }
         _register()
-        of_layout = _tables(layout, tables)
-        inputs = {**inputs, **of_layout}
         # The precision is read now: a local setting has ended when the backward pass is traced.
-        call = Call(
-            op,
-            _in_order(op, inputs),
-            _in_order(op, of_layout),
-            (*layout_attributes(layout).items(), *attributes.items()),
-            _allows_tf32(),
-        )
+        call = Call(op, _in_order(op, inputs), tuple(attributes.items()), _allows_tf32())
         return _compiled(call, tuple(labels.items()), inputs)
 
 

@@ -13,7 +13,8 @@ from blocksparse._backends.ops import OPS, Op
 BATCH = "batch"
 UNNAMED = "_"
 # Key heads serve runs of query heads, so both are cut into the same number of pieces.
-_CUT_WITH = {"kv_heads": "heads"}
+_CUT_WITH = {"kv_heads": "heads", "block_heads": "heads"}
+_TABLE_TYPES = ("uint8", "uint32")
 
 Axes = tuple[str, ...]
 Arrays = Mapping[str, Any]  # by an op's names for them; anything with a shape and a dtype
@@ -30,7 +31,6 @@ def _unless_broadcast(axes: Sequence[str], shape: Sequence[Any]) -> Axes:
 class Call:
     op: str
     inputs: tuple[str, ...]
-    tables: tuple[str, ...]  # those of the inputs that come from the layout
     attributes: tuple[tuple[str, Any], ...]
     allow_tf32: bool
     # For each `vmap`, outermost first, the inputs with a leading axis for it. Outputs have all.
@@ -51,19 +51,29 @@ class Call:
         levels = enumerate(self.mapped)
         return tuple(f"mapped{at}" for at, names in levels if name is None or name in names)
 
+    def _names_of(self, axes: Sequence[str], shape: Sequence[Any], inputs: Arrays) -> Axes:
+        """Block ids go by the heads of q or by those of k, and so are sharded as those are."""
+        of_ids = {True: "heads", False: "kv_heads"}
+        return tuple(
+            of_ids[size == inputs["q"].shape[-2]] if axis == "block_heads" else axis
+            for axis, size in zip(_unless_broadcast(axes, shape), shape, strict=True)
+        )
+
     def input_axes(self, inputs: Arrays) -> dict[str, Axes]:
         """A name for each axis of each array. One that is broadcast has none."""
 
         def axes_of(name: str, shape: Sequence[Any]) -> Axes:
             axes = [*self.leading_axes(name), *self.described.inputs[name].axes]
             axes += [UNNAMED] * (len(shape) - len(axes))  # an integer's two halves
-            return _unless_broadcast(axes, shape)
+            return self._names_of(axes, shape, inputs)
 
         return {name: axes_of(name, x.shape) for name, x in inputs.items()}
 
     def output_axes(self, inputs: Arrays) -> list[Axes]:
         outputs = zip(self.described.outputs.values(), self.output_types(inputs), strict=True)
-        return [_unless_broadcast((*self.leading_axes(), *x.axes), y.shape) for x, y in outputs]
+        return [
+            self._names_of((*self.leading_axes(), *x.axes), y.shape, inputs) for x, y in outputs
+        ]
 
     def output_types(self, inputs: Arrays) -> list[jax.ShapeDtypeStruct]:
         """Sizes may be symbolic."""
@@ -75,7 +85,7 @@ class Call:
         before = [sizes[axis] for axis in self.leading_axes()]
         return [
             jax.ShapeDtypeStruct((*before, *shape), jax.numpy.dtype(dtype))
-            for dtype, shape in self.described.output_specs(own)
+            for dtype, shape in self.described.output_specs(own, dict(self.attributes))
         ]
 
     def sizes(self, inputs: Arrays) -> dict[str, Any]:
@@ -115,8 +125,8 @@ class Call:
         Where an argument has axes but none is named, nothing says how it bears on a sample or a
         head. It may go by their numbers, as random draws do, and cutting would renumber them.
         """
-        arguments = (self.described.inputs[x] for x in self.inputs if x not in self.tables)
-        if not any(set(x.axes) == {UNNAMED} for x in arguments):
+        operands = (self.described.inputs[x] for x in self.inputs)
+        if not any(set(x.axes) == {UNNAMED} and x.type not in _TABLE_TYPES for x in operands):
             return {}
         sizes = self.sizes(inputs)
         return {f"{axis}_indices": sizes[axis] for axis in self.separable_axes()}

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow.compat.v2 as tf
 
 from blocksparse._backends.interface import Backend, Tables
-from blocksparse._backends.ops import layout_attributes
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.constants import constants
 from blocksparse._layout import Layout
@@ -37,18 +36,26 @@ class _TensorFlow(Backend):
         is_on_gpu = not tf.is_symbolic_tensor(x) and "GPU" in x.backing_device
         return None if is_on_gpu else tf.get_static_value(x)
 
+    def unsigned_ids(self, x: tf.Tensor) -> tf.Tensor:
+        if x.dtype == tf.int32:  # unlike a cast, this leaves them where they lie
+            return tf.bitcast(x, tf.uint32)
+        return tf.cast(tf.clip_by_value(tf.cast(x, tf.int64), -1, tf.int32.max), tf.uint32)
+
+    def signed_ids(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(x, tf.int32)
+
+    def tables(self, layout: Layout, tables: Tables) -> Mapping[str, tf.Tensor]:
+        return constants(layout, tables)
+
     def run(
         self,
         op: str,
         inputs: Mapping[str, tf.Tensor],
         attributes: Mapping[str, Any],
-        layout: Layout,
-        tables: Tables,
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[tf.Tensor]:
-        attributes = {**layout_attributes(layout), **attributes}
-        return call(op, {**inputs, **constants(layout, tables)}, attributes, labels)
+        return tf.nest.flatten(call(op, inputs, attributes, labels))
 
     def shape(self, x: tf.Tensor) -> list[Any] | None:
         return None if x.shape.rank is None else x.shape.as_list()

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v2 as tf
 
-from blocksparse._backends.ops import OPS, PAGED
+from blocksparse._backends.ops import OPS, PAGED, SELECTED_PAGED, TOP_BLOCKS
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.chain import Chain
 
@@ -142,3 +142,5 @@ for _op in OPS.values():
     for _name in _op.gradient_ops:
         tf.RegisterGradient(_name)(_refuse)
 tf.RegisterGradient(PAGED)(_refuse)
+tf.RegisterGradient(SELECTED_PAGED)(_refuse)
+tf.no_gradient(TOP_BLOCKS)

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from blocksparse._backends.interface import Backend, Tables
-from blocksparse._backends.ops import layout_attributes
 from blocksparse._backends.torch import calls, constants, operators, tracers
 from blocksparse._layout import Layout
 
@@ -42,6 +41,8 @@ class PyTorch(Backend):
             if torch.compiler.is_compiling():  # `full` would compile again for each value
                 return torch.ones((), dtype=torch.float32, device=self._device) * value
             return torch.full((), value, dtype=torch.float32, device=self._device)
+        if isinstance(value, np.ndarray) and not torch.compiler.is_dynamo_compiling():
+            value = np.asarray(value, order="C")  # PyTorch takes no negative strides
         device = self._device if tracers.is_recording() else calls.CPU  # `cast` moves it
         x = torch.tensor(value, device=device)
         if x.is_floating_point() and x.element_size() < 4:  # the default type may have rounded it
@@ -102,22 +103,27 @@ class PyTorch(Backend):
             value = torch.as_tensor(value)
         return super().real(name, value)
 
+    def unsigned_ids(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype != torch.int32:
+            x = self.cast(x, "int64").clamp(-1, 2**31 - 1)
+        return self.cast(x, "int32")
+
+    def signed_ids(self, x: torch.Tensor) -> torch.Tensor:
+        return x  # here, an op's uint32 is int32 all along
+
     def run(
         self,
         op: str,
         inputs: Mapping[str, Any],
         attributes: Mapping[str, Any],
-        layout: Layout,
-        tables: Tables,
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        operands = {**inputs, **self._tables(layout, tables)}
         if not torch.compiler.is_dynamo_compiling():
-            operands = tracers.beside_fakes(operands)
-        return operators.call(op, operands, {**layout_attributes(layout), **attributes}, labels)
+            inputs = tracers.beside_fakes(inputs)
+        return operators.call(op, inputs, attributes, labels)
 
-    def _tables(self, layout: Layout, tables: Tables) -> dict[str, torch.Tensor]:
+    def tables(self, layout: Layout, tables: Tables) -> dict[str, torch.Tensor]:
         names = constants.table_names(layout._key, tables).split()
         tensors = constants.table_tensors(layout._key, tables, self._device)
         return dict(zip(names, tensors, strict=True))

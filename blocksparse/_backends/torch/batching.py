@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from blocksparse._backends.ops import Op, Operand
-from blocksparse._backends.torch.calls import empty_outputs
+from blocksparse._backends.torch.calls import Attributes, empty_outputs
 
 
 def _has_batch(operand: Operand) -> bool:
@@ -24,6 +24,7 @@ def mapped(
     op: Op,
     call: Callable[[dict[str, torch.Tensor]], list[torch.Tensor]],
     inputs: Mapping[str, torch.Tensor],
+    attributes: Attributes,
     dims: Sequence[int | None],
     count: int,
 ) -> list[torch.Tensor]:
@@ -35,7 +36,7 @@ def mapped(
     }
     if count == 0:
         one = {name: x.new_empty(x.shape[1:]) for name, x in stacked.items()}
-        return [x.expand(0, *x.shape) for x in empty_outputs(op, one)]
+        return [x.expand(0, *x.shape) for x in empty_outputs(op, one, attributes)]
 
     batched = {name for name in inputs if _has_batch(op.inputs[name]) and stacked[name].ndim > 1}
     if not (batched and varying <= batched) or _sums_over_batch(op, stacked):

@@ -26,11 +26,20 @@ def type_name(x: torch.Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def empty_outputs(op: Op, inputs: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+def _output_type(name: str) -> torch.dtype:
+    """PyTorch can do little with uint32, so such an output is int32 with the same bits."""
+    return torch.int32 if name == "uint32" else getattr(torch, name)
+
+
+def empty_outputs(
+    op: Op, inputs: Mapping[str, torch.Tensor], attributes: Attributes
+) -> list[torch.Tensor]:
     """Sizes may be symbolic."""
     first = next(iter(inputs.values()))
-    specs = op.output_specs({name: (type_name(x), x.shape) for name, x in inputs.items()})
-    return [first.new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in specs]
+    specs = op.output_specs(
+        {name: (type_name(x), x.shape) for name, x in inputs.items()}, attributes
+    )
+    return [first.new_empty(shape, dtype=_output_type(dtype)) for dtype, shape in specs]
 
 
 def _operand_type(op: str, name: str, x: torch.Tensor) -> str:
@@ -75,11 +84,9 @@ def _on_cpu(
         copies.append(x := x if has_rows else x.contiguous())
         strides = () if x.is_contiguous() else (x.stride(),)
         views[name] = _operand_type(op, name, x), x.shape, x.data_ptr(), *strides
-    outputs = [
-        torch.empty(shape, dtype=getattr(torch, dtype), device=CPU)
-        for dtype, shape in _kernels.infer(op, views, attributes, labels)
-    ]
-    places = [(type_name(x), x.shape, x.data_ptr()) for x in outputs]
+    specs = _kernels.infer(op, views, attributes, labels)
+    outputs = [torch.empty(shape, dtype=_output_type(dtype), device=CPU) for dtype, shape in specs]
+    places = [(*spec, x.data_ptr()) for spec, x in zip(specs, outputs, strict=True)]
     _kernels.run_cpu(op, views, attributes, places, torch.get_num_threads(), None)
     return outputs
 

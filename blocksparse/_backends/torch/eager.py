@@ -30,6 +30,7 @@ class _Eager(PyTorch):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._is_cpu = self.op_checks_values = device == calls.CPU
+        self._runners: dict[str, _kernels.TorchRunner] = {}  # of the ops that take no layout
 
     def can_warn(self) -> bool:
         return True
@@ -55,6 +56,11 @@ class _Eager(PyTorch):
             return value
         return super().vector(name, value)
 
+    def block_ids(self, name: str, value: Any) -> Tensor:
+        if self._is_cpu and type(value) is Tensor and value.dtype is torch.int32 and value.is_cpu:
+            return value
+        return super().block_ids(name, value)
+
     def weighted_sum(self, outs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
         is_plain = _kernels.are_plain((*outs, *weights), self._device, True)
         if is_plain and _FLOAT_TYPES.issuperset(x.dtype for x in outs):
@@ -66,23 +72,32 @@ class _Eager(PyTorch):
         op: str,
         inputs: Mapping[str, Any],
         attributes: Mapping[str, Any],
+        labels: Mapping[str, str],
+        wanted: int,
+    ) -> Sequence[Any]:
+        if not self._takes_short_path(inputs):
+            return super().run(op, self._as_tensors(inputs), attributes, labels, wanted)
+        if op not in self._runners:
+            self._runners[op] = _kernels.TorchRunner(op, {}, {}, labels, self._device)
+        return self._call(self._runners[op], inputs, attributes, wanted)
+
+    def run_layout(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
         layout: Layout,
         tables: Tables,
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        device = self._device
-        is_plain = _kernels.are_plain(inputs.values(), device, not is_grad_enabled())
-        if not (is_plain and (self._is_cpu or not _kernels.falls_back(device.index))):
-            tensors = {name: self._as_tensor(x) for name, x in inputs.items()}
-            return super().run(op, tensors, attributes, layout, tables, labels, wanted)
+        if not self._takes_short_path(inputs):
+            return super().run_layout(op, inputs, attributes, layout, tables, labels, wanted)
         key = self, op, tables
         runner = layout._derived.get(key) or layout._once(
             key, functools.partial(self._runner, op, layout, tables, labels)
         )
-        if self._is_cpu:
-            return runner.on_cpu(inputs, attributes, wanted, get_num_threads())
-        return calls.on_cuda(runner, inputs, attributes, device.index)
+        return self._call(runner, inputs, attributes, wanted)
 
     def run_passes(
         self,
@@ -95,18 +110,36 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if not _kernels.are_plain(inputs.values(), self._device, True):
             return super().run_passes(op, inputs, attributes, passes, tables, labels)
-        of_each = [self._tables(x, tables) for x in passes]
+        of_each = [self.tables(x, tables) for x in passes]
         attributes = {**layout_attributes(passes[0]), **attributes}
         call = Passes(self, OPS[op], list(inputs), of_each, attributes, labels)
-        return JoinedPasses.apply(call, *map(self._as_tensor, inputs.values()))
+        return JoinedPasses.apply(call, *self._as_tensors(inputs).values())
 
-    def _as_tensor(self, x: Any) -> Tensor:
-        return self.convert(x).view(1) if type(x) is int else self.convert(x)
+    def _takes_short_path(self, inputs: Mapping[str, Any]) -> bool:
+        is_plain = _kernels.are_plain(inputs.values(), self._device, not is_grad_enabled())
+        return is_plain and (self._is_cpu or not _kernels.falls_back(self._device.index))
+
+    def _call(
+        self,
+        runner: _kernels.TorchRunner,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        wanted: int,
+    ) -> Sequence[Any]:
+        if self._is_cpu:
+            return runner.on_cpu(inputs, attributes, wanted, get_num_threads())
+        return calls.on_cuda(runner, inputs, attributes, self._device.index)
+
+    def _as_tensors(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {
+            name: self.convert(x).view(1) if type(x) is int else self.convert(x)
+            for name, x in inputs.items()
+        }
 
     def _runner(
         self, op: str, layout: Layout, tables: Tables, labels: Mapping[str, str]
     ) -> _kernels.TorchRunner:
-        shared = self._tables(layout, tables), layout_attributes(layout)
+        shared = self.tables(layout, tables), layout_attributes(layout)
         return _kernels.TorchRunner(op, *shared, labels, self._device)
 
 

@@ -1,8 +1,8 @@
-"""The fused op as PyTorch operators, which autograd, tracers and `torch.func` can see.
+"""The fused op and `top_blocks` as PyTorch operators, for autograd, tracers and `torch.func`.
 
 Exported programs store the operators' names and schema, so neither may change. `names` has a word
 for each tensor: the op's name for it and, after a colon, the user's if that differs. The op's
-attributes are `sizes`, in the op's order, except for the two that the schema names. A uint32
+attributes are `sizes`, in the op's order, except for the rates, which the schema names. A uint32
 operand may come as int32 with the same bits.
 """
 
@@ -16,12 +16,23 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from blocksparse import _kernels
-from blocksparse._backends.ops import IN_SAMPLES, OPS, PACKED, PAGED, Op
+from blocksparse._backends.ops import (
+    IN_SAMPLES,
+    OPS,
+    PACKED,
+    PAGED,
+    SELECTED,
+    SELECTED_PAGED,
+    TOP_BLOCKS,
+    Op,
+)
 from blocksparse._backends.torch import batching, calls, tracers
 
-_SCHEMA = "(Tensor[] tensors, str names, SymInt[] sizes, float softcap, float dropout) -> Tensor[]"
-_RATES = ("softcap", "dropout")
-_SIZES = tuple(name for name in OPS[IN_SAMPLES].attributes if name not in _RATES)
+# Each op's attributes, as the schema takes them.
+_RATES = {
+    name: [x for x in op.attributes if x in ("softcap", "dropout")] for name, op in OPS.items()
+}
+_SIZES = {name: [x for x in op.attributes if x not in _RATES[name]] for name, op in OPS.items()}
 
 Tensors = list[torch.Tensor]
 
@@ -41,14 +52,18 @@ def _by_name(tensors: Sequence[torch.Tensor], names: str) -> dict[str, torch.Ten
     return dict(zip(_parse(names)[0], tensors, strict=True))
 
 
-def _decode(tensors: Tensors, names: str, sizes: list[int], *rates: float) -> tuple[Any, ...]:
-    """Inputs, attributes and labels."""
-    attributes = dict(zip((*_RATES, *_SIZES), (*rates, *map(int, sizes)), strict=True))
-    return _by_name(tensors, names), attributes, _parse(names)[1]
+def _attributes(op: Op, sizes: Iterable[int], *rates: float) -> dict[str, Any]:
+    return dict(zip((*_SIZES[op.name], *_RATES[op.name]), (*sizes, *rates), strict=True))
+
+
+def _decode(op: Op, tensors: Tensors, names: str, sizes: list[int], *rates: float) -> Any:
+    """The op's name, inputs, attributes and labels."""
+    attributes = _attributes(op, map(int, sizes), *rates)
+    return op.name, _by_name(tensors, names), attributes, _parse(names)[1]
 
 
 def _run(op: Op, *arguments: Any) -> Tensors:
-    return calls.run(op.name, *_decode(*arguments))
+    return calls.run(*_decode(op, *arguments))
 
 
 def _without_data(op: Op, tensors: Tensors, names: str, *attributes: Any) -> Tensors:
@@ -59,8 +74,8 @@ def _without_data(op: Op, tensors: Tensors, names: str, *attributes: Any) -> Ten
         for name, x in inputs.items()
         if not op.inputs[name].optional
     ):
-        calls.check(op.name, *_decode(tensors, names, *attributes))
-    return calls.empty_outputs(op, inputs)
+        calls.check(*_decode(op, tensors, names, *attributes))
+    return calls.empty_outputs(op, inputs, _attributes(op, *attributes))
 
 
 def _mapped(
@@ -69,7 +84,8 @@ def _mapped(
     def call_with(some: dict[str, torch.Tensor]) -> Tensors:
         return _OPERATORS[op.name](list(some.values()), _words(some, _parse(names)[1]), *attributes)
 
-    outputs = batching.mapped(op, call_with, _by_name(tensors, names), dims[0], info.batch_size)
+    inputs, by_name = _by_name(tensors, names), _attributes(op, *attributes)
+    outputs = batching.mapped(op, call_with, inputs, by_name, dims[0], info.batch_size)
     return outputs, [0] * len(outputs)
 
 
@@ -103,12 +119,15 @@ def _define(name: str, op: Op) -> Any:
     def backward(ctx: Any, upstream: Tensors) -> tuple[Any, ...]:
         return _gradients(ctx, upstream, ctx.needs_input_grad[0]), None, None, None, None
 
+    rates = "".join(f", float {rate}" for rate in _RATES[op.name])
+    schema = f"(Tensor[] tensors, str names, SymInt[] sizes{rates}) -> Tensor[]"
     operator = torch.library.custom_op(
-        f"blocksparse::{name}", lambda *x: _run(op, *x), mutates_args=(), schema=_SCHEMA
+        f"blocksparse::{name}", lambda *x: _run(op, *x), mutates_args=(), schema=schema
     )
     operator.register_fake(lambda *x: _without_data(op, *x))
     operator.register_vmap(partial(_mapped, op))
-    operator.register_autograd(backward, setup_context=partial(_remember, op))
+    if op.name != TOP_BLOCKS:
+        operator.register_autograd(backward, setup_context=partial(_remember, op))
     return getattr(torch.ops.blocksparse, name).default
 
 
@@ -124,6 +143,12 @@ _OPERATORS = {
         "packed_attention_tables_grad": f"{PACKED}TablesGrad",
         "packed_attention_bias_grad": f"{PACKED}BiasGrad",
         "paged_attention": PAGED,
+        "selected_attention": SELECTED,
+        "selected_attention_grad": f"{SELECTED}Grad",
+        "selected_attention_tables_grad": f"{SELECTED}TablesGrad",
+        "selected_attention_bias_grad": f"{SELECTED}BiasGrad",
+        "selected_paged_attention": SELECTED_PAGED,
+        "top_blocks": TOP_BLOCKS,
     }.items()
 }
 
@@ -200,5 +225,6 @@ def call(
     attributes: Mapping[str, Any],
     labels: Mapping[str, str],
 ) -> Sequence[torch.Tensor]:
-    sizes, rates = [attributes[name] for name in _SIZES], [attributes[name] for name in _RATES]
+    sizes = [attributes[name] for name in _SIZES[op]]
+    rates = [attributes[name] for name in _RATES[op]]
     return _call(op, list(inputs.values()), _words(inputs, labels), sizes, *rates)

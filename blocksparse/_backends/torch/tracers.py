@@ -1,5 +1,7 @@
 """What is recording or transforming PyTorch's calls. PyTorch has no public way to ask."""
 
+from collections.abc import Mapping
+
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
@@ -67,7 +69,7 @@ def _fake_mode(x: torch.Tensor) -> torch._subclasses.FakeTensorMode | None:
     return x.fake_mode if isinstance(x, FakeTensor) else None
 
 
-def beside_fakes(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def beside_fakes(inputs: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
     """If the first is fake, makes the real ones fit: in its mode and on its device."""
     first = next(iter(inputs.values()))
     mode = _fake_mode(first)

@@ -1,0 +1,115 @@
+"""`Selection`: key blocks that are chosen at run time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from blocksparse import _checks
+from blocksparse._backends.interface import Tensor
+from blocksparse._kernels import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Settings = tuple[int, bool, bool]  # block_size, causal, per_query
+
+
+class Selection:
+    """The key blocks that each row of queries sees. It takes a layout's place in `attention`.
+
+    It is cheap and immutable, and may be made inside a traced function or passed to one.
+
+    Args:
+        blocks: int `[batch or 1, rows, heads or kv_heads or 1, count]`. Key `j` is in block
+            `j // block_size`. Ids may come in any order and repeat, and one that is negative or
+            past the keys is ignored.
+        block_size: 8, 16, 32 or 64.
+        causal: also hide the keys that come after a query.
+        per_query: `blocks` has a row for each query, not one for each `block_size` of them.
+    """
+
+    def __init__(
+        self, blocks: Tensor, block_size: int, *, causal: bool = False, per_query: bool = False
+    ) -> None:
+        if isinstance(blocks, (list, tuple)):  # or each id would be a leaf to a tracer
+            blocks = _checks.real_array("blocks", blocks)
+        if not hasattr(blocks, "shape") or isinstance(blocks, np.generic):
+            raise TypeError(f"blocks must be a tensor of integers, got {type(blocks).__name__}")
+        self._blocks = blocks
+        self._settings = checked_settings(block_size, causal, per_query)
+
+    @property
+    def blocks(self) -> Tensor:
+        return self._blocks
+
+    @property
+    def block_size(self) -> int:
+        return self._settings[0]
+
+    @property
+    def causal(self) -> bool:
+        return self._settings[1]
+
+    @property
+    def per_query(self) -> bool:
+        return self._settings[2]
+
+    def plot(
+        self, ax: Axes | None = None, *, sample: int = 0, head: int = 0, title: str | None = None
+    ) -> Figure:
+        """Draws the blocks of one sample and head, which count along the axes of `blocks`."""
+        from blocksparse._draw.selection import plot_selection
+
+        ids = _checks.real_array("blocks", self._blocks)
+        if ids.dtype.kind not in "iu":
+            raise TypeError(f"blocks must have an integer type, got {ids.dtype}")
+        if ids.ndim != 4 or 0 in ids.shape[::2]:
+            raise ValueError(
+                "blocks must have shape [batch, rows, heads, count], with a sample and a head to "
+                f"draw, got {list(ids.shape)}"
+            )
+        sample = _checks.whole_number("sample", sample, -ids.shape[0], ids.shape[0] - 1)
+        head = _checks.whole_number("head", head, -ids.shape[2], ids.shape[2] - 1)
+        return plot_selection(ids[sample, :, head], *self._settings, ax, title=title)
+
+    def __repr__(self) -> str:
+        shape = getattr(self._blocks, "shape", None)
+        blocks = repr(self._blocks) if shape is None else f"<blocks of shape {shape}>"
+        return (
+            f"Selection({blocks}, {self.block_size}, causal={self.causal}, "
+            f"per_query={self.per_query})"
+        )
+
+    # TensorFlow's protocol for nested structures. selection_trees.py lends it to the others.
+
+    def __tf_flatten__(self) -> tuple[Settings, tuple[Any]]:
+        return self._settings, (self._blocks,)
+
+    @classmethod
+    def __tf_unflatten__(cls, settings: Settings, leaves: Any) -> Selection:
+        """With no checks, since a framework may put anything in the place of a leaf."""
+        selection = object.__new__(cls)
+        (selection._blocks,), selection._settings = leaves, settings
+        return selection
+
+
+def checked_settings(block_size: Any, causal: Any, per_query: Any) -> Settings:
+    return (
+        _checks.block_size_of(block_size),
+        _checks.flag("causal", causal),
+        _checks.flag("per_query", per_query),
+    )
+
+
+def as_attributes(settings: Settings) -> dict[str, int]:
+    """Those that all the ops of selections have."""
+    block_size, causal, per_query = settings
+    return {
+        "version": FORMAT_VERSION,
+        "block_size": block_size,
+        "causal": 1 if causal else 0,
+        "per_query": 1 if per_query else 0,
+    }

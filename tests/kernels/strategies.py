@@ -7,6 +7,7 @@ from tests.support.biases import BROADCASTS, Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.inputs import BLOCK_SIZES, TYPES
 from tests.support.placements import Packed, Paged, Shifted
+from tests.support.selection_cases import ID_KINDS, SelectionCase
 from tests.support.strides import ORDERS
 
 head_sizes = st.integers(1, 80) | st.sampled_from([64, 96, 128, 256])
@@ -122,3 +123,18 @@ biases = st.builds(
 def biased_cases(draw):
     case = draw(attention_cases() | shifted_cases() | packed_cases() | paged_cases())
     return replace(case, d=1 + case.d % 40, dv=1 + case.dv % 40, biases=draw(biases))
+
+
+@st.composite
+def selection_cases(draw):
+    case = draw(attention_cases() | shifted_cases() | paged_cases())
+    sizes = {"d": 1 + case.d % 40, "dv": 1 + case.dv % 40, "biases": draw(st.none() | biases)}
+    return SelectionCase(
+        **vars(case) | sizes,
+        causal=draw(st.booleans()),
+        per_query=draw(st.booleans()),
+        count=draw(st.sampled_from([3, 1, 2, 6, 40, 0])),
+        id_heads=draw(st.sampled_from(["heads", "kv_heads", "one"])),
+        shared_ids=draw(st.booleans()),
+        ids=draw(st.sampled_from(ID_KINDS)),
+    )

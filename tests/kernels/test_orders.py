@@ -59,7 +59,7 @@ class OrderCase(AttentionCase):
 
         return super().check(reordered)
 
-    def _shielded_keys(self, placed, layout, options):
+    def _shielded_keys(self, placed, live, options):
         """Other keys share their blocks with visible ones, in some order."""
         return ~options.get("key_mask", np.ones(placed.k_shape, bool))
 

@@ -15,6 +15,7 @@ from tests.support.chain_cases import ChainCase
 from tests.support.fuzz import fuzz
 from tests.support.inputs import TYPES
 from tests.support.placements import Packed, Paged, Shifted
+from tests.support.selection_cases import SelectionCase
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,12 @@ CASES += placed_cases(16, 4, 301, 64, 40, "bfloat16", shared=True, seed=3, **EVE
 CASES += placed_cases(8, 50, 90, biases=Biases(20, broadcast=(0,)), **EVERY_OPTION)
 CASES += placed_cases(64, 70, 90, 8, 8, "float16", biases=Biases(200, True, (1, 2), narrow=True))
 CASES += placed_cases(16, 2, 301, 8, 8, "bfloat16", biases=Biases(3, broadcast=(), narrow=True))
+CASES += [
+    SelectionCase(**vars(case), causal=n % 3 > 0, per_query=n % 4 < 2)
+    for n, case in enumerate(CASES)
+    if isinstance(case, AttentionCase) and not isinstance(case.placement, Packed)
+]
+CASES += [SelectionCase(count=0), SelectionCase(placement=Shifted(*[(2**24 - 70, 9)] * 2, True))]
 
 
 def sanitized(kinds):
@@ -90,6 +97,9 @@ def test_the_threads_under_thread_sanitizer():
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
         for broadcast in ((0, 1), (2,)):
             case = AttentionCase(16, 200, 400, batch=3, biases=Biases(30, broadcast=broadcast))
+            case.check(partial(run, threads=3))
+        for q_len, per_query in ((400, False), (400, True), (2, True)):
+            case = SelectionCase(16, q_len, 2000, 64, 64, batch=2, count=50, per_query=per_query)
             case.check(partial(run, threads=3))
         for q_len, k_len in ((300, 400), (2, 6000)):
             for case in placed_cases(16, q_len, k_len, 64, 64, shared=True):

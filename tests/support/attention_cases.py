@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import blocksparse as bs
+from blocksparse import _kernels
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._fused.tables import attention_inputs
 from tests.support import oracle, strides
@@ -19,17 +20,41 @@ EVERY_OPTION = {
 }
 
 
+@dataclass(frozen=True)
+class Selected:
+    """A selection as the raw ops take it."""
+
+    ids: np.ndarray  # of any integer type; they go with their lowest 32 bits
+    block_size: int
+    causal: bool = False
+    per_query: bool = False
+
+    @property
+    def inputs(self):
+        return {"blocks": np.asarray(self.ids).astype(np.uint32)}
+
+    @property
+    def attributes(self):
+        flags = {"causal": int(self.causal), "per_query": int(self.per_query)}
+        return {"version": _kernels.FORMAT_VERSION, "block_size": self.block_size, **flags}
+
+
 def fused(
     run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0, learned=False, **options
 ):
     """[out, lse], and with `d_out` also [dq, dk, dv, d_scale].
 
-    If `learned`, then also [d_relative_bias, d_alibi_slopes], and d_bias if there is a `bias`.
+    `layout` may be `Selected`. If `learned`, then also [d_relative_bias, d_alibi_slopes], and
+    d_bias if there is a `bias`.
     """
-    inputs = {"q": q, "k": k, "v": v, **attention_inputs(layout), **options}
-    inputs = {name: np.asarray(x) for name, x in inputs.items()}
-    attributes = {**layout_attributes(layout), "softcap": softcap, "dropout": dropout}
     kind = "Paged" if "page_table" in options else "Packed" if "q_bounds" in options else ""
+    if isinstance(layout, Selected):
+        kind, tables, attributes = f"Selected{kind}", layout.inputs, layout.attributes
+    else:
+        tables, attributes = attention_inputs(layout), layout_attributes(layout)
+    inputs = {"q": q, "k": k, "v": v, **tables, **options}
+    inputs = {name: np.asarray(x) for name, x in inputs.items()}
+    attributes = {**attributes, "softcap": softcap, "dropout": dropout}
     out, lse = run(f"Blocksparse{kind}Attention", inputs, attributes)
     if d_out is None:
         return [out, lse]
@@ -40,7 +65,7 @@ def fused(
     return [out, lse, *(x for op in ops for x in run(op, inputs | results, attributes))]
 
 
-def kept_by_dropout(rate, seed, heads, positions, k_len):
+def kept_by_dropout(rate, seed, heads, positions, k_len, first_keys=0):
     """bool [batch, heads, q_len, k_len], by the hash of common/dropout.h, written anew."""
 
     def mix_64(x):
@@ -54,12 +79,13 @@ def kept_by_dropout(rate, seed, heads, positions, k_len):
         return x
 
     kept = np.empty((len(positions), heads, positions.shape[1], k_len), bool)
+    key_positions = np.resize(first_keys, len(positions))[:, None] + np.arange(k_len)
     for sample, head in np.ndindex(kept.shape[:2]):
         state = 0
         for word in (*seed, sample, head):
             state = mix_64(state + word + 0x9E3779B97F4A7C15)
         i = mix_32(positions[sample].astype(np.uint32) ^ np.uint32(state % 2**32))
-        j = mix_32(np.arange(k_len, dtype=np.uint32) ^ np.uint32(state >> 32))
+        j = mix_32(key_positions[sample].astype(np.uint32) ^ np.uint32(state >> 32))
         kept[sample, head] = mix_32(i[:, None] + j) >= int(rate * 2**32)
     return kept
 
@@ -104,6 +130,16 @@ class AttentionCase:
         mask = random_mask(self.seed, heads, *lengths, self.block_size, self.density)
         return bs.Layout.from_mask(mask, self.block_size), mask
 
+    def _sparsity(self, placed):
+        """What `fused` takes, the scores that it allows, and the keys that lie in its live blocks.
+
+        Those broadcast to [sequences, heads, queries, keys] and to [sequences, keys].
+        """
+        layout, mask = self._layout(placed.layout_lengths)
+        columns = layout.to_blocks().any(axis=(0, 1)).repeat(self.block_size)
+        keys = placed.keys.shape[1]
+        return layout, mask[:, placed.positions, :keys].swapaxes(0, 1), columns[:keys]
+
     def _options(self, rng, placed):
         options = dict(placed.options)
         if self.scale is not None:
@@ -123,11 +159,11 @@ class AttentionCase:
             options |= self.biases.inputs(self, placed, rng)
         return options
 
-    def _visible(self, placed, mask, options):
+    def _visible(self, placed, allowed, options):
         """bool [sequences, heads, queries, keys]"""
-        queries, i, keys = placed.queries, placed.positions, placed.keys
+        queries, keys = placed.queries, placed.keys
         real_keys = gathered(options.get("key_mask", np.ones(placed.k_shape, bool)), keys)
-        visible = mask[:, i, : keys.shape[1]].swapaxes(0, 1) & real_keys[:, None, None]
+        visible = allowed & real_keys[:, None, None]
         visible = visible & (queries != NO_ROW)[:, None, :, None]
         if "q_segments" in options:
             of_queries = gathered(options["q_segments"], queries)[:, None, :, None]
@@ -140,14 +176,15 @@ class AttentionCase:
         Last come the gradients of the scores' biases, and their second terms.
         """
         queries, i, keys = placed.queries, placed.positions, placed.keys
-        j, extras = np.arange(keys.shape[1]), {"bias": bias}
+        j, extras = placed.key_positions, {"bias": bias}
         if self.alibi:
-            distances = abs(i[:, None, :, None] - j)
+            distances = abs(i[:, None, :, None] - j[:, None, None])
             extras["bias"] = (
                 bias - oracle.float64(options["alibi_slopes"])[:, None, None] * distances
             )
         if self.dropout:
-            kept = kept_by_dropout(self.dropout, (self.seed, -5), self.heads, i, len(j))
+            keys_at = keys.shape[1], placed.first_keys
+            kept = kept_by_dropout(self.dropout, (self.seed, -5), self.heads, i, *keys_at)
             extras["kept"] = kept / (1 - self.dropout)
         q, d_out, d_lse = (gathered(oracle.float64(x), queries) for x in (q, d_out, d_lse))
         inputs, rules = (q, gathered(k, keys), gathered(v, keys)), (visible, scale, self.softcap)
@@ -165,10 +202,9 @@ class AttentionCase:
         ]
         return results, [max(1.0, np.linalg.norm(x)) for x in terms[:4]], (d_bias, terms[5])
 
-    def _shielded_keys(self, placed, layout, options):
+    def _shielded_keys(self, placed, live, options):
         """bool [samples, rows]: those that may hold anything."""
-        columns = layout.to_blocks().any(axis=(0, 1)).repeat(self.block_size)
-        used = placed.keys[:, columns[: placed.keys.shape[1]]]
+        used = np.where(live, placed.keys, NO_ROW)
         exposed = scattered(np.ones(used.shape, bool), used, placed.k_shape)
         return ~(exposed & options.get("key_mask", True))
 
@@ -176,7 +212,7 @@ class AttentionCase:
         """Runs forward and, without pages, backward. Returns all results."""
         rng = np.random.default_rng(self.seed)
         placed = self.placement.place(self, rng)
-        layout, mask = self._layout(placed.layout_lengths)
+        layout, allowed, live = self._sparsity(placed)
         options = self._options(rng, placed)
         queries, keys = (*placed.q_shape, self.heads), (*placed.k_shape, self.kv_heads)
         shapes = (*queries, self.d), (*keys, self.d), (*keys, self.dv), (*queries, self.dv)
@@ -185,14 +221,14 @@ class AttentionCase:
         shared = list(map(strides.shared_axes, ("q", "k", "v", "d_out"), orders))
         inputs = list(map(strides.repeated, normal(self.seed, *shapes, dtype=self.dtype), shared))
         scale = float(options.get("scale", self.d**-0.5))
-        visible = self._visible(placed, mask, options)
+        visible = self._visible(placed, allowed, options)
         lookups = self.biases and Lookups(placed, options, visible)
         bias = lookups.total() if lookups else 0.0
         (*want, want_lse), floors, of_biases = self._reference(
             placed, visible, bias, options, scale, *inputs, d_lse
         )
 
-        shielded = self._shielded_keys(placed, layout, options)
+        shielded = self._shielded_keys(placed, live, options)
         padding = ~scattered(np.ones(placed.queries.shape, bool), placed.queries, placed.q_shape)
         hidden, poisons = (padding, shielded, shielded, padding), (np.nan, np.nan, np.inf, np.nan)
         q, k, v, d_out = map(_poisoned, inputs, hidden, poisons, orders, shared)

@@ -58,7 +58,7 @@ class Lookups:
         self._visible, self._samples = visible, placed.q_shape[0]
         sequence, self._head, query, key = np.nonzero(visible)
         self._sample, row = np.divmod(placed.queries[sequence, query], max(1, placed.q_shape[1]))
-        self._lag = key - placed.positions[sequence, query]
+        self._lag = placed.key_positions[sequence, key] - placed.positions[sequence, query]
         self._index = {}
         if "relative_bias" in options:
             heads, size = options["relative_bias"].shape

@@ -8,6 +8,7 @@ from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.biases import Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.placements import Packed, Paged, Shifted
+from tests.support.selection_cases import SelectionCase
 
 EXTREMES = [0, 1, 2, 7, 8, 63, 2**24, 2**31 - 1, 2**31, 2**32 - 1, -1, -(2**63), 2**63 - 1]
 PLACES = ["q_offset", "k_offset", "q_bounds", "k_bounds", "page_table", "k_lengths"]
@@ -28,6 +29,12 @@ _PLACED_CASES = [
         Shifted((-1, 11), (5, -9)),
         Packed((case.q_len, 0, 1), (30, 4, 17), padding=(2, 3)),
         Paged((40, 9), missing=0.2),
+    )
+]
+_SELECTED_CASES = [
+    SelectionCase(**vars(case), causal=n % 2 == 0, per_query=n % 4 < 2)
+    for n, case in enumerate(
+        [*_FUSED_CASES, *(x for x in _PLACED_CASES if not isinstance(x.placement, Packed))]
     )
 ]
 
@@ -77,8 +84,8 @@ def _misplace(rng, inputs, attributes):
     inputs[name] = x = inputs[name].copy()
     at = rng.integers(x.size)
     old = int(x.flat[at])
-    bases = [old] * 6 + [0, attributes["q_len"], attributes["k_len"], old + 2**32, old - 2**32]
-    bases += [2**31, -(2**31), 2**63, 2**63]
+    bases = [old] * 6 + [attributes.get(length, 2**24) for length in ("q_len", "k_len")]
+    bases += [0, old + 2**32, old - 2**32, 2**31, -(2**31), 2**63, 2**63]
     value = bases[rng.integers(len(bases))] + int(rng.choice([-20, -2, -1, 0, 1, 2, 20]))
     x.flat[at] = (value + 2**63) % 2**64 - 2**63
 
@@ -99,10 +106,10 @@ def _refused_share(run, calls, damage, rounds):
 
 def fuzz(run, rounds):
     """Each call must be refused or give results. It must do nothing else, such as crash."""
-    chain, fused, placed = (
-        _sound_calls(run, cases) for cases in (_CHAIN_CASES, _FUSED_CASES, _PLACED_CASES)
-    )
-    share = _refused_share(run, chain + 3 * fused + placed, _damage, rounds)
+    kinds = _CHAIN_CASES, _FUSED_CASES, _PLACED_CASES, _SELECTED_CASES
+    chain, fused, placed, selected = (_sound_calls(run, cases) for cases in kinds)
+    share = _refused_share(run, chain + 3 * fused + placed + selected, _damage, rounds)
     assert 0.1 < share < 0.9, "the damage must reach both the checks and the kernels"
+    placed += [call for call in selected if "q_offset" in call[1]]
     # A GPU refuses none of these, since it does not wait for their values.
     assert _refused_share(run, placed, _misplace, rounds // 2) < 0.9

@@ -19,6 +19,13 @@ class Placed:
     queries: np.ndarray  # [sequences, n]: rows, or NO_ROW
     positions: np.ndarray  # of those; 0 for NO_ROW
     keys: np.ndarray  # [sequences, positions]: the row that is there, or NO_ROW
+    first_keys: np.ndarray | int = 0  # [sequences]: the position of the first column of `keys`
+
+    @property
+    def key_positions(self):
+        """In the shape of `keys`."""
+        steps = np.indices(self.keys.shape)[1]
+        return np.reshape(self.first_keys, (-1, 1)) + steps
 
 
 def gathered(x, rows):
@@ -84,19 +91,22 @@ class Shifted:
 
     q_offset: tuple[int, ...]
     k_offset: tuple[int, ...]
+    is_far: bool = False  # the reference starts at each sample's first key; not for a layout
 
     def place(self, case, rng):
         q_offset, k_offset = (np.array(x, np.int64) for x in (self.q_offset, self.k_offset))
         (batch,) = np.broadcast_shapes(q_offset.shape, k_offset.shape)
         batch = case.batch if batch == 1 else batch
         ends = (q_offset + case.q_len).max(initial=0), (k_offset + case.k_len).max(initial=0)
+        first_keys = k_offset.clip(0) * self.is_far
         return Placed(
             {"q_offset": q_offset, "k_offset": k_offset},
             _layout_lengths(case, *map(int, ends)),
             (batch, case.q_len),
             (batch, case.k_len),
             *_query_rows(*_samples(batch, case.q_len, q_offset)),
-            _key_rows(*_samples(batch, case.k_len, k_offset)),
+            _key_rows(*_samples(batch, case.k_len, k_offset - first_keys)),
+            first_keys,
         )
 
 

@@ -24,9 +24,9 @@ class BiasCells {
           if (token < sequence.op().k_side.rows) append({first + n, int(token), 1, run.seeing});
         }
       } else {
-        const Extent keys = sequence.keys.within(run.first_key, run.keys);
-        append(
-            {first + keys.first - run.first_key, keys.row_of(keys.first), keys.count, run.seeing});
+        const int start = run.first_key - sequence.k_shift;
+        const Extent keys = sequence.keys.within(start, run.keys);
+        append({first + keys.first - start, keys.row_of(keys.first), keys.count, run.seeing});
       }
       first += run.keys;
     }
@@ -41,7 +41,7 @@ class BiasCells {
   void for_each(const DenseBias& bias, Visit visit) const {
     const Sequence& sequence = walk_.tile().sequence;
     walk_.tile().for_each_query([&](int slot, int64_t) {
-      const int row = sequence.queries.row_of(walk_.panel().positions[slot]);
+      const int row = sequence.queries.row_of(walk_.panel().positions[slot] - sequence.q_shift);
       const int64_t start = bias.row_index(sequence.sample, sequence.head, row);
       for (const Keys& keys : *this) {
         if (keys.seeing >> slot / kUnit & 1) visit(slot, start, keys);

@@ -19,10 +19,11 @@ constexpr int64_t kSpareFloats = 4 << 20;
 BiasPlan::BiasPlan(const BiasGrad& grad, int64_t size, double work, int threads)
     : grad_(grad), tiles_(grad.forward) {
   const Attention& op = grad.forward;
-  // Packed sequences share no column. Under different offsets, the tiles of two samples are not
-  // cut at the same rows.
+  // Packed sequences share no column. Under different offsets or ids, the tiles of two samples are
+  // not cut at the same rows.
+  const bool tiles_vary = op.q_side.offsets.varies || op.selection.varies_by_sample;
   const bool sums_samples = grad.d_bias.samples < op.batch;
-  const bool sums_tiles = grad.d_bias.rows == 1 || (sums_samples && op.q_side.offsets.varies);
+  const bool sums_tiles = grad.d_bias.rows == 1 || (sums_samples && tiles_vary);
   const auto owner = [&](const Place& place) {
     return std::pair{sums_samples ? 0 : place.sequence, sums_tiles ? 0 : place.tile};
   };

@@ -73,8 +73,9 @@ class Worker {
       const Sequence own = sequence.sharer(head);
       kernels_.floats.load_along(patch_of(own, op_.q),
                                  {query_tile_ + head * count * key_columns_, key_columns_});
-      const int first_viewer = op_.rows.heads == 1 ? 0 : head * count;
-      DecodingQuery query{own.score_rule(), own.dropout(), own.queries.first, first_viewer};
+      const int first_viewer = viewing_heads(op_) == 1 ? 0 : head * count;
+      DecodingQuery query{own.score_rule(), own.dropout(), own.queries.first + own.q_shift,
+                          first_viewer};
       for (int n = 0; n < count; ++n, ++query.position, ++query.viewer) {
         queries_[head * count + n] = query;
       }

@@ -17,7 +17,7 @@ constexpr int kWorkPerByte = 2;   // multiply-adds that take as long as reading 
 // The key heads that are best read together.
 int64_t widest_band(const Attention& op) {
   const bool heads_are_inner = op.k.head_bytes < op.k.row_bytes;
-  if (!heads_are_inner || op.rows.heads > 1) return 1;
+  if (!heads_are_inner || heads_per_table(op) < op.q.heads) return 1;
   const int64_t bytes = std::max(op.k.size, op.v.size) * size_of(op.k.elements.dtype);
   return clamp(kBandBytes / bytes, 1, op.k.heads);
 }
@@ -48,7 +48,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads) {
                                    ceil_div(threads, op.sequences * parts_for(first_keys)));
     const int64_t width = ceil_div(op.k.heads, bands);
     for (int64_t first = 0; first < op.k.heads; first += width) {
-      const int64_t keys = op.rows.heads == 1 ? first_keys : live_keys(index, first);
+      const int64_t keys = heads_per_table(op) == op.q.heads ? first_keys : live_keys(index, first);
       const int heads = std::min(width, op.k.heads - first), parts = parts_for(keys);
       for (int part = 0; part < parts; ++part) {
         tasks_.push_back({index, first, heads, part, parts, kept_totals_});

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/query_tile.h"
+#include "kernels/cpu/table_sharing.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -16,7 +17,7 @@ constexpr int kTasksPerThread = 4;
 std::vector<int64_t> sequence_costs(const Attention& op, const TilePlan& plan) {
   std::vector<int64_t> costs(op.sequences, 1);
   for (int64_t index = 0; index < op.sequences; ++index) {
-    for (int64_t head = 0; head < op.rows.heads; ++head) {
+    for (int64_t head = 0; head < op.q.heads; head += heads_per_table(op)) {
       const Sequence sequence(op, index, head);
       for (int64_t tile = 0; tile < plan.tiles(index); ++tile)
         costs[index] += QueryTile(sequence, plan, tile).cost();

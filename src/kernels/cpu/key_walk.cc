@@ -21,10 +21,13 @@ void KeyWalk::start(const Sequence& sequence) {
   viewers_ = unlisted_ = 0;
   lines_.clear();
   for (int64_t head = 0; head < viewing_heads(op_); ++head) {
-    const GroupTable table = sequence.sharer(head).table(op_.rows);
+    const Sequence own = sequence.sharer(head);
+    const GroupTable table = own.table(op_.rows);
     for (int row = queries.first / size; row * size < queries.end(); ++row) {
       const auto [offset, count] = table.span(row);
-      Line line{table, offset, offset + count, queries.within(row * size, size), viewers_};
+      Line line{
+          table,   SelectionMasks(own), offset, offset + count, queries.within(row * size, size),
+          viewers_};
       line.keep(keys.first / size, ceil_div(keys.end(), size));
       lines_.push_back(line);
       viewers_ += line.queries.count;
@@ -64,10 +67,11 @@ void KeyWalk::fill(KeySpan& span) {
     const char* key = static_cast<const char*>(sequence_->key_at(op_.k, place).data);
     const char* value = static_cast<const char*>(sequence_->key_at(op_.v, place).data);
     const int64_t key_stride = op_.k.row_bytes, value_stride = op_.v.row_bytes;
+    const int known_position = position + sequence_->k_shift;
     for (int n = 0; n < length; ++n, ++count) {
       span.keys[count] = key + n * key_stride;
       span.values[count] = value + n * value_stride;
-      span.positions[count] = position + n;
+      span.positions[count] = known_position + n;
     }
   }
   span.count = count;
@@ -108,7 +112,9 @@ void KeyWalk::see_block(uint32_t block) {
           (n == 0 || sequence.query_segment(row) != sequence.query_segment(row - 1))) {
         allowed = real & keys_in_segment(sequence.query_segment(row));
       }
-      seen[n] = allowed & op_.masks.word(mask_id, position, 0, size);
+      seen[n] =
+          allowed & (op_.selection.is_given ? line.selected.word(mask_id, position, block_start_)
+                                            : op_.masks.word(mask_id, position, 0, size));
       unlisted_ |= seen[n];
     }
   }

@@ -5,12 +5,14 @@
 
 #include "kernels/common/sequence.h"
 #include "kernels/cpu/decoding_kernels.h"
+#include "kernels/cpu/selection_tables.h"
+#include "kernels/cpu/table_sharing.h"
 
 namespace blocksparse::cpu {
 
 // A viewer is a query under one head of the layout. They are numbered by head, then query.
 inline int64_t viewing_heads(const Attention& op) {
-  return op.rows.heads == 1 ? 1 : op.heads_per_key_head;
+  return heads_per_table(op) > 1 ? 1 : op.heads_per_key_head;
 }
 
 // Keys that some viewer sees, in order. No other key is ever read, so its data cannot leak.
@@ -18,8 +20,8 @@ struct KeySpan {
   int count;
   // From `count` to the end of its step, these repeat the last key.
   const char *keys[kSpanKeys], *values[kSpanKeys];
-  int32_t positions[kSpanKeys] = {};
-  std::vector<uint64_t> visible;  // for each viewer, a bit for each key
+  int32_t positions[kSpanKeys] = {};  // that the user knows
+  std::vector<uint64_t> visible;      // for each viewer, a bit for each key
 };
 
 class KeyWalk {
@@ -41,6 +43,7 @@ class KeyWalk {
   // What is left of one row of the layout.
   struct Line {
     GroupTable table;
+    SelectionMasks selected;
     uint32_t next, end;
     Extent queries;
     int first_viewer;

@@ -8,7 +8,9 @@
 namespace blocksparse::cpu {
 
 RowGroups::RowGroups(const Attention& op)
-    : op_(op), group_of_row_(op.queries.blocks, kSpare), is_checked_(op.row_groups.groups) {
+    : op_(op),
+      group_of_row_(op.queries.blocks, kSpare),
+      is_checked_(op.row_groups.groups, op.selection.is_given) {
   const GroupTable table = op.row_groups.of_head(0);
   for (int group = 0; group < table.groups; ++group) {
     for (int member = 0; member < table.members; ++member) {

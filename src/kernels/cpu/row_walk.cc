@@ -1,4 +1,5 @@
 #include "kernels/cpu/row_walk.h"
+#include "kernels/cpu/selection_tables.h"
 
 #include <algorithm>
 #include <cstring>
@@ -52,6 +53,7 @@ RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
       lanes_(lanes),
       size_(tile.sequence.op().block_size()),
       shift_(__builtin_ctz(size_)),
+      k_shift_(tile.sequence.k_shift),
       reach_(reach),
       end_(int64_t{tile.entries.offset} + tile.entries.count),
       next_(tile.entries.offset) {
@@ -61,7 +63,8 @@ RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
     if (const uint32_t* tokens = tile.tokens_of(member)) {
       copy_tokens(tokens, tile.filled_of(member), positions_ + member.slot);
     } else {
-      std::iota(positions_ + member.slot, positions_ + member.slot + size_, member.queries.first);
+      std::iota(positions_ + member.slot, positions_ + member.slot + size_,
+                member.queries.first + tile.sequence.q_shift);
     }
   }
   panel_.runs = runs_;
@@ -100,11 +103,11 @@ void RowWalk::add_block(uint32_t entry, int key) {
   if (real == 0) return;
   const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
   if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
-    add_visible_runs(key, with_word(size_, [&](auto word) {
+    add_visible_runs(key + k_shift_, with_word(size_, [&](auto word) {
                        return find_visible<decltype(word)>(entry, key, real);
                      }));
   } else {
-    add_run({key, size_, having});
+    add_run({key + k_shift_, size_, having});
   }
 }
 
@@ -143,6 +146,11 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
   constexpr int kParts = (8 * sizeof(Word) + kWordKeys - 1) / kWordKeys;
   const Sequence& sequence = tile_.sequence;
   const MaskBits masks = sequence.op().masks;
+  const auto read = [&](uint32_t id, int query, int count, Word* seen) {
+    if (!sequence.op().selection.is_given) return read_mask(masks, id, query, count, seen);
+    const SelectionMasks selected(sequence);
+    for (int r = 0; r < count; ++r) seen[r] = selected.word(id, query + r, key);
+  };
   const bool has_segments = sequence.has_segments();
   const int width = panel_.width;
   uint32_t* words = free_words_;
@@ -163,15 +171,16 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
       const uint8_t filled = tile_.filled >> slot;
       Word seen[kUnit] = {}, some = 0, every = ~Word{0};
       if (filled == 0xff && !has_segments) {
-        read_mask(masks, id, queries.first + first, kUnit, seen);
+        read(id, queries.first + first, kUnit, seen);
         for (Word& word : seen) every &= word &= real;
       } else {
         for_each_bit(filled, [&](int r) {
           if (has_segments) {
-            const int64_t own = sequence.query_segment(queries.row_of(positions_[slot + r]));
+            const int position = positions_[slot + r] - sequence.q_shift;
+            const int64_t own = sequence.query_segment(queries.row_of(position));
             if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
           }
-          read_mask(masks, id, queries.first + first + r, 1, seen + r);
+          read(id, queries.first + first + r, 1, seen + r);
           every &= seen[r] &= allowed;
         });
       }

@@ -36,6 +36,7 @@ class RowWalk {
   bool advance();
 
   const QueryTile& tile() const { return tile_; }
+  // Its positions, and those of its runs, are the ones that the user knows.
   const ScorePanel& panel() const { return panel_; }
   // The units that see a key of an earlier panel.
   Units started() const { return started_; }
@@ -49,7 +50,7 @@ class RowWalk {
 
   const KeyRun* begin() const { return runs_; }
   const KeyRun* end() const { return runs_ + panel_.run_count; }
-  uint32_t block_of(const KeyRun& run) const { return run.first_key >> shift_; }
+  uint32_t block_of(const KeyRun& run) const { return (run.first_key - k_shift_) >> shift_; }
   int row_in_block(const KeyRun& run) const { return run.first_key & (size_ - 1); }
 
  private:
@@ -67,7 +68,7 @@ class RowWalk {
   uint64_t keys_in_segment(int key, int64_t segment) const;
 
   const QueryTile& tile_;
-  const int lanes_, size_, shift_;
+  const int lanes_, size_, shift_, k_shift_;
   const int64_t reach_, end_;
   int64_t next_;
   Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;

@@ -10,6 +10,7 @@
 #include "kernels/cpu/chain.h"
 #include "kernels/cpu/decoding.h"
 #include "kernels/cpu/reordering.h"
+#include "kernels/cpu/selection_tables.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -29,6 +30,7 @@ void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
                   Executor& executor) {
   std::optional<Reordering> reordering;
   if (forward.is_reordered()) reordering.emplace(forward);
+  if (forward.selection.is_given) make_selection_tables(forward, true, executor);
   run(op, set, executor);
 }
 
@@ -38,8 +40,9 @@ void run_best(const Parameters& op, const InstructionSet& set, Executor& executo
 }
 
 void run_best(Attention op, const InstructionSet& set, Executor& executor) {
-  if (!op.is_reordered() && is_decoding(op)) return decode(op, set, executor);
-  run_in_tiles(op, op, set, executor);
+  if (op.is_reordered() || !is_decoding(op)) return run_in_tiles(op, op, set, executor);
+  if (op.selection.is_given) make_selection_tables(op, false, executor);
+  decode(op, set, executor);
 }
 
 void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {

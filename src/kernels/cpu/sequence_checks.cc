@@ -4,6 +4,7 @@
 
 #include "kernels/common/error.h"
 #include "kernels/common/sequence.h"
+#include "kernels/cpu/table_sharing.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -14,7 +15,10 @@ void check_side(const Attention& op, const Side& side, int64_t sequence, const c
   const Side::Claim claim = side.claim(sequence);
   if (side.lengths) {
     require(side.has_rows(claim, sequence), "k_lengths must be from 0 to ", side.limit,
-            ", as many keys as both the layout and a row of page_table hold, got ", claim.end);
+            op.selection.is_given
+                ? ", as many keys as a row of page_table holds, got "
+                : ", as many keys as both the layout and a row of page_table hold, got ",
+            claim.end);
   }
   require(side.has_rows(claim, sequence), "cu_seqlens must ascend from 0 to at most the ",
           side.rows, " ", rows, ", but sequence ", sequence, " runs from ", claim.begin, " to ",
@@ -24,7 +28,9 @@ void check_side(const Attention& op, const Side& side, int64_t sequence, const c
           " ", rows, ", but the layout has ", side.limit);
   require(side.has_positions(claim, op.has_k_offset()), offset,
           op.has_k_offset() ? " must be at most " : " must be from 0 to ", side.limit - length,
-          " for ", length, " ", rows, " under a layout of ", side.limit, ", got ", claim.offset);
+          " for ", length, " ", rows,
+          op.selection.is_given ? ", since positions end at " : " under a layout of ", side.limit,
+          ", got ", claim.offset);
 }
 
 void check_pages(const Sequence& sequence, int64_t row) {
@@ -43,15 +49,15 @@ void check_pages(const Sequence& sequence, int64_t row) {
 
 // For the heads that have their own tables.
 double check_sequence(const Attention& op, int64_t index) {
-  check_side(op, op.q_side, index, "queries", "q_offset");
-  check_side(op, op.k_side, index, "keys", "k_offset");
+  check_sides(op, index);
   const int size = op.block_size();
   double blocks = 0;
-  for (int64_t head = 0; head < op.rows.heads; ++head) {
+  for (int64_t head = 0; head < op.q.heads; head += heads_per_table(op)) {
     const Sequence sequence(op, index, head);
     const Extent queries = sequence.queries;
     for (int row = queries.first / size; queries.count > 0 && row * size < queries.end(); ++row) {
-      blocks += check_record(op, op.rows, "rows", head, row);
+      blocks += op.selection.is_given ? sequence.table(op.rows).span(row).count
+                                      : check_record(op, op.rows, "rows", head, row);
       if (op.is_paged()) check_pages(sequence, row);
     }
   }
@@ -59,6 +65,11 @@ double check_sequence(const Attention& op, int64_t index) {
 }
 
 }  // namespace
+
+void check_sides(const Attention& op, int64_t sequence) {
+  check_side(op, op.q_side, sequence, "queries", "q_offset");
+  check_side(op, op.k_side, sequence, "keys", "k_offset");
+}
 
 int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const char* name,
                      int64_t head, int64_t record) {
@@ -88,11 +99,11 @@ double check_sequences(const Attention& op) {
     for (const Side* side : {&op.q_side, &op.k_side})
       require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);
   }
-  const bool are_alike = op.places_alike();
+  const bool are_alike = sequences_are_alike(op);
   double blocks = 0;
   for (int64_t index = 0; index < (are_alike ? 1 : op.sequences); ++index)
     blocks += check_sequence(op, index);
-  return blocks * (are_alike ? op.sequences : 1) * (op.q.heads / op.rows.heads);
+  return blocks * (are_alike ? op.sequences : 1) * heads_per_table(op);
 }
 
 }  // namespace blocksparse::cpu

@@ -41,13 +41,13 @@ void SpanBiases::fill(const Sequence& sequence, const KeySpan& span, const Decod
 void SpanBiases::load_dense(const Sequence& sequence, const KeySpan& span,
                             const DecodingQuery& query, uint64_t breaks, float* row) const {
   const DenseBias& bias = biases_.dense;
-  const Elements of_query = bias.elements + bias.row_index(sequence.sample, sequence.head,
-                                                           sequence.queries.row_of(query.position));
+  const int own_row = sequence.queries.row_of(query.position - sequence.q_shift);
+  const Elements of_query = bias.elements + bias.row_index(sequence.sample, sequence.head, own_row);
   for (uint64_t left = span.visible[query.viewer]; left != 0;) {
     const int first = __builtin_ctzll(left);
     const uint64_t ends = (~left | breaks) & ~first_bits(first + 1);
     const int end = ends ? __builtin_ctzll(ends) : kSpanKeys;
-    const Elements from = of_query + sequence.keys.row_of(span.positions[first]);
+    const Elements from = of_query + sequence.keys.row_of(span.positions[first] - sequence.k_shift);
     kernels_.floats.load_along({from, 0, 1, end - first}, {row + first, 0});
     left &= ~first_bits(end);
   }

@@ -10,8 +10,10 @@ namespace {
 constexpr int kMargin = LagSums::kMargin;
 
 LagSums lags_of(const Placement& sequence, int reach) {
-  const int least = clamp(sequence.queries.first - sequence.keys.end(), -reach, reach);
-  return {nullptr, least, clamp(sequence.queries.end() - sequence.keys.first, least, reach)};
+  const int shift = sequence.q_shift - sequence.k_shift;
+  const int least = clamp(sequence.queries.first - sequence.keys.end() + shift, -reach, reach);
+  return {nullptr, least,
+          clamp(sequence.queries.end() - sequence.keys.first + shift, least, reach)};
 }
 
 int size_with_margins(const LagSums& sums) { return sums.most - sums.least + 1 + 2 * kMargin; }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kernels/cpu/row_groups.h"
+#include "kernels/cpu/table_sharing.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -24,7 +25,9 @@ double entries_of(const GroupTable& table, uint32_t record) {
 }
 
 // The first of a group's members within `rows` if those are to share a tile, else kAlone.
-int first_of_shared_tile(const Attention& op, uint32_t group, BlockRange rows) {
+int first_of_shared_tile(const Attention& op, int64_t sequence, uint32_t group, BlockRange rows) {
+  const GroupTable own_rows = tables_of(op, op.rows, sequence);
+  const GroupTable own_groups = tables_of(op, op.row_groups, sequence);
   int first = rows.end, members = 0;
   double own_entries = 0;
   for (int member = 0; member < op.row_groups.members; ++member) {
@@ -32,10 +35,10 @@ int first_of_shared_tile(const Attention& op, uint32_t group, BlockRange rows) {
     if (row < rows.first || row >= rows.end) continue;
     first = std::min<int>(first, row);
     ++members;
-    own_entries += entries_of(op.rows, row);
+    own_entries += entries_of(own_rows, row);
   }
   const double least = std::max(kLeastOverlap * members, kLeastSharers);
-  return own_entries >= least * entries_of(op.row_groups, group) ? first : kAlone;
+  return own_entries >= least * entries_of(own_groups, group) ? first : kAlone;
 }
 
 }  // namespace
@@ -48,7 +51,8 @@ TilePlan::TilePlan(const Attention& op) : starts_{0} {
                            rows.count() * kLayoutRowsPerRow >= op.queries.blocks;
     if (may_group && !groups) groups.emplace(op);
     for (int row = rows.first; row < rows.end; ++row) {
-      const int leader = may_group ? first_of_shared_tile(op, groups->group_of(row), rows) : kAlone;
+      const int leader =
+          may_group ? first_of_shared_tile(op, sequence, groups->group_of(row), rows) : kAlone;
       if (leader == kAlone) {
         sources_.push_back({static_cast<uint32_t>(row), false});
       } else if (leader == row) {
@@ -62,12 +66,14 @@ TilePlan::TilePlan(const Attention& op) : starts_{0} {
 }
 
 int widest_row(const Attention& op) {
-  const int64_t sequences = op.places_alike() ? std::min<int64_t>(op.sequences, 1) : op.sequences;
+  const int64_t sequences =
+      sequences_are_alike(op) ? std::min<int64_t>(op.sequences, 1) : op.sequences;
   uint32_t widest = 1;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     const BlockRange rows(op.placement(sequence).queries, op.block_size());
-    for (int64_t head = 0; head < op.rows.heads; ++head) {
-      const GroupTable table = op.rows.of_head(head);
+    const GroupTable tables = tables_of(op, op.rows, sequence);
+    for (int64_t head = 0; head < tables.heads; ++head) {
+      const GroupTable table = tables.of_head(head);
       for (int row = rows.first; row < rows.end; ++row) {
         const auto [first, count] = table.span(row);
         if (count > 0)

@@ -15,6 +15,7 @@ from PIL import Image
 import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._draw import overview, shading
+from blocksparse._draw.selection import plot_selection, structure_of
 from docs import gallery
 from tests.support.processes import ROOT, python
 from tests.support.reordering import free_passes
@@ -305,7 +306,48 @@ def test_the_text_picture_fits_the_terminal(monkeypatch, columns):
     assert max(map(len, lines)) <= columns and len(lines) <= 50
 
 
+@pytest.mark.parametrize("per_query", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [8, 64])
+def test_a_selection_shows_what_each_query_sees(size, causal, per_query):
+    q_len = 3 * size - 3 * per_query
+    ids = np.random.default_rng(0).integers(-2, 5, (q_len if per_query else 3, 4))
+    ids[0, :2] = 4, 2**40
+    i, j = np.ogrid[:q_len, : q_len if causal else 5 * size]
+    expected = (ids[i if per_query else i // size] == j[..., None] // size).any(-1)
+    structure = structure_of(ids, size, causal, per_query)
+    seen = [overview.seen_by(structure, 0, query) for query in range(structure.grid.q_len)]
+    np.testing.assert_array_equal(seen, expected & ((j <= i) | (not causal)))
+
+
+def test_the_choice_of_one_query_in_a_long_selection_stays_visible():
+    length = 2**17
+    ids = np.stack([np.zeros(length, np.int32), np.arange(length, dtype=np.int32) // 64], 1)
+    tracemalloc.start()
+    figure = plot_selection(ids, 64, True, True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 400 * length
+    assert_shows_first_key_and_diagonal(rendered(figure.axes[0]))
+    ids[3 * length // 4, 0] = length // 4 // 64
+    ink = 1 - rendered(plot_selection(ids, 64, True, True).axes[0]).min(axis=2)
+    row, column = np.multiply(ink.shape, (0.75, 0.25)).astype(int)
+    assert ink[row - 3 : row + 4, column - 3 : column + 4].max() > 0.5
+
+
+def test_a_selection_is_drawn_in_the_given_axes_even_if_it_has_no_ids():
+    figure, ax = plt.subplots()
+    assert plot_selection(np.zeros((2, 0), np.int8), 8, False, False, ax, title="none") is figure
+    assert ax.get_title() == "none" and rendered(ax).min() == 1
+    with pytest.raises(TypeError, match="ax must be"):
+        plot_selection(np.zeros((2, 1), int), 8, False, False, figure)
+    with pytest.raises(ValueError, match="no rows"):
+        plot_selection(np.zeros((0, 1), int), 8, False, False)
+
+
 def test_the_gallery_script_draws_every_picture(tmp_path):
     gallery.main(tmp_path)
     shown = re.findall(r"pictures/(\w+.png)", (ROOT / "docs/patterns.md").read_text())
-    assert sorted(path.name for path in tmp_path.glob("pictures/*")) == sorted(shown)
+    assert sorted(path.name for path in tmp_path.glob("pictures/*")) == sorted(
+        [*shown, "selection.png"]
+    )

@@ -72,6 +72,20 @@ def _draw_in(
     return given[0].figure.figure
 
 
+def _check_title(title: Any) -> None:
+    if not isinstance(title, str | None):
+        raise TypeError(f"title must be a string or None, got {title!r}")
+
+
+def plot_panel(panel: Panel, ax: Any, managed: bool, title: str | None) -> Figure:
+    _check_title(title)
+    if ax is None:
+        return page.new_figure([[panel]], title, managed)
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be a Matplotlib Axes, got {ax!r}")
+    return _draw_in(ax, [[panel]], [[panel]], title)
+
+
 def plot_layout(
     structure: Structure,
     ax: Any = None,
@@ -84,8 +98,7 @@ def plot_layout(
 ) -> Figure:
     if not isinstance(style, str) or style not in ("blocks", "mask"):
         raise ValueError(f"style must be 'blocks' or 'mask', got {style!r}")
-    if not isinstance(title, str | None):
-        raise TypeError(f"title must be a string or None, got {title!r}")
+    _check_title(title)
     matrices, groups = [], []
     for head, name in distinct_heads(structure).items():
         if style == "mask":

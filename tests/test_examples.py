@@ -1,11 +1,13 @@
+import re
 import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
+import torch
 
 import blocksparse as bs
-from examples import distributed
+from examples import distributed, recall
 from tests.support.oracle import assert_close
 from tests.support.processes import ROOT, run
 
@@ -17,6 +19,26 @@ def test_two_workers_give_the_gradients_of_one_process(split, tmp_path):
     with tf.GradientTape() as tape:
         loss = distributed.loss_of(weights, distributed.whole_input())
     assert_close(np.load(tmp_path / "g.npy"), tape.gradient(loss, weights))
+
+
+@pytest.mark.parametrize("attend", [recall.in_top_blocks, recall.in_window])
+@torch.no_grad()
+def test_no_output_of_the_recalling_decoder_depends_on_a_later_token(attend):
+    torch.manual_seed(0)
+    model, rng = recall.Decoder(attend), np.random.default_rng(0)
+    (tokens, _), (others, _) = (recall.samples(rng, 2, 256) for _ in range(2))
+    logits, _ = model(tokens)
+    for end in 1, 43, 64, 133, 250:
+        changed, _ = model(torch.cat([tokens[:, :end], others[:, end:]], 1))
+        assert torch.equal(changed[:, :end], logits[:, :end])
+        assert not torch.equal(changed[:, end:], logits[:, end:])
+
+
+@pytest.mark.slow
+def test_top_blocks_recall_what_a_window_cannot():
+    printed = run(sys.executable, recall.__file__).stdout
+    accuracies = dict(re.findall(r"(\w+): accuracy ([\d.]+)%", printed))
+    assert float(accuracies["window"]) < 5 and float(accuracies["top_blocks"]) > 90
 
 
 @pytest.mark.slow

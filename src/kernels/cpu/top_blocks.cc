@@ -1,7 +1,7 @@
 // Chooses blocks: after the means of the keys, a task scores and ranks a few rows of one head.
-#include "kernels/common/error.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/sequence_checks.h"
 #include "kernels/cpu/top_blocks_means.h"
 #include "kernels/cpu/top_blocks_ranking.h"
 
@@ -10,15 +10,6 @@ namespace {
 
 constexpr int kRowsPerTask = 32;
 constexpr int kRowsPerProduct = 8;  // or a multiple
-
-void check_offset(const Side& side, int64_t sample, bool may_be_negative, const char* name,
-                  const char* rows) {
-  const Side::Claim claim = side.claim(sample);
-  require(side.has_positions(claim, may_be_negative), name,
-          may_be_negative ? " must be at most " : " must be from 0 to ", side.limit - side.rows,
-          " for ", side.rows, " ", rows, ", since there are ", side.limit, " positions, got ",
-          claim.offset);
-}
 
 class Worker {
  public:
@@ -99,10 +90,7 @@ class Worker {
 
 void run(const TopBlocks& top, const InstructionSet& set, Executor& executor) {
   const Attention& op = top.op;
-  for (int64_t sample = 0; sample < op.batch; ++sample) {
-    check_offset(op.q_side, sample, op.has_k_offset(), "q_offset", "queries");
-    check_offset(op.k_side, sample, true, "k_offset", "keys");
-  }
+  for (int64_t sample = 0; sample < op.batch; ++sample) check_sides(op, sample);
   const KeyMeans means(top, *set.kernels, executor);
   const Selection& wanted = op.selection;
   const int64_t heads = op.batch * wanted.heads;

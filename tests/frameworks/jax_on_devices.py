@@ -10,9 +10,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from blocksparse import patterns
+from blocksparse import Selection, patterns, top_blocks
 from blocksparse.jax import attention
-from tests.frameworks import learned, placed
+from tests.frameworks import learned, placed, selected
 from tests.support import oracle
 from tests.support.attention_cases import kept_by_dropout
 from tests.support.inputs import normal
@@ -244,8 +244,9 @@ def test_the_gradients_of_shared_biases_are_summed_over_all_shards(is_explicit, 
     assert shapes == {"2,96,2,6", "2,96,2,8", f"1,{min(bias_shape[1], 2)},{bias_shape[2]},96"}
 
 
-def test_biases_and_passes_under_shard_map():
-    floats = learned.problem(batch=4)
+@pytest.mark.parametrize("left_out", [{}, {"bias": None}], ids=["bias", "passes"])
+def test_biases_and_passes_under_shard_map(left_out):
+    floats = learned.problem(batch=4, **left_out)
     specs = {name: P("data") if name in "qkv" else P() for name in floats}
     sharded = shard_map(
         lambda x: learned.attend(x, learned.REORDERED),
@@ -254,6 +255,45 @@ def test_biases_and_passes_under_shard_map():
         out_specs=P("data"),
     )
     assert_close(learned.in_jax(jax.jit(sharded), floats), learned.expected(floats))
+
+
+def selected_results(q, k, v, d_out):
+    out, pull = jax.vjp(selected.choose_and_attend, q, k, v)
+    return [out, *pull(d_out)]
+
+
+@pytest.mark.parametrize(
+    "way", ["jit", "shard_map", pytest.param("explicit", marks=has_explicit_axes)]
+)
+def test_choosing_and_attending_stay_sharded(way):
+    arrays, function = selected.arrays(4), selected_results
+    sharding = NamedSharding(explicit_mesh() if way == "explicit" else MESH, BOTH)
+    if way == "shard_map":
+        function = shard_map(function, mesh=MESH, in_specs=BOTH, out_specs=BOTH)
+    got, shapes, moves = run(function, *jax.device_put(arrays, sharding))
+    assert_close(got, selected.expected(*arrays))
+    assert shapes == {"2,60,2,6", "2,60,2,8"} and not moves
+
+
+@pytest.mark.parametrize("per_key_head", [False, True])
+def test_chosen_ids_are_sharded_like_the_heads(per_key_head):
+    q, k = selected.arrays(4)[:2]
+    got, _, moves = run(
+        lambda *x: top_blocks(*x, 8, 4, causal=True, per_query=True, per_key_head=per_key_head),
+        *jax.device_put([q, k], NamedSharding(MESH, BOTH)),
+    )
+    assert (got.blocks == selected.top_ids(q, k, 4, per_key_head=per_key_head)).all()
+    assert got.blocks.sharding.is_equivalent_to(NamedSharding(MESH, BOTH), 4) and not moves
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(1, 4), (4, 1)])
+def test_ids_that_are_not_sharded_are_cut_or_shared(batch, heads):
+    arrays, ids, at = selected.arrays(4), selected.any_ids(batch, 8, heads, 4), np.arange(60)
+    floats = jax.device_put(arrays[:3], NamedSharding(MESH, BOTH))
+    got, shapes, moves = run(attention, *floats, Selection(ids, 8))
+    seen = selected.visible(ids, at, at, False, False)
+    assert_close(got, oracle.attention(*arrays, seen, 8**-0.5)[0])
+    assert shapes == {"2,60,2,6"} and not moves
 
 
 def causal_problem():

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 LENGTH = 96
 _PATTERN = bs.patterns.parse("causal & (window(3, 0) | strided(8))")
 PLAIN = _PATTERN.layout(LENGTH, block_size=8)
-REORDERED = reordered(_PATTERN, LENGTH, block_size=8)
+REORDERED = reordered(_PATTERN, LENGTH, block_size=8)  # with a `bias`, it runs as PLAIN
 _I, _J = np.ogrid[:LENGTH, :LENGTH]
 VISIBLE = (_J <= _I) & ((_I - _J <= 3) | ((_I - _J) % 8 == 0))
 
@@ -51,7 +51,8 @@ def expected(floats, visible=VISIBLE):
     length = x["q"].shape[1]
     distance = torch.tensor(_J - _I)[:length, :length]
     k, v = (x[name].repeat_interleave(2, 2) for name in "kv")
-    scores = torch.einsum("bihd,bjhd->bhij", x["q"], k) / 8**0.5 + x.get("bias", 0)
+    scores = torch.einsum("bihd,bjhd->bhij", x["q"], k) * x.get("scale", 8**-0.5)
+    scores = scores + x.get("bias", 0)
     if "relative_bias" in x:
         reach = x["relative_bias"].shape[1] // 2
         scores = scores + x["relative_bias"][:, distance.clamp(-reach, reach) + reach]

@@ -24,13 +24,17 @@ def test_the_reordered_layout_has_passes_in_both_kinds_of_order():
     assert sorted(x._orders is None for x in REORDERED._passes) == [False, True]
 
 
-@pytest.mark.parametrize(("layout", "shapes"), [(PLAIN, SHARED), (REORDERED, {})], ids=["1", "2"])
+@pytest.mark.parametrize(
+    ("layout", "shapes"),
+    [(PLAIN, SHARED), (PLAIN, {}), (REORDERED, {"bias": None})],
+    ids=["shared", "plain", "passes"],
+)
 def test_eager_and_compiled(framework, results, layout, shapes):
     def function(floats):
         return attend(floats, layout)
 
     floats = problem(**shapes)
-    for way in (function, framework.compile(function)) if layout._passes else (function,):
+    for way in (function,) if shapes is SHARED else (function, framework.compile(function)):
         assert_close(results(way, floats), expected(floats))
 
 
@@ -58,7 +62,7 @@ def test_extreme_sinks(results):
 
 @pytest.mark.parametrize("sinks", [None, [-np.inf, -100, 100, 0]])
 def test_a_query_that_sees_no_key_passes_no_gradient_on(results, sinks):
-    floats = problem(batch=1, sink_logits=None)
+    floats = problem(batch=1, bias=None, sink_logits=None)
     floats |= {"sink_logits": np.float32(sinks)} if sinks else {}
     d_out, d_lse = learned.upstream(floats)
     hidden = np.zeros((1, LENGTH), bool)
@@ -70,14 +74,15 @@ def test_a_query_that_sees_no_key_passes_no_gradient_on(results, sinks):
 
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_nan_that_one_pass_sees_stays(framework, name):
-    floats = problem(batch=1)
+    floats = problem(batch=1, bias=None)
     floats[name][0, 10] = np.nan
     out, _ = attend({name: framework.tensor(x) for name, x in floats.items()}, REORDERED)
     assert np.isnan(np.asarray(out)[0, VISIBLE[:, 10]]).all()
 
 
-def test_an_empty_batch_gives_gradients_of_0(results):
-    floats = problem(batch=0)
+@pytest.mark.parametrize("shapes", [{}, {"bias": None}], ids=["bias", "passes"])
+def test_an_empty_batch_gives_gradients_of_0(results, shapes):
+    floats = problem(batch=0, **shapes)
     got = results(lambda x: attend(x, REORDERED), floats)
     assert [x.shape for x in got[2:]] == [x.shape for x in floats.values()]
     assert not any(np.any(x) for x in got)
@@ -125,14 +130,15 @@ def unknown_shapes(function, floats):
     return tf.function(function, input_signature=[dict.fromkeys(floats, tf.TensorSpec(None))])
 
 
-def test_tensorflow_with_unknown_shapes():
+@pytest.mark.parametrize("left_out", [{}, {"bias": None}], ids=["bias", "passes"])
+def test_tensorflow_with_unknown_shapes(left_out):
     import tensorflow as tf
 
-    function = unknown_shapes(lambda x: attend(x, REORDERED), problem())
-    for floats in (problem(**SHARED), problem(batch=1, length=21)):
+    function = unknown_shapes(lambda x: attend(x, REORDERED), problem(**left_out))
+    for floats in (problem(**SHARED | left_out), problem(batch=1, length=21, **left_out)):
         assert_close(learned.in_tensorflow(function, floats), expected(floats))
     with pytest.raises(tf.errors.InvalidArgumentError, match="sink_logits"):
-        function(problem(sink_logits=(1,)))
+        function(problem(sink_logits=(1,), **left_out))
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -203,7 +209,7 @@ def test_one_graph_keeps_apart_passes_that_differ_in_their_order_alone():
 
 
 def test_the_transformer_takes_them_on_joined_heads():
-    floats = problem()
+    floats = problem(bias=None)
     repeated = {"q": floats["q"], **{name: floats[name].repeat(2, 2) for name in "kv"}}
     joined = {name: x.reshape(2, LENGTH, -1) for name, x in repeated.items()}
     out = bs.BlocksparseTransformer(REORDERED, heads=4).attention(**floats | joined)
@@ -245,14 +251,16 @@ def test_gradients_for_each_element_of_vmap(library, bias_batch):
         assert_close(got, [*map(np.stack, zip(expected(first), expected(other), strict=True))])
 
 
-def test_jax_with_symbolic_shapes():
+@pytest.mark.parametrize("left_out", [{}, {"bias": None}], ids=["bias", "passes"])
+def test_jax_with_symbolic_shapes(left_out):
     jax = pytest.importorskip("jax")
     pytest.importorskip("jax.export")
 
-    floats = problem()
+    floats = problem(**left_out)
     batch, length = jax.export.symbolic_shape("batch, length")
     specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in floats.items()}
-    specs["bias"] = jax.ShapeDtypeStruct((1, 4, length, length), "float32")
+    if "bias" in floats:
+        specs["bias"] = jax.ShapeDtypeStruct((1, 4, length, length), "float32")
     for name in "qkv":
         specs[name] = jax.ShapeDtypeStruct((batch, length, *floats[name].shape[2:]), "float32")
     seeds = [

@@ -15,6 +15,11 @@ from torch._subclasses import FakeTensorMode  # noqa: E402
 import blocksparse.torch  # noqa: E402
 
 
+with_bias_or_passes = pytest.mark.parametrize(
+    "left_out", [{}, {"bias": None}], ids=["bias", "passes"]
+)
+
+
 class Block(torch.nn.Module):
     def forward(self, floats):
         return attend(floats, REORDERED)
@@ -25,8 +30,10 @@ def tensors(floats):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 1.5e-2)])
-def test_16_bits(dtype, tolerance):
-    given = {name: x.to(getattr(torch, dtype)) for name, x in tensors(problem()).items()}
+@with_bias_or_passes
+def test_16_bits(dtype, tolerance, left_out):
+    floats = problem(**left_out)
+    given = {name: x.to(getattr(torch, dtype)) for name, x in tensors(floats).items()}
     want = expected({name: x.float().numpy() for name, x in given.items()})
     assert_close(in_torch(Block(), given), want, tolerance)
 
@@ -51,14 +58,16 @@ def test_a_bias_with_strides(view):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export_for_any_length(strict):
+@with_bias_or_passes
+def test_export_for_any_length(strict, left_out):
     length = torch.export.Dim("length", max=LENGTH)
     sizes = dict.fromkeys(problem()) | {name: {1: length} for name in "qkv"}
     sizes["bias"] = {2: length, 3: length}
+    sizes = {name: x for name, x in sizes.items() if name not in left_out}
     program = torch.export.export(
-        Block(), (tensors(problem(length=50)),), dynamic_shapes=[sizes], strict=strict
+        Block(), (tensors(problem(length=50, **left_out)),), dynamic_shapes=[sizes], strict=strict
     )
-    for floats in (problem(), problem(length=5)):
+    for floats in (problem(**left_out), problem(length=5, **left_out)):
         assert_close(in_torch(program.module(), floats), expected(floats))
 
 
@@ -71,7 +80,7 @@ def test_a_stored_program():
 
 def test_an_equal_layout_in_another_order_is_compiled_anew():
     torch.compiler.reset()
-    counter, floats = CompileCounterWithBackend("eager"), problem()
+    counter, floats = CompileCounterWithBackend("eager"), problem(bias=None)
     compiled = torch.compile(attend, fullgraph=True, backend=counter)
     for layout in (PLAIN, REORDERED, REORDERED.__copy__()):
         assert_close(compiled(tensors(floats), layout), expected(floats)[:2])

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import blocksparse as bs
-from blocksparse._backends.ops import OPS
-from tests.frameworks import placed
+from blocksparse._backends.ops import OPS, TOP_BLOCKS
+from tests.frameworks import placed, selected
 from tests.frameworks import problem as fused
 from tests.support.inputs import TYPES
 from tests.tensorflow_ops.helpers import with_gradients
@@ -93,7 +93,7 @@ def test_the_chain_and_its_gradients(dtype, allow_tf32):
 
     inputs = [*problem.inputs, tf.constant(0.25)]
     ops = lowered_ops(lambda *x: with_gradients(sparse, *x), inputs, allow_tf32)
-    assert ops == {op for op in OPS if "Attention" not in op}
+    assert ops == {op for op in OPS if "Attention" not in op} - {TOP_BLOCKS}
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -123,7 +123,26 @@ def test_key_offsets_packed_sequences_pages_and_biases(allow_tf32):
         inputs = [*map(tf.constant, case.arrays[:3])]
         for function in (results, learning) if case.has_gradient else (results,):
             ops |= lowered_ops(partial(function, case), inputs, allow_tf32)
-    assert ops == {op for op in OPS if "Attention" in op}
+    assert ops == {op for op in OPS if "Attention" in op and "Selected" not in op}
+
+
+def test_selections(allow_tf32):
+    def learning(q, k, v):
+        selection = bs.top_blocks(q, k, 8, 3, key_mask=k[..., 0, 0] > 0, q_offset=1, k_offset=0)
+
+        def attend(table, bias):
+            return bs.attention(q, k, v, selection, relative_bias=table, bias=bias)
+
+        return with_gradients(attend, q[0, 0, :, :5], k[:1, None, None, :, 0, 0])
+
+    ops = set()
+    for function, arrays in [
+        (lambda *x: with_gradients(selected.choose_and_attend, *x), selected.arrays()[:3]),
+        (learning, selected.arrays()[:3]),
+        (selected.attend_in_pages, selected.paged()[0]),
+    ]:
+        ops |= lowered_ops(function, [*map(tf.constant, arrays)], allow_tf32)
+    assert ops == {op for op in OPS if "Selected" in op} | {TOP_BLOCKS}
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -1,0 +1,92 @@
+"""When a reordered layout takes its passes, and how eager PyTorch differentiates their join."""
+
+import numpy as np
+import pytest
+
+import blocksparse as bs
+from blocksparse import _kernels
+from tests.frameworks.learned import LENGTH, REORDERED, attend, expected, in_torch, problem
+from tests.support.oracle import assert_close
+from tests.support.reordering import reordered
+
+torch = pytest.importorskip("torch")
+from blocksparse._backends.torch import passes  # noqa: E402
+
+
+@pytest.fixture
+def orders(monkeypatch):
+    """For each forward call, whether it was given an order."""
+    seen, run = [], _kernels.run_cpu
+
+    def noting(op, inputs, *others):
+        if op == "BlocksparseAttention":
+            seen.append("q_order" in inputs)
+        return run(op, inputs, *others)
+
+    monkeypatch.setattr(_kernels, "run_cpu", noting)
+    return seen
+
+
+@pytest.mark.parametrize("huge", [None, "one query", "all"])
+def test_every_gradient_on_both_routes(monkeypatch, huge):
+    floats, tolerance = problem(bias=None) | {"scale": np.float32(0.3)}, 2e-5
+    if huge == "one query":
+        floats["q"][0, 70] *= 2000
+    elif huge == "all":
+        floats |= {name: floats[name] + 1000 for name in ("relative_bias", "sink_logits")}
+        tolerance = 4 * np.spacing(np.float32(1000))  # a few roundings of a score and of an lse
+    routes, ask = [], passes._is_trusted
+    monkeypatch.setattr(passes, "_is_trusted", lambda x: routes.append(ask(x)) or routes[-1])
+    got, want = in_torch(lambda x: attend(x, REORDERED), floats), expected(floats)
+    assert routes == [huge is None]
+    assert_close(got[:-1], want[:-1], tolerance)
+    terms = floats["q"] * want[2] / floats["scale"]
+    assert_close(got[-1], want[-1], tolerance, floor=np.abs(terms).sum())
+
+
+@pytest.mark.parametrize("scale", [1.0, 1000.0], ids=["trusted", "huge"])
+def test_there_is_no_second_derivative(scale):
+    q = torch.tensor(problem()["q"], requires_grad=True)
+    out = bs.attention(q, q, q, REORDERED, scale=scale)
+    assert "JoinedPasses" in out.grad_fn.name()
+    (gradient,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second or forward-mode derivative"):
+        gradient.sum().backward()
+
+
+def test_a_dense_bias_takes_the_plain_order_unless_there_is_one_pass(orders):
+    floats = problem()
+    assert_close(in_torch(lambda x: attend(x, REORDERED), floats), expected(floats))
+    assert orders == [False]
+    single = reordered(bs.patterns.strided(8), LENGTH, block_size=8)
+    assert_close(in_torch(lambda x: attend(x, single), floats), expected(floats, single.to_mask()))
+    assert orders == [False, True]
+
+
+@pytest.mark.parametrize("queries", [64, 63])
+def test_fewer_queries_under_a_layout_that_is_not_square_take_the_plain_order(orders, queries):
+    layout = reordered(bs.patterns.strided(8), 64, LENGTH, block_size=8)
+    q, k, v = (torch.tensor(problem()[name], requires_grad=True) for name in "qkv")
+    got = bs.attention(q[:, :queries], k, v, layout).detach()
+    assert orders == [queries == 64]
+    visible = reordered(bs.patterns.strided(8), LENGTH, block_size=8).to_mask()
+    assert_close(got, expected({name: problem()[name] for name in "qkv"}, visible)[0][:, :queries])
+
+
+def test_a_bias_near_the_least_float_hides_like_minus_infinity():
+    floats, hidden = problem(), np.arange(LENGTH) < 9  # all that the first queries have
+
+    def results(value):
+        return in_torch(attend, floats | {"bias": np.where(hidden, value, floats["bias"])})
+
+    for got, want in zip(results(np.float32(-2.4e38)), results(np.float32("-inf")), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_merge_lets_an_out_change_in_place_if_no_lse_needs_a_gradient():
+    leaf, lse = torch.ones(1, 2, 3, 4, requires_grad=True), torch.zeros(1, 2, 3)
+    out = 2 * leaf
+    merged, _ = bs.merge([(out, lse), (leaf, lse)])
+    out.zero_()
+    merged.sum().backward()
+    assert (leaf.grad == 1.5).all()

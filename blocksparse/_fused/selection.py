@@ -31,6 +31,8 @@ class Selection:
         per_query: `blocks` has a row for each query, not one for each `block_size` of them.
     """
 
+    __module__ = "blocksparse"  # the name that pickles and exported programs store
+
     def __init__(
         self, blocks: Tensor, block_size: int, *, causal: bool = False, per_query: bool = False
     ) -> None:

@@ -27,6 +27,7 @@ def _register_with_torch(torch: Any) -> None:
         to_dumpable_context=json.dumps,
         from_dumpable_context=lambda text: tuple(json.loads(text)),
     )
+    torch.serialization.add_safe_globals([Selection])  # for such a program's example inputs
 
 
 def register() -> None:

@@ -14,7 +14,6 @@ from torch._subclasses import FakeTensorMode  # noqa: E402
 
 import blocksparse.torch  # noqa: E402
 
-
 with_bias_or_passes = pytest.mark.parametrize(
     "left_out", [{}, {"bias": None}], ids=["bias", "passes"]
 )

@@ -41,11 +41,21 @@ def test_the_short_path_calls_no_operator(tensor, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_compilation_serves_all_lengths(tensor, backend):
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(choose_and_attend, fullgraph=True, backend=counter, dynamic=True)
-    for length in (60, 33, 48):
-        check(compiled, tensor, selected.arrays(3, length))
-    assert counter.frame_count == 1
+    compiled = torch.compile(choose_and_attend, fullgraph=True, backend=backend, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (60, 33, 48):
+            check(compiled, tensor, selected.arrays(3, length))
+
+
+def test_ids_from_the_host_under_compile(tensor):
+    floats, ids = [*map(tensor, selected.arrays(length=8)[:3])], [[[[0, -1]]]]
+
+    def attend(q, k, v, ids):
+        return bs.attention(q, k, v, bs.Selection(ids, SIZE))
+
+    compiled = torch.compile(attend, fullgraph=True, backend="eager")
+    for given in (ids, np.array(ids)):
+        assert torch.equal(compiled(*floats, given), attend(*floats, given))
 
 
 def test_new_ids_are_not_compiled_again(tensor):

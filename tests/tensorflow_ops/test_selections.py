@@ -39,8 +39,10 @@ def test_new_ids_are_not_traced_again():
 
 
 def test_a_stored_saved_model():
-    """It is never written again: every release must open it."""
+    """It holds the gradient op too, and is never written again: every release must open it."""
     model = tf.saved_model.load(str(ROOT / "tests/data/saved_selections_v1"))
-    check(model.choose_and_attend, selected.arrays(3, 37))
+    arrays = selected.arrays(3, 37)
+    check(model.choose_and_attend, arrays)
+    assert_close(model.step(*arrays), expected(*arrays))
     arguments, want = selected.paged()
     assert_close(model.attend_in_pages(*arguments), want)

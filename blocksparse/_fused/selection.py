@@ -37,7 +37,7 @@ class Selection:
         self, blocks: Tensor, block_size: int, *, causal: bool = False, per_query: bool = False
     ) -> None:
         if isinstance(blocks, (list, tuple)):  # or each id would be a leaf to a tracer
-            blocks = _checks.real_array("blocks", blocks)
+            blocks = _as_array(blocks)
         if not hasattr(blocks, "shape") or isinstance(blocks, np.generic):
             raise TypeError(f"blocks must be a tensor of integers, got {type(blocks).__name__}")
         self._blocks = blocks
@@ -96,6 +96,15 @@ class Selection:
         selection = object.__new__(cls)
         (selection._blocks,), selection._settings = leaves, settings
         return selection
+
+
+def _as_array(blocks: Any) -> np.ndarray:
+    try:
+        return np.asarray(blocks)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"blocks must be a rectangular list of numbers, or one tensor: {error}"
+        ) from None
 
 
 def checked_settings(block_size: Any, causal: Any, per_query: Any) -> Settings:

@@ -155,6 +155,12 @@ def test_threads(cpu, q_len, count, per_query):
     oracle.assert_same_bits(case.check(run), case.check(run))
 
 
+@pytest.mark.parametrize(("size", "per_query"), [(8, False), (64, True)])
+def test_more_keys_than_the_processor_caches(cpu, size, per_query):
+    case = SelectionCase(size, 70, 4500, 256, 256, kv_heads=2, group=1, count=4500 // size * 4)
+    replace(case, per_query=per_query, dropout=0.25).check(partial(cpu, threads=1))
+
+
 def attend(run, ids, q_len=40, causal=False, per_query=False, **options):
     q, k, v = normal(0, (2, q_len, 6, 8), *[(2, 48, 2, 8)] * 2)
     return fused(run, Selected(ids, 16, causal, per_query), q, k, v, **options)

@@ -40,6 +40,12 @@ void BackwardPass::begin(const QueryTile& tile, State& state) {
 }
 
 void BackwardPass::add(const RowWalk& walk, const State& state) {
+  if (scores_.keys().are_far()) {
+    for (const KeyRun& run : walk) {
+      if (walk.row_in_block(run) == 0)
+        gradients_->recall(walk.block_of(run), walk.panel().width, lookahead());
+    }
+  }
   scores_.find(walk, state.scores);
   if (tables_) add_to_tables(walk);
   scores_.products().sum_over_keys(walk, scores_.d_scores(), keys_across(), state.dq.tile(),

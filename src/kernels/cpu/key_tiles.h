@@ -1,6 +1,7 @@
 // One worker's operand tiles of the fused op's keys, or of its values.
 #pragma once
 
+#include "kernels/cpu/huge_pages.h"
 #include "kernels/cpu/row_walk.h"
 #include "kernels/cpu/tile_cache.h"
 
@@ -14,13 +15,18 @@ class KeyTiles {
       : source_(source),
         size_(op.block_size()),
         layout_blocks_(op.keys.blocks),
-        slots_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op), budget(op),
-               executor),
-        announced_(slots_.count(), -1) {}
+        slots_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op),
+               budget(op, source, executor.threads()), executor),
+        announced_(slots_.count(), -1) {
+    if (are_far()) ask_for_huge_pages(slots_.place(0), bytes());
+  }
 
   int64_t columns() const { return source_.size; }
   int64_t stride() const { return slots_.shape().stride; }
   int64_t slots() const { return slots_.count(); }
+
+  // Whether the tiles outgrow the processor's caches.
+  bool are_far() const { return bytes() > TileCache::kManyTiles && slots() > 1; }
 
   // For a block that has a real key.
   const float* tile(const Sequence& sequence, uint32_t block) {
@@ -28,6 +34,12 @@ class KeyTiles {
       has_missed_ = true;
       return patch(sequence, block);
     });
+  }
+
+  // Has a tile prefetched for `walk`, if it has been made.
+  void recall(const RowWalk& walk, uint32_t block, Lookahead& lookahead) const {
+    if (slots_.holds(identity(walk.tile().sequence, block), block))
+      expect(lookahead, slots_.place(block), slots_.shape().area, walk.panel().width);
   }
 
   // Whether a tile had to be made since this was last asked.
@@ -64,9 +76,19 @@ class KeyTiles {
   }
 
   // One block of queries uses a tile for the few heads that share it, and must not pay for more.
-  static int64_t budget(const Attention& op) {
-    return op.q.axis.length <= op.block_size() ? 256 << 10 : TileCache::kManyTiles;
+  // Chosen blocks may lie anywhere, and a tile is faster to fetch from memory than to make again.
+  // So if they are used often, the workers together may take as much as the source in float32.
+  static int64_t budget(const Attention& op, const Dense& source, int threads) {
+    if (op.q.axis.length <= op.block_size()) return 256 << 10;
+    constexpr int kManyUses = 8;
+    const int64_t uses = op.selection.count * op.queries.blocks * op.heads_per_key_head;
+    if (!op.selection.is_given || uses < int64_t{kManyUses} * op.keys.blocks)
+      return TileCache::kManyTiles;
+    const int64_t rows = op.batch * source.heads * most_key_blocks(op) * op.block_size();
+    return std::max(TileCache::kManyTiles, 4 * rows * source.size / threads);
   }
+
+  int64_t bytes() const { return 4 * slots() * slots_.shape().area; }
 
   int64_t identity(const Sequence& sequence, uint32_t block) const {
     return (sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block;
@@ -94,9 +116,14 @@ inline void announce_later(const QueryTile& tile, KeyTiles& keys, KeyTiles& valu
   }
 }
 
-// If a panel's keys were new, so may the next one's be.
+// Has the next panel's tiles prefetched if they lie far, or if they may be new like this one's.
 inline void announce_next(const RowWalk& walk, KeyTiles& keys, KeyTiles& values,
                           Lookahead& lookahead) {
+  if (keys.are_far()) {
+    walk.for_each_upcoming(kPanelKeys, [&](uint32_t block) {
+      for (KeyTiles* tiles : {&values, &keys}) tiles->recall(walk, block, lookahead);
+    });
+  }
   if (!keys.has_missed()) return;
   walk.for_each_upcoming(kGroupPositions, [&](uint32_t block) {
     for (KeyTiles* tiles : {&values, &keys})

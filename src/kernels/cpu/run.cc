@@ -1,28 +1,17 @@
 #include "kernels/cpu/run.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <optional>
 
 #include "kernels/common/parameters.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/chain.h"
 #include "kernels/cpu/decoding.h"
+#include "kernels/cpu/huge_pages.h"
 #include "kernels/cpu/reordering.h"
 #include "kernels/cpu/selection_tables.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// A large output is fresh from the operating system, and faulting it in 4 KB at a time can take
-// longer than computing it.
-void ask_for_huge_pages(const Tensor& tensor) {
-  const int64_t bytes = tensor.size() * size_of(tensor.dtype), page = sysconf(_SC_PAGESIZE);
-  if (bytes < 4 << 20) return;
-  const intptr_t start = reinterpret_cast<intptr_t>(tensor.data), first = round_up(start, page);
-  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / page * page, MADV_HUGEPAGE);
-}
 
 // `forward` is the whole of `op`, or part of it.
 template <class Parameters>
@@ -57,7 +46,8 @@ void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
 
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
-  for (const Tensor& output : call.outputs) ask_for_huge_pages(output);
+  for (const Tensor& output : call.outputs)
+    ask_for_huge_pages(output.data, output.size() * size_of(output.dtype));
   with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
 

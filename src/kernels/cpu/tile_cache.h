@@ -35,6 +35,13 @@ inline void expect(Lookahead& lookahead, const Patch& patch) {
                                           patch.columns * size, patch.rows, 0};
 }
 
+// The same for `floats` of working memory, at the pace that a panel of `width` slots needs: a
+// narrower one has fewer register tiles for as many keys.
+inline void expect(Lookahead& lookahead, float* first, int64_t floats, int width) {
+  const int64_t run = std::min<int64_t>(floats, width <= 16 ? 512 : width <= 32 ? 256 : 128);
+  expect(lookahead, {{first, DType::kFloat32}, run, floats / run, run});
+}
+
 // The same for the rows of `tokens`, up to the last slot that is `filled`.
 inline void expect(Lookahead& lookahead, const Rows& rows, const uint32_t* tokens,
                    uint64_t filled) {

@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.report import Tables, markdown
 
 PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
-PARTS += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "counts"]
+PARTS += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections", "counts"]
 
 
 def main() -> None:

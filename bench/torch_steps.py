@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from blocksparse import Layout, attention
+from blocksparse import Layout, Selection, attention
 from blocksparse._backends.torch.calls import from_numpy
 from blocksparse._measure.timing import median_seconds
 
 Attend = Callable[[Any, Any, Any], Any]  # on [batch, heads, length, size]
 
 
-def _step(attend: Attend, tensors: Sequence[torch.Tensor], train: bool) -> Callable[[], Any]:
+def step_on(attend: Attend, tensors: Sequence[torch.Tensor], train: bool) -> Callable[[], Any]:
     inputs, upstream = [x.requires_grad_(train) for x in tensors[:3]], tensors[3]
 
     def run() -> list[torch.Tensor]:
@@ -27,13 +27,17 @@ def _step(attend: Attend, tensors: Sequence[torch.Tensor], train: bool) -> Calla
 
 def step(attend: Attend, arrays: Sequence[Any], train: bool) -> Callable[[], Any]:
     """As `tensorflow_steps.step`."""
-    run = _step(attend, [from_numpy(x, "cpu").transpose(1, 2).contiguous() for x in arrays], train)
+    run = step_on(
+        attend, [from_numpy(x, "cpu").transpose(1, 2).contiguous() for x in arrays], train
+    )
     return lambda: [x.transpose(1, 2) for x in run()]
 
 
-def ours(layout: Layout, arrays: Sequence[Any], train: bool, **options: Any) -> Callable[[], Any]:
+def ours(
+    layout: Layout | Selection, arrays: Sequence[Any], train: bool, **options: Any
+) -> Callable[[], Any]:
     attend = partial(attention, layout=layout, **options)
-    return _step(attend, [from_numpy(x, "cpu") for x in arrays], train)
+    return step_on(attend, [from_numpy(x, "cpu") for x in arrays], train)
 
 
 def unmasked(q: Any, k: Any, v: Any) -> Any:

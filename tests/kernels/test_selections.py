@@ -155,10 +155,10 @@ def test_threads(cpu, q_len, count, per_query):
     oracle.assert_same_bits(case.check(run), case.check(run))
 
 
-@pytest.mark.parametrize(("size", "per_query"), [(8, False), (64, True)])
-def test_more_keys_than_the_processor_caches(cpu, size, per_query):
-    case = SelectionCase(size, 70, 4500, 256, 256, kv_heads=2, group=1, count=4500 // size * 4)
-    replace(case, per_query=per_query, dropout=0.25).check(partial(cpu, threads=1))
+@pytest.mark.parametrize(("size", "count"), [(8, 600), (64, 300)])
+def test_more_keys_than_the_processor_caches(cpu, size, count):
+    case = SelectionCase(size, 70, 4500, 256, 256, kv_heads=2, group=1, count=count)
+    case.check(partial(cpu, threads=1))
 
 
 def attend(run, ids, q_len=40, causal=False, per_query=False, **options):

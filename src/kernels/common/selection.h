@@ -24,7 +24,8 @@ struct Selection {
   // A device makes tables of it, as of a layout whose "heads" have these numbers.
   BS_INLINE int64_t tables(int64_t batch) const { return (varies_by_sample ? batch : 1) * heads; }
   BS_INLINE int64_t table_number(int64_t sample, int64_t query_head) const {
-    return (varies_by_sample ? sample : 0) * heads + query_head / sharers;
+    return (varies_by_sample ? sample : 0) * heads +
+           static_cast<uint32_t>(query_head) / static_cast<uint32_t>(sharers);
   }
 };
 

@@ -44,10 +44,12 @@ struct AttentionTiles : Variant {
   static constexpr int kWarps = kOwn / 16, kThreads = 32 * kWarps;
 
   // Own rows stay in registers if those have room. Their tiles then only borrow the second stage.
-  // With options, the forward pass at size 64 has none: three thread blocks share the registers.
+  // With options there is none at size 64, where three thread blocks share them in the forward
+  // pass.
   static constexpr bool kHoldsOwn =
-      sizeof(T) == 2 && (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain
-                                                 : kPass == Pass::kQueryGrad && kSize == 64);
+      sizeof(T) == 2 &&
+      (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain
+                               : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlain);
 
   static constexpr int kStatisticsBytes =
       kPass == Pass::kKeyGrad ? kGathered * sizeof(QueryStatistics) : 0;

@@ -88,12 +88,12 @@ class BiasTerms {
   BS_DEVICE void scatter(const Sums<kWidth>& terms, const View<kUnits>& view,
                          const Tokens& tokens) const {
     constexpr int kPerLane = ceil_div(kWidth, 32);
+    const TokenMap map(sequence_);
     int keys[kPerLane];
     BS_UNROLL
     for (int n = 0; n < kPerLane; ++n) {
       const int column = (32 * n + lane_index()) % kWidth;
-      keys[n] = token_at(sequence_, Owner::kKeys,
-                         view.position_of(column / kUnitRows) + column % kUnitRows);
+      keys[n] = map.at(Owner::kKeys, view.position_of(column / kUnitRows) + column % kUnitRows);
     }
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {

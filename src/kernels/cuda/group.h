@@ -12,7 +12,7 @@ enum class Owner { kQueries, kKeys };
 // The same sequence, with its extents found again. For code outside a kernel's inner steps, so that
 // they hold no registers meanwhile.
 BS_DEVICE Sequence anew(const Sequence& sequence) {
-  return {sequence.op(), opaque(sequence.index), sequence.head, sequence.is_paged};
+  return {sequence.op(), opaque(sequence.index), opaque(sequence.head), sequence.is_paged};
 }
 
 // One row of a thread block's own tiles.

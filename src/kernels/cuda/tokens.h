@@ -6,18 +6,29 @@
 
 namespace blocksparse::cuda {
 
-// Of a query or of a key. Anything for a slot that has none.
-BS_DEVICE int token_at(const Sequence& sequence, Owner side, int position) {
-  const Attention& op = sequence.op();
-  const bool is_key = side == Owner::kKeys;
-  if (op.selection.is_given) {
+// Made where it is used, so that it holds no registers meanwhile.
+class TokenMap {
+ public:
+  BS_DEVICE explicit TokenMap(const Sequence& sequence) : op_(sequence.op()) {
+    if (!op_.selection.is_given) return;
     const Sequence again = anew(sequence);
-    return position + (is_key ? again.k_shift : again.q_shift);
+    q_shift_ = again.q_shift;
+    k_shift_ = again.k_shift;
   }
-  const uint32_t* tokens = is_key ? op.k_order.tokens : op.q_order.tokens;
-  if (!tokens || position >= (is_key ? op.keys.length : op.queries.length)) return position;
-  return load_global<uint32_t>(tokens + position) % kMaxLength;
-}
+
+  // Of a query or of a key. Anything for a slot that has none.
+  BS_DEVICE int at(Owner side, int position) const {
+    const bool is_key = side == Owner::kKeys;
+    const uint32_t* tokens = is_key ? op_.k_order.tokens : op_.q_order.tokens;
+    if (!tokens || position >= (is_key ? op_.keys.length : op_.queries.length))
+      return position + (is_key ? k_shift_ : q_shift_);
+    return load_global<uint32_t>(tokens + position) % kMaxLength;
+  }
+
+ private:
+  const Attention& op_;
+  int q_shift_ = 0, k_shift_ = 0;
+};
 
 BS_DEVICE int query_row_of(const Sequence& sequence, int token) {
   return sequence.queries.row_of(token - sequence.q_shift);
@@ -35,11 +46,12 @@ class CellTokens {
  public:
   // Each quad looks up its unit for the whole warp.
   BS_DEVICE CellTokens(const Sequence& sequence, const LaneSlots& own, const View<kUnits>& view) {
+    const TokenMap map(sequence);
     BS_UNROLL
     for (int n = 0; n < 2; ++n) {
-      own_[n] = token_at(sequence, kOwner, opaque(own.at[n].position));
-      of_quad_[n] = token_at(sequence, other_side(kOwner),
-                             view.position + 2 * (opaque(thread_index()) % 4) + n);
+      own_[n] = map.at(kOwner, opaque(own.at[n].position));
+      of_quad_[n] =
+          map.at(other_side(kOwner), view.position + 2 * (opaque(thread_index()) % 4) + n);
     }
   }
 

@@ -103,21 +103,24 @@ template <class Tiles>
 class DropoutDraws {
  public:
   BS_DEVICE DropoutDraws(const Sequence& sequence, const LaneSlots& own)
-      : sequence_(sequence),
-        dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()),
-        own_hashes_{hash(own.at[0].position, Tiles::kOwner),
-                    hash(own.at[1].position, Tiles::kOwner)} {}
+      : sequence_(sequence), dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()) {
+    if (!is_on()) return;
+    const TokenMap map(sequence);
+    for (int half = 0; half < 2; ++half)
+      own_hashes_[half] = hash(map, Tiles::kOwner, own.at[half].position);
+  }
 
   BS_DEVICE bool is_on() const { return dropout_.is_on(); }
   BS_DEVICE float kept_factor() const { return dropout_.kept_factor; }
 
   // Each quad hashes the positions of its unit for the whole warp.
   BS_DEVICE uint32_t kept_cells(const View<Tiles::kUnits>& view) const {
+    const TokenMap map(sequence_);
     uint32_t kept = 0;
     BS_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
       const uint32_t of_quad =
-          hash(view.position + Cell{0, 0, odd}.column_in_unit(), other_side(Tiles::kOwner));
+          hash(map, other_side(Tiles::kOwner), view.position + Cell{0, 0, odd}.column_in_unit());
       BS_UNROLL
       for (int unit = 0; unit < Tiles::kUnits; ++unit) {
         const uint32_t gathered = shuffle(of_quad, 4 * unit + index_in_quad());
@@ -132,14 +135,14 @@ class DropoutDraws {
   }
 
  private:
-  BS_DEVICE uint32_t hash(int position, Owner side) const {
-    const uint32_t token = Tiles::kPlain ? 0 : token_at(sequence_, side, position);
+  BS_DEVICE uint32_t hash(const TokenMap& map, Owner side, int position) const {
+    const uint32_t token = map.at(side, position);
     return side == Owner::kKeys ? dropout_.of_key(token) : dropout_.of_query(token);
   }
 
   const Sequence& sequence_;
   Dropout dropout_;
-  uint32_t own_hashes_[2];
+  uint32_t own_hashes_[2] = {};
 };
 
 // How far back a gradient goes: to the softmax's input, where the biases are added, or on to the

@@ -5,7 +5,7 @@ import math
 import sys
 from pathlib import Path
 
-from bench.gpu import plan, summary
+from bench.gpu import plan, selections, summary
 from bench.gpu.cases import CASES
 from bench.gpu.device import DRY_RUN
 from bench.isolation import OK, measure_cells
@@ -14,7 +14,7 @@ from bench.report import markdown
 
 
 def main() -> None:
-    names = [case.name for case in CASES]
+    names = [case.name for case in (*CASES, *selections.CASES)]
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names))
     parser.add_argument("--results", type=Path, default=Path("build/gpu.jsonl"), metavar="FILE")
@@ -25,7 +25,8 @@ def main() -> None:
     options.results.parent.mkdir(parents=True, exist_ok=True)
 
     cases, rows = [case for case in CASES if case.name in (options.cases or names)], []
-    for row in measure_cells(plan.cells(cases), options.seconds):
+    choosing = [case for case in selections.CASES if case.name in (options.cases or names)]
+    for row in measure_cells(plan.cells(cases, choosing), options.seconds):
         record(options.results, row)
         rows.append(row)
     comparisons = [summary.comparison(rows, case.name) for case in cases]

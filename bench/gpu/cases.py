@@ -52,6 +52,7 @@ CASES = [
     Case("fixed-d128", "fixed", _SHARED_COLUMNS, head_size=128),
     Case("random16", "random16", _TO_32),
     Case("random8", "random8", _TO_32),
+    Case("reordered", "strided", ()),
     Case("float32", "causal", dtype="float32"),
 ]
 
@@ -63,4 +64,7 @@ def layout_of(workload: str) -> Layout:
     if workload == "enwik8":
         pattern = patterns.causal() & patterns.fixed(128, 32)
         return pattern.layout(DRY_RUN_LENGTH if DRY_RUN else 12288, block_size=32)
+    if workload == "strided":
+        pattern = patterns.causal() & (patterns.window(64, 0) | patterns.strided(64))
+        return pattern.layout(4096, block_size=16, reorder=True)
     return patterns.causal().layout(_CACHE_LENGTH) if workload == "cache" else _standard()[workload]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from bench.gpu import chain, contenders, fused
+from bench.gpu import chain, contenders, fused, selections
 from bench.gpu.cases import Case
 from bench.gpu.device import DRY_RUN
-from bench.gpu.summary import CHAIN, CUDNN, FLASH, FLEX, FUSED, GRAPH, OURS, PYTORCH
+from bench.gpu.summary import CHAIN, CUDNN, FLASH, FLEX, FUSED, GRAPH, OURS, PYTORCH, SELECTIONS
 from bench.isolation import Cell
 from bench.report import Row
 
@@ -16,7 +16,7 @@ _CHAIN_WORKLOADS = (
 )
 
 
-def _cell(table: str, case: Case, contender: str, measure: Callable[[], Row], **more: str) -> Cell:
+def _cell(table: str, case: Case | selections.Choosing, contender: str, measure: Callable[[], Row], **more: str) -> Cell:
     labels = {"table": table, "case": case.name, "contender": contender, **more}
     seconds = _COMPILING_SECONDS if contender == FLEX else _SECONDS
     return Cell(labels, measure, seconds, "" if contender in (OURS, GRAPH) else contender)
@@ -26,13 +26,15 @@ def _fused(case: Case, contender: str, enter: fused.Enter, **more: str) -> Cell:
     return _cell(FUSED, case, contender, partial(fused.measure, case, enter), **more)
 
 
-def cells(cases: Sequence[Case]) -> list[Cell]:
+def cells(cases: Sequence[Case], choosing: Sequence[selections.Choosing]) -> list[Cell]:
     """Ours come first, and last FlexAttention, which compiles and tunes itself for each cell."""
     in_16_bits = [case for case in cases if case.dtype != "float32"]  # all that these peers take
     chained = [case for case in cases if case.name in _CHAIN_WORKLOADS]
     return [
         *(_fused(case, OURS, contenders.ours) for case in cases),
+        *(_cell(SELECTIONS, x, OURS, partial(selections.measure, x)) for x in choosing),
         *(_fused(case, FLASH, contenders.flash) for case in in_16_bits),
+        *(_cell(SELECTIONS, x, FLASH, partial(selections.measure_flash, x)) for x in choosing),
         *(_cell(CHAIN, case, OURS, partial(chain.measure, case.workload)) for case in chained),
         *(_cell(FUSED, case, GRAPH, partial(fused.measure_graph, case)) for case in cases),
         *(_cell(CHAIN, x, PYTORCH, partial(chain.measure_pytorch, x.workload)) for x in chained),

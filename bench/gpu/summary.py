@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bench.isolation import OK
 from bench.report import Row
 
-FUSED, CHAIN = "fused", "chain"
+FUSED, CHAIN, SELECTIONS = "fused", "chain", "selections"
 OURS, GRAPH = "ours", "ours as a graph"
 FLASH, CUDNN, FLEX, PYTORCH = "flash", "cuDNN", "Flex", "PyTorch"
 # Our speed over the peer's, in bfloat16, forward plus backward.

@@ -2,11 +2,12 @@
 
 import pytest
 
+import blocksparse as bs
 from bench.gpu import summary
 from bench.gpu.cases import Case, layout_of
 
 torch = pytest.importorskip("torch")
-from bench.gpu import contenders, flex, fused, problem, reference  # noqa: E402
+from bench.gpu import contenders, flex, fused, problem, reference, selections  # noqa: E402
 
 
 def timed(contender, total=None, **more):
@@ -65,3 +66,17 @@ def test_wrong_results_are_refused(results_of, options):
     for wrong in [*faults, *([results_of()[1]] if options else [])]:  # the option is ignored
         with pytest.raises(AssertionError):
             reference.check(task, task.visible(-1), wrong)
+
+
+@pytest.mark.parametrize("case", selections.CASES, ids=lambda case: case.name)
+def test_wrong_results_under_a_selection_are_refused(monkeypatch, case):
+    monkeypatch.setattr(selections, "DEVICE", "cpu")
+    monkeypatch.setattr(selections, "DRY_RUN", True)
+    *inputs, d_out = tensors = selections._tensors(case)
+    chosen = bs.top_blocks(*inputs[:2], 16, 4, causal=True, per_query=case.per_query)
+    out = bs.attention(*inputs, chosen)
+    right = [out.detach(), *torch.autograd.grad(out, inputs, d_out)]
+    selections.check(chosen, tensors, right)
+    for n in range(4):
+        with pytest.raises(AssertionError):
+            selections.check(chosen, tensors, [*right[:n], 1.1 * right[n], *right[n + 1 :]])

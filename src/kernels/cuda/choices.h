@@ -28,11 +28,13 @@ class Choices {
              op.selection.index(table / op.selection.heads, 0, table % op.selection.heads)),
         shift_(count_bits(op.keys.block_size - 1)) {}
 
-  // Id number n of the table. It does not exist if no query could see a key through it.
+  // Id number n of the table, row by row. It does not exist if no query could see a key through it.
   BS_DEVICE Choice at(uint32_t n) const {
     const Selection& selection = op_.selection;
     const uint32_t row = n / static_cast<uint32_t>(selection.count);
-    const uint32_t block = load_global<uint32_t>(ids_ + n) - (placement_.k_shift >> shift_);
+    const int64_t of_other_heads = row * (selection.heads - 1) * selection.count;
+    const uint32_t block =
+        load_global<uint32_t>(ids_ + of_other_heads + n) - (placement_.k_shift >> shift_);
     const Extent queries =
         placement_.queries.within(row * selection.queries_per_row, selection.queries_per_row);
     const bool exists = block < static_cast<uint32_t>(op_.keys.blocks) && queries.count > 0 &&

@@ -48,8 +48,7 @@ inline Grid plan_decoding(const Attention& op, int own_rows, Decoding& decoding)
   const int64_t groups = op.selection.is_given ? op.rows.groups : op.query_blocks();
   const Grid whole{op.batch, op.q.heads / heads, groups * pieces};
   const int64_t wanted = 2 * multiprocessors() / (whole.samples * whole.heads * whole.parts);
-  int64_t keys = op.is_paged() ? op.k_side.limit : op.k_side.rows;
-  if (op.selection.is_given) keys = std::min(keys, op.selection.count * op.keys.block_size);
+  const int64_t keys = op.is_paged() ? op.k_side.limit : op.k_side.rows;
   const int splits = clamp(std::min(wanted, keys / kKeysPerSplit), 1, kMostSplits);
   decoding = {heads, pieces, splits};
   return {whole.samples, whole.heads, whole.parts * splits};

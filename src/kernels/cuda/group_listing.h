@@ -1,4 +1,5 @@
-// A warp writes the entries of one group of a GroupTable, from marks in any order and with repeats.
+// A thread block writes the entries of one group of a GroupTable, from marks in any order and with
+// repeats.
 //
 // A bitmap of the marks' places along the line sorts them and joins the repeats. It covers a window
 // at a time, so that its size is bounded.
@@ -17,14 +18,17 @@ struct Mark {
   uint32_t pattern;
 };
 
+template <int kThreads>
 class GroupListing {
  public:
   static BS_INLINE int window_words(int crosses) {
     constexpr int kMostWords = 2048;
     return crosses < 32 * kMostWords ? (crosses / 1024 + 1) * 32 : kMostWords;
   }
-  // The bitmap, and for each of its words the number of entries before it.
-  static int shared_bytes(int crosses) { return 2 * window_words(crosses) * sizeof(uint32_t); }
+  // The bitmap, and for each of its words and its end the number of the next entry.
+  static int shared_bytes(int crosses) {
+    return (2 * window_words(crosses) + 1) * sizeof(uint32_t);
+  }
 
   // `table` is of one head, and has room from `offset` on.
   BS_DEVICE GroupListing(const GroupTable& table, uint32_t offset, int crosses)
@@ -38,26 +42,29 @@ class GroupListing {
     uint32_t end = offset_;
     for (int first = 0; first < crosses_; first += 32 * words_) {
       const auto for_each_mark = [&](auto visit) {
-        for (uint32_t n = lane_index(); n < marks; n += 32) {
+        for (uint32_t n = thread_index(); n < marks; n += kThreads) {
           const Mark mark = mark_at(n);
           const uint32_t bit = mark.cross - first;
           if (bit < 32u * words_) visit(mark, bit / 32, 1u << bit % 32);
         }
-        sync_warp();
+        sync_threads();
       };
-      for (int word = lane_index(); word < words_; word += 32) store_shared(bitmap(word), 0u);
-      sync_warp();
+      for (int word = thread_index(); word < words_; word += kThreads)
+        store_shared(bitmap(word), 0u);
+      sync_threads();
       for_each_mark([&](Mark, int word, uint32_t bit) { or_shared(bitmap(word), bit); });
-      end = open_entries(first, end);
+      if (warp_index() == 0) open_entries(first, end);
+      sync_threads();
+      end = load_shared<uint32_t>(before(words_));
       for_each_mark([&](Mark mark, int word, uint32_t bit) {
         const uint32_t entry = load_shared<uint32_t>(before(word)) +
                                count_bits(load_shared<uint32_t>(bitmap(word)) & (bit - 1));
         or_global(record(entry) + 2 + mark.member, mark.pattern);
       });
     }
-    for (uint32_t entry = offset_ + lane_index(); entry < end; entry += 32)
+    for (uint32_t entry = offset_ + thread_index(); entry < end; entry += kThreads)
       complete(entry, mask_id);
-    const int field = lane_index();
+    const int field = thread_index();
     if (field < 2 + table_.members) {
       store_global<uint32_t>(record(group) + field, field == 0   ? offset_
                                                     : field == 1 ? end - offset_
@@ -70,8 +77,8 @@ class GroupListing {
   BS_DEVICE int before(int word) const { return bitmap(words_ + word); }
   BS_DEVICE uint32_t* record(uint32_t at) const { return const_cast<uint32_t*>(table_.record(at)); }
 
-  // An entry with empty patterns for each bit of the window, from `end` on. Returns the new end.
-  BS_DEVICE uint32_t open_entries(int first_cross, uint32_t end) const {
+  // An entry with empty patterns for each bit of the window, from `end` on. For one warp.
+  BS_DEVICE void open_entries(int first_cross, uint32_t end) const {
     for (int word = lane_index(); word < words_; word += 32) {
       uint32_t bits = load_shared<uint32_t>(bitmap(word));
       uint32_t entry = take_in_turn(end, count_bits(bits));
@@ -84,7 +91,7 @@ class GroupListing {
       }
       sync_warp();
     }
-    return end;
+    if (lane_index() == 0) store_shared(before(words_), end);
   }
 
   // From patterns to flags and mask ids.

@@ -58,7 +58,8 @@ struct MaskKernel {
 // Each group has room for as many entries as it could need. The last, and under causality the
 // longest, comes first.
 struct RowKernel {
-  static constexpr int kThreads = 32, kResident = 16;
+  static constexpr int kThreads = 64, kResident = 8;
+  using Listing = GroupListing<kThreads>;
 
   Attention op;
   uint32_t room;
@@ -73,7 +74,7 @@ struct RowKernel {
       return (row < selection.rows ? row : selection.rows) * selection.count;
     };
     const uint32_t first = first_id(first_line);
-    GroupListing(table, table.groups + task.part * room, op.keys.blocks)
+    Listing(table, table.groups + task.part * room, op.keys.blocks)
         .write(
             table.groups - 1 - task.part, first_line, first_id(first_line + table.members) - first,
             [&](uint32_t n) {
@@ -133,7 +134,8 @@ struct ScanKernel {
 
 // Each group has room for an entry for each of its choices.
 struct ColumnKernel {
-  static constexpr int kThreads = 32, kResident = 16;
+  static constexpr int kThreads = 256, kResident = 2;  // every query may choose the first block
+  using Listing = GroupListing<kThreads>;
 
   Attention op;
   Buckets buckets;
@@ -145,7 +147,7 @@ struct ColumnKernel {
     const uint32_t first = task.part == 0 ? 0 : load_global<uint32_t>(end - 1);
     const uint32_t* numbers = buckets.numbers + task.sample * buckets.ids + first;
     const int per_member = op.queries.block_size, first_line = task.part * table.members;
-    GroupListing(table, table.groups + first, op.queries.blocks)
+    Listing(table, table.groups + first, op.queries.blocks)
         .write(
             task.part, first_line, load_global<uint32_t>(end) - first,
             [&](uint32_t n) {
@@ -192,7 +194,7 @@ void add_row_table(Attention& op, QueryGroups shape, const Stream& stream) {
   const uint32_t room = std::min<int64_t>(rows * selection.count, op.keys.blocks);
   op.rows = op.row_groups = new_table(op, groups, shape.members, int64_t{groups} * room, stream);
   launch(RowKernel{op, room}, {op.rows.heads, 1, groups},
-         GroupListing::shared_bytes(op.keys.blocks), stream);
+         RowKernel::Listing::shared_bytes(op.keys.blocks), stream);
 }
 
 void add_column_table(Attention& op, const Stream& stream) {
@@ -208,7 +210,7 @@ void add_column_table(Attention& op, const Stream& stream) {
   launch(ScanKernel{buckets}, {tables, 1, 1}, 0, stream);
   launch(BucketKernel{op, buckets, true}, of_ids, 0, stream);
   launch(ColumnKernel{op, buckets}, {tables, 1, groups},
-         GroupListing::shared_bytes(op.queries.blocks), stream);
+         ColumnKernel::Listing::shared_bytes(op.queries.blocks), stream);
 }
 
 }  // namespace blocksparse::cuda

@@ -16,7 +16,13 @@ _CHAIN_WORKLOADS = (
 )
 
 
-def _cell(table: str, case: Case | selections.Choosing, contender: str, measure: Callable[[], Row], **more: str) -> Cell:
+def _cell(
+    table: str,
+    case: Case | selections.Choosing,
+    contender: str,
+    measure: Callable[[], Row],
+    **more: str,
+) -> Cell:
     labels = {"table": table, "case": case.name, "contender": contender, **more}
     seconds = _COMPILING_SECONDS if contender == FLEX else _SECONDS
     return Cell(labels, measure, seconds, "" if contender in (OURS, GRAPH) else contender)

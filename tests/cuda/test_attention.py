@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from bench.counts import forward_counts
+from bench.counts import forward_counts, per_query_counts
 from bench.workloads import standard
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._measure.kernel_calls import attention_calls
 from tests import emulator
-from tests.support.attention_cases import EVERY_OPTION, AttentionCase, fused
+from tests.support.attention_cases import EVERY_OPTION, AttentionCase, Selected, fused
+from tests.support.biases import Biases
 from tests.support.inputs import BLOCK_SIZES, TYPES, normal
-from tests.support.oracle import assert_same_bits
+from tests.support.oracle import assert_close, assert_same_bits, attention
+from tests.support.selection_cases import SelectionCase
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -25,6 +27,19 @@ def test_bits_do_not_depend_on_the_schedule(size, d, q_len, dtype):
     case = AttentionCase(
         size, q_len, 600 if q_len == 2 else 200, d, d, dtype, **EVERY_OPTION | {"batch": 1}
     )
+    assert_same_bits(case.check(emulator.run), case.check(partial(emulator.run, reversed=True)))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        AttentionCase(16, 90, 70, batch=2, alibi=True, biases=Biases(20, broadcast=(0, 1))),
+        AttentionCase(16, 90, 70, batch=2, biases=Biases(broadcast=(0, 1, 2))),
+        SelectionCase(8, 90, 200, causal=True, count=9),
+        SelectionCase(16, 90, 200, causal=True, per_query=True),
+    ],
+)
+def test_sums_and_tables_that_many_threads_write_do_not_depend_on_the_schedule(case):
     assert_same_bits(case.check(emulator.run), case.check(partial(emulator.run, reversed=True)))
 
 
@@ -52,6 +67,29 @@ def count(layout, *inputs, **options):
     emulator.controls().take_counters()
     fused(emulator.run, layout, *inputs, **options)
     return emulator.controls().take_counters()
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_the_heads_of_a_key_head_fill_the_tile_of_a_query_with_its_own_ids(size):
+    counts = per_query_counts(size, tokens=8 * size, blocks=6)
+    assert 1 <= counts["matrix work / visible work"] <= 1.25
+
+
+def test_a_selection_past_one_window_of_its_bitmap():
+    k_len = 600_000
+    q, k, v = normal(0, (1, 20, 1, 8), *[(1, k_len, 1, 8)] * 2)
+    blocks = np.array([74_999, 3, 65_536, 65_535])
+    keys = (8 * blocks[:, None] + np.arange(8)).ravel()
+    chosen = Selected(np.tile(blocks, (1, 3, 1, 1)), 8, False, False)
+    want = attention(q, k[:, keys], v[:, keys], q, True, 8**-0.5)[0]
+    assert_close(fused(emulator.run, chosen, q, k, v)[0], want)
+
+
+def test_float16_gradients_stay_finite_under_a_huge_bias_and_a_scaled_loss():
+    q, k, v, d_out = normal(0, *[(1, 40, 1, 8)] * 4, dtype="float16")
+    bias = np.full((1, 1, 1, 40), -1e15, np.float32)
+    dq = fused(emulator.run, P.full().layout(40), q, k, v, 256 * d_out, bias=bias)[2]
+    assert np.isfinite(dq).all() and dq.any()
 
 
 def test_decoding_reads_a_key_once_and_fills_the_chip():

@@ -58,6 +58,7 @@ struct Product {
   int64_t a_stride = 0, b_stride = 0;
   int upcoming_bytes = 0;
   Tile c{};
+  const uint32_t* c_rows = nullptr;  // picks the rows of `c`; only with `accumulate`
   bool accumulate = false;
   const float* rescale = nullptr;  // a factor for each row of what is accumulated to
   Lookahead* lookahead = nullptr;
@@ -155,6 +156,10 @@ struct Microkernels {
   // Rounds to the nearest value of the patch's type, ties to even. `factors`, if not null, has one
   // for each row; a factor of 0 gives zeros whatever the row holds.
   void (*store)(Tile from, const Patch& to, const float* factors);
+  // Transposes the rows `numbers` of `from`, word for word, and also copies them unless `copy` has
+  // no data. Both sizes are whole vectors.
+  void (*gather_transposed)(Tile from, const uint32_t* numbers, int rows, int64_t words, Tile to,
+                            Tile copy);
   // The dot product of each row of `a` with that of `b`, which picks none.
   void (*row_dots)(const Patch& a, const Patch& b, float* dots);
 

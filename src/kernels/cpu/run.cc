@@ -7,6 +7,7 @@
 #include "kernels/cpu/chain.h"
 #include "kernels/cpu/decoding.h"
 #include "kernels/cpu/huge_pages.h"
+#include "kernels/cpu/per_query.h"
 #include "kernels/cpu/reordering.h"
 #include "kernels/cpu/selection_tables.h"
 
@@ -29,12 +30,14 @@ void run_best(const Parameters& op, const InstructionSet& set, Executor& executo
 }
 
 void run_best(Attention op, const InstructionSet& set, Executor& executor) {
+  if (gathers_queries(op)) return run_per_query(op, set, executor);
   if (op.is_reordered() || !is_decoding(op)) return run_in_tiles(op, op, set, executor);
   if (op.selection.is_given) make_selection_tables(op, false, executor);
   decode(op, set, executor);
 }
 
 void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
+  if (gathers_queries(grad)) return run_per_query(grad, set, executor);
   run_in_tiles(grad, grad.forward, set, executor);
 }
 

@@ -23,6 +23,19 @@ BS_INLINE void prefetch_ahead(Lookahead& lookahead) {
   if (are_gathered && lookahead.count > 0) prefetch_a_row(lookahead);
 }
 
+template <class Sums>
+BS_INLINE void add_to_picked_rows(const Sums& sums, Tile c, const uint32_t* numbers,
+                                  const float* rescale) {
+  BS_UNROLL
+  for (int r = 0; r < Sums::kRows; ++r) {
+    float* row = c.data + numbers[r] * c.stride;
+    const Floats factor = splat(rescale ? rescale[r] : 1);
+    BS_UNROLL
+    for (int v = 0; v < Sums::kVectors; ++v)
+      store(row + v * kLanes, load(row + v * kLanes) * factor + sums.sums[r][v]);
+  }
+}
+
 template <class Step, class Sums, bool kTransposed>
 __attribute__((noinline)) void multiply_band(const Product& product, int64_t column, int first_row,
                                              int end_row) {
@@ -52,6 +65,8 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
     };
     if (!product.accumulate) {
       finish([](int, float*, Floats sum) { return sum; });
+    } else if (product.c_rows) {
+      add_to_picked_rows(sums, {product.c.data + column, c.stride}, product.c_rows + row, rescale);
     } else if (!rescale) {
       finish([](int, float* old, Floats sum) { return load(old) + sum; });
     } else {

@@ -48,6 +48,28 @@ void load_transposed_tile(const Patch& from, Tile to) {
   });
 }
 
+BS_INLINE void store_rows(const Floats (&square)[kLanes], float* to, int64_t stride) {
+  BS_UNROLL
+  for (int i = 0; i < kLanes; ++i, to += stride) store(to, square[i]);
+}
+
+void gather_transposed(Tile from, const uint32_t* numbers, int rows, int64_t words, Tile to,
+                       Tile copy) {
+  for (int r = 0; r < rows; r += kLanes) {
+    const float* sources[kLanes];
+    BS_UNROLL
+    for (int i = 0; i < kLanes; ++i) sources[i] = from.data + numbers[r + i] * from.stride;
+    for (int64_t c = 0; c < words; c += kLanes) {
+      Floats square[kLanes];
+      BS_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = load(sources[i] + c);
+      if (copy.data) store_rows(square, copy.data + r * copy.stride + c, copy.stride);
+      transpose(square);
+      store_rows(square, to.data + c * to.stride + r, to.stride);
+    }
+  }
+}
+
 BS_INLINE Floats scaled(const float* from, float factor) {
   return factor == 0 ? Floats{} : load(from) * factor;
 }

@@ -133,18 +133,36 @@ BS_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
   return shuffle<(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
 }
 
-BS_INLINE void transpose(Floats (&rows)[kLanes]) {
+// As zip, for runs of kRun lanes within each stretch of kStretch.
+template <int kHalf, int kRun, int kStretch, int... kLane>
+BS_INLINE Floats zip_runs(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane / kStretch * kStretch + kHalf * kStretch / 2 +
+                  kLane % kStretch / (2 * kRun) * kRun + kLane % kRun +
+                  kLane / kRun % 2 * kLanes)...>(a, b);
+}
+
+// Transposes each square of kStretch rows and lanes, by moving whole runs.
+template <int kRun, int kStretch>
+BS_INLINE void transpose_runs(Floats (&rows)[kLanes]) {
   BS_UNROLL
-  for (int done = 1; done < kLanes; done *= 2) {
+  for (int done = kRun; done < kStretch; done *= 2) {
     Floats zipped[kLanes];
     BS_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], Lanes{});
-      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2], Lanes{});
+    for (int i = 0; i < kLanes; ++i) {
+      const int source = i / kStretch * kStretch + i % kStretch / (2 * kRun) * kRun + i % kRun;
+      const Floats a = rows[source], b = rows[(source + kStretch / 2) % kLanes];
+      zipped[i] = i / kRun % 2 ? zip_runs<1, kRun, kStretch>(a, b, Lanes{})
+                               : zip_runs<0, kRun, kStretch>(a, b, Lanes{});
     }
     BS_UNROLL
     for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
+}
+
+// First within 128 bits, where shuffles are cheap.
+BS_INLINE void transpose(Floats (&rows)[kLanes]) {
+  transpose_runs<1, 4>(rows);
+  if constexpr (kLanes > 4) transpose_runs<4, kLanes>(rows);
 }
 
 // Combines all the lanes, and leaves the result in each.

@@ -1,0 +1,26 @@
+// The fused op under a selection for each query. It goes key block by key block, and gathers the
+// queries that chose each, so that it computes no other score.
+#pragma once
+
+#include "kernels/common/attention.h"
+#include "kernels/cpu/decoding.h"
+#include "kernels/cpu/executor.h"
+#include "kernels/cpu/instruction_set.h"
+
+namespace blocksparse::cpu {
+
+// Whether `run_per_query` serves the call. It leaves those that decoding may serve, whose lse the
+// backward pass must find anew.
+inline bool gathers_queries(const Attention& op) {
+  return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
+         !op.scores.biases.dense.is_given() && op.q_side.rows > kMostDecodedQueries;
+}
+inline bool gathers_queries(const AttentionGrad& grad) {
+  return gathers_queries(grad.forward) && !grad.d_relative_bias && !grad.d_alibi_slopes;
+}
+
+// They need no tables.
+void run_per_query(const Attention& op, const InstructionSet& set, Executor& executor);
+void run_per_query(const AttentionGrad& grad, const InstructionSet& set, Executor& executor);
+
+}  // namespace blocksparse::cpu

@@ -1,5 +1,6 @@
 #include "kernels/cpu/per_query_walk.h"
 
+#include "kernels/cpu/huge_pages.h"
 #include "kernels/cpu/slots.h"
 #include "kernels/cpu/tile_cache.h"
 
@@ -16,7 +17,9 @@ ChunkWalk::ChunkWalk(const Attention& op, const ChunkPlan& plan, int64_t record_
       biases_(op.scores.biases.are_given()
                   ? executor.scratch<float>(op.block_size() * kGroupPositions)
                   : nullptr) {
-  records_.data = executor.scratch<float>((spare_ + 1) * records_.stride);
+  const int64_t words = (spare_ + 1) * records_.stride;
+  records_.data = executor.scratch<float>(words);
+  ask_for_huge_pages(records_.data, words * sizeof(float));
 }
 
 void ChunkWalk::begin(const Chunk& chunk) {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from tests.frameworks import placed, problem
+from tests.frameworks import placed, problem, selected
 from tests.gpu_route import machine
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.chain_cases import ChainCase
@@ -67,6 +67,9 @@ def jax_with_every_option():
     for case in placed.CASES.values():
         out = placed.attend(*map(jax.numpy.asarray, case.arrays[:3]), case.options)
         assert_close(out, case.expected()[0])
+    *inputs, d_out = arrays = selected.arrays()
+    out, pull = jax.vjp(selected.choose_and_attend, *inputs)
+    assert_close([out, *pull(d_out)], selected.expected(*arrays))
 
 
 def torch_with_every_option():

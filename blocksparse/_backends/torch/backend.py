@@ -41,7 +41,9 @@ class PyTorch(Backend):
             if torch.compiler.is_compiling():  # `full` would compile again for each value
                 return torch.ones((), dtype=torch.float32, device=self._device) * value
             return torch.full((), value, dtype=torch.float32, device=self._device)
-        if isinstance(value, np.ndarray) and not torch.compiler.is_dynamo_compiling():
+        if isinstance(value, np.ndarray):
+            if torch.compiler.is_dynamo_compiling():  # to which it is a tensor already
+                return torch.as_tensor(value, device=self._device)
             value = np.asarray(value, order="C")  # PyTorch takes no negative strides
         device = self._device if tracers.is_recording() else calls.CPU  # `cast` moves it
         x = torch.tensor(value, device=device)

@@ -123,17 +123,15 @@ Turns plan_turns(Grid work, Sharing sharing, int warps, int64_t size) {
   int64_t wanted =
       ceil_div(kTasksPerMultiprocessor * multiprocessors(), std::max<int64_t>(apart, 1));
   wanted = std::min(wanted, kMostCopiedFloats / std::max<int64_t>(size * turns.copies, 1));
-  const auto divide = [&](bool is_shared, int64_t Grid::* axis) {
-    if (!is_shared) return;
-    const int64_t count = std::max<int64_t>(1, std::min(wanted, work.*axis));
-    turns.tasks.*axis = count;
-    turns.copy_strides.*axis = turns.copies;
-    turns.copies *= count;
-    wanted /= count;
+  const auto divide = [&](int64_t& tasks, int64_t& copy_stride) {
+    tasks = std::max<int64_t>(1, std::min(wanted, tasks));
+    copy_stride = turns.copies;
+    turns.copies *= tasks;
+    wanted /= tasks;
   };
-  divide(sharing.queries, &Grid::parts);
-  divide(sharing.samples, &Grid::samples);
-  divide(sharing.heads, &Grid::heads);
+  if (sharing.queries) divide(turns.tasks.parts, turns.copy_strides.parts);
+  if (sharing.samples) divide(turns.tasks.samples, turns.copy_strides.samples);
+  if (sharing.heads) divide(turns.tasks.heads, turns.copy_strides.heads);
   return turns;
 }
 
@@ -145,23 +143,27 @@ void run_pass(const Attention& op, const Dense& d_out, const float* d_lse, const
   const int64_t samples = is_serial ? 1 : op.batch;
   with_general_variant(
       op, {op.q, op.k, op.v, op.out, d_out}, stream, [&](auto variant, bool copyable) {
-        using Kernel = BiasGradKernel<decltype(variant)>;
+        using General = decltype(variant);
+        // To save compiling three more kernels, TF32 takes those of float32.
+        using T = std::conditional_t<sizeof(typename General::T) == 4, float, typename General::T>;
+        using Kernel = BiasGradKernel<Variant<T, General::kSize, false>>;
         using Tiles = typename Kernel::Tiles;
         const Schedule schedule = prepare_pass(op, Owner::kQueries, {}, {}, stream);
         const Turns turns = plan_turns({samples, op.q.heads, schedule.slots * Tiles::kPieces},
                                        sharing, Tiles::kWarps, outputs.size());
-        BiasSums sums = outputs;
-        for (PartialSums BiasSums::* which : BiasSums::kAll) {
-          const PartialSums& output = outputs.*which;
-          sums.*which = begin_sums(output.first, output.size, turns.copies, stream);
-        }
+        const auto begin = [&](const PartialSums& output) {
+          return begin_sums(output.first, output.size, turns.copies, stream);
+        };
+        const BiasSums sums{begin(outputs.relative), begin(outputs.alibi), begin(outputs.dense),
+                            outputs.dense_shape};
         for (int64_t first = 0; first < op.batch; first += samples) {
           launch(
               Kernel{{op, d_out, d_lse, sums, schedule, turns, first, first + samples, copyable}},
               turns.tasks, Kernel::kBytes, stream);
         }
-        for (PartialSums BiasSums::* which : BiasSums::kAll)
-          finish_sums(sums.*which, (outputs.*which).first, stream);
+        finish_sums(sums.relative, outputs.relative.first, stream);
+        finish_sums(sums.alibi, outputs.alibi.first, stream);
+        finish_sums(sums.dense, outputs.dense.first, stream);
       });
 }
 

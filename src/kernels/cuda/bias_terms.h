@@ -13,8 +13,6 @@ struct BiasSums {
   PartialSums dense;
   DenseBias dense_shape;
 
-  static constexpr PartialSums BiasSums::* kAll[] = {&BiasSums::relative, &BiasSums::alibi,
-                                                     &BiasSums::dense};
   int64_t size() const { return relative.size + alibi.size + dense.size; }
 };
 

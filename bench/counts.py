@@ -37,14 +37,14 @@ def per_query_counts(block_size: int, tokens: int, blocks: int) -> dict[str, flo
 
 
 def measure() -> Tables:
-    return {
+    tables: Tables = {
         f"The CUDA forward kernel in bfloat16 at head size {size}": [
             {"workload": name, **forward_counts(layout, size)}
             for name, layout in standard().items()
         ]
         for size in (64, 128)
-    } | {
-        "The same with 16 blocks for each of 2,048 queries, and 16 heads to a key head": [
-            {"block": size, **per_query_counts(size, 2048, 16)} for size in (16, 64)
-        ]
     }
+    tables["With 16 blocks for each of 2,048 queries, and 16 heads to a key head"] = [
+        {"block": size, **per_query_counts(size, 2048, 16)} for size in (16, 64)
+    ]
+    return tables

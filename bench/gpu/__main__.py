@@ -14,7 +14,7 @@ from bench.report import markdown
 
 
 def main() -> None:
-    names = [case.name for case in (*CASES, *selections.CASES)]
+    names = [x.name for x in CASES] + [x.name for x in selections.CASES]
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names))
     parser.add_argument("--results", type=Path, default=Path("build/gpu.jsonl"), metavar="FILE")

@@ -76,8 +76,8 @@ def measure(case: Choosing) -> Row:
         partial(torch.autograd.grad, inputs=(q, k, v), grad_outputs=d_out),
     )
     timings = {"top_blocks": choosing, "forward": forward, "backward": backward}
-    row: Row = {f"{name}, ms": 1e3 * x.device for name, x in timings.items()}
-    return row | {"error": check(chosen, tensors, [out.detach(), *gradients])}
+    row = {f"{name}, ms": 1e3 * x.device for name, x in timings.items()}
+    return {**row, "error": check(chosen, tensors, [out.detach(), *gradients])}
 
 
 def measure_flash(case: Choosing) -> Row:

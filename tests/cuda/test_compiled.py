@@ -35,7 +35,7 @@ def test_no_16_bit_kernel_spills_at_head_sizes_to_128(toolkit):
     kernels = re.findall(report, logs, re.DOTALL)
     checked = [kernel for kernel in kernels if not re.search("If|Tf32|Li256E", kernel[0])]
     assert {chip for _, chip, _, _ in checked} == {f"sm_{chip}" for chip in toolkit.chips}
-    assert sum("Forward" in kernel[0] for kernel in checked) == 8 * len(toolkit.chips)
+    assert sum("Forward" in kernel[0] for kernel in checked) == 10 * len(toolkit.chips)
     assert [kernel for kernel in checked if kernel[2:] != ("0", "0")] == []
 
 

@@ -37,6 +37,7 @@ class Sequence : public Placement {
   }
 
   BS_INLINE GroupTable table(const GroupTable& of_all_heads) const {
+    if (of_all_heads.heads == 1) return of_all_heads;
     const Selection& selection = op_->selection;
     return of_all_heads.of_head(selection.is_given ? selection.table_number(sample, head) : head);
   }

@@ -44,12 +44,11 @@ struct AttentionTiles : Variant {
   static constexpr int kWarps = kOwn / 16, kThreads = 32 * kWarps;
 
   // Own rows stay in registers if those have room. Their tiles then only borrow the second stage.
-  // With options there is none at size 64, where three thread blocks share them in the forward
-  // pass.
+  // With options, the forward pass at size 64 has none: three thread blocks share the registers.
   static constexpr bool kHoldsOwn =
       sizeof(T) == 2 &&
       (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain
-                               : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlain);
+                               : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlainScores);
 
   static constexpr int kStatisticsBytes =
       kPass == Pass::kKeyGrad ? kGathered * sizeof(QueryStatistics) : 0;

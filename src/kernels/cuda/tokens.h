@@ -9,8 +9,9 @@ namespace blocksparse::cuda {
 // Made where it is used, so that it holds no registers meanwhile.
 class TokenMap {
  public:
-  BS_DEVICE explicit TokenMap(const Sequence& sequence) : op_(sequence.op()) {
-    if (!op_.selection.is_given) return;
+  BS_DEVICE explicit TokenMap(const Sequence& sequence, bool is_identity = false)
+      : op_(sequence.op()), is_identity_(is_identity) {
+    if (is_identity || !op_.selection.is_given) return;
     const Sequence again = anew(sequence);
     q_shift_ = again.q_shift;
     k_shift_ = again.k_shift;
@@ -18,6 +19,7 @@ class TokenMap {
 
   // Of a query or of a key. Anything for a slot that has none.
   BS_DEVICE int at(Owner side, int position) const {
+    if (is_identity_) return position;
     const bool is_key = side == Owner::kKeys;
     const uint32_t* tokens = is_key ? op_.k_order.tokens : op_.q_order.tokens;
     if (!tokens || position >= (is_key ? op_.keys.length : op_.queries.length))
@@ -27,6 +29,7 @@ class TokenMap {
 
  private:
   const Attention& op_;
+  bool is_identity_;
   int q_shift_ = 0, k_shift_ = 0;
 };
 

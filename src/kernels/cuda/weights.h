@@ -22,7 +22,7 @@ class Scoring {
         own_(own),
         plain_factor_(is_plain() ? sequence.score_rule().plain_factor() : 0) {}
 
-  BS_DEVICE bool is_plain() const { return Tiles::kPlain || op().scores.is_plain(); }
+  BS_DEVICE bool is_plain() const { return Tiles::kPlainScores || op().scores.is_plain(); }
   BS_DEVICE float plain_factor() const { return plain_factor_; }
 
   // Turns dot products into scores that are not plain, and calls note(cell, its Score's slope).
@@ -105,7 +105,7 @@ class DropoutDraws {
   BS_DEVICE DropoutDraws(const Sequence& sequence, const LaneSlots& own)
       : sequence_(sequence), dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()) {
     if (!is_on()) return;
-    const TokenMap map(sequence);
+    const TokenMap map(sequence, Tiles::kPlainScores);
     for (int half = 0; half < 2; ++half)
       own_hashes_[half] = hash(map, Tiles::kOwner, own.at[half].position);
   }
@@ -115,7 +115,7 @@ class DropoutDraws {
 
   // Each quad hashes the positions of its unit for the whole warp.
   BS_DEVICE uint32_t kept_cells(const View<Tiles::kUnits>& view) const {
-    const TokenMap map(sequence_);
+    const TokenMap map(sequence_, Tiles::kPlainScores);
     uint32_t kept = 0;
     BS_UNROLL
     for (int odd = 0; odd < 2; ++odd) {

@@ -68,7 +68,7 @@ def _seconds_of_slow(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
 def _against_dense(workload: Workload, name: str) -> Row:
     arrays, train = _arrays(workload.length), PASSES[name]
     tensors = [torch.from_numpy(x) for x in arrays]
-    runs = {
+    runs: dict[str, Run] = {
         "ours": steps.step_on(workload.attend, tensors, train),
         "SDPA": steps.step(steps.causal, arrays, train),
         "choosing alone": partial(workload.choose, *tensors[:2]),
@@ -102,7 +102,7 @@ def _flex_of(selection: bs.Selection) -> steps.Attend:
 def _against_layout(workload: Workload) -> list[Row]:
     arrays, rows = _arrays(workload.length), []
     selection = workload.choose(*arrays[:2])
-    sparsities = {"selection": selection, "layout": _layout_of(selection)}
+    sparsities: dict[str, Any] = {"selection": selection, "layout": _layout_of(selection)}
     for name, train in PASSES.items():
         runs = {kind: steps.ours(x, arrays, train) for kind, x in sparsities.items()}
         if not train:

@@ -116,14 +116,18 @@ inline void announce_later(const QueryTile& tile, KeyTiles& keys, KeyTiles& valu
   }
 }
 
-// Has the next panel's tiles prefetched if they lie far, or if they may be new like this one's.
+// Has the next panel's tiles prefetched if they lie far.
+inline void recall_next(const RowWalk& walk, const KeyTiles& keys, const KeyTiles& values,
+                        Lookahead& lookahead) {
+  if (!keys.are_far()) return;
+  walk.for_each_upcoming(kPanelKeys, [&](uint32_t block) {
+    for (const KeyTiles* tiles : {&values, &keys}) tiles->recall(walk, block, lookahead);
+  });
+}
+
+// If a panel's keys were new, so may the next one's be.
 inline void announce_next(const RowWalk& walk, KeyTiles& keys, KeyTiles& values,
                           Lookahead& lookahead) {
-  if (keys.are_far()) {
-    walk.for_each_upcoming(kPanelKeys, [&](uint32_t block) {
-      for (KeyTiles* tiles : {&values, &keys}) tiles->recall(walk, block, lookahead);
-    });
-  }
   if (!keys.has_missed()) return;
   walk.for_each_upcoming(kGroupPositions, [&](uint32_t block) {
     for (KeyTiles* tiles : {&values, &keys})

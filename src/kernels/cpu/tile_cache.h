@@ -36,9 +36,9 @@ inline void expect(Lookahead& lookahead, const Patch& patch) {
 }
 
 // The same for `floats` of working memory, at the pace that a panel of `width` slots needs: a
-// narrower one has fewer register tiles for as many keys.
+// narrower one has fewer register tiles for as many keys. More than 16 lines at once would stall.
 inline void expect(Lookahead& lookahead, float* first, int64_t floats, int width) {
-  const int64_t run = std::min<int64_t>(floats, width <= 16 ? 512 : width <= 32 ? 256 : 128);
+  const int64_t run = std::min<int64_t>(floats, width <= 32 ? 256 : 128);
   expect(lookahead, {{first, DType::kFloat32}, run, floats / run, run});
 }
 

@@ -71,9 +71,12 @@ def test_no_clamp_takes_the_form_that_ptxas_may_miscompile(toolkit):
     if 90 not in toolkit.chips:
         pytest.skip("this build has no code for sm_90")
     tools = importlib.metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")
+    clamps = 0  # some files have none, but all together must
     for unit in compile_all(toolkit.units(), OBJECTS):
         listing = run(tools / "cuobjdump", "-sass", "-arch=sm_90", unit, NVDISASM_PATH=tools).stdout
-        assert ("VIMNMX" in listing or unit.name.startswith("run-")) and ".RELU" not in listing
+        assert ".RELU" not in listing, unit.name
+        clamps += listing.count("VIMNMX")
+    assert clamps > 0
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Makes `Selection` a pytree whose one leaf is `blocks`, and imports no framework for that."""
 
+import importlib
 import json
 from typing import Any
 
@@ -27,6 +28,9 @@ def _register_with_torch(torch: Any) -> None:
         to_dumpable_context=json.dumps,
         from_dumpable_context=lambda text: tuple(json.loads(text)),
     )
+    # Without this, an exported program of PyTorch 2.6 cannot take one.
+    specs = importlib.import_module("torch.fx._pytree")
+    specs.register_pytree_flatten_spec(Selection, lambda x, _: [x.blocks])
     torch.serialization.add_safe_globals([Selection])  # for such a program's example inputs
 
 

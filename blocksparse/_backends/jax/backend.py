@@ -48,11 +48,17 @@ def _differentiable(call: Call, inputs: Arrays) -> Any:
     return tuple(primitive.bind(call, inputs))
 
 
+# Symbolic zeros tell which gradients are wanted, but the experimental `shard_map` refuses them.
+_HAS_SYMBOLIC_ZEROS = hasattr(jax, "shard_map")
+
+
 def _forward(call: Call, primals: Mapping[str, Any]) -> Any:
-    inputs = {name: x.value for name, x in primals.items()}
-    wanted = {name: None for name, x in primals.items() if x.perturbed}  # keys stay static
+    inputs, wanted = dict(primals), list(primals)
+    if _HAS_SYMBOLIC_ZEROS:
+        inputs = {name: x.value for name, x in primals.items()}
+        wanted = [name for name, x in primals.items() if x.perturbed]
     outputs = tuple(primitive.bind(call, inputs))
-    return outputs, (inputs, outputs, wanted)
+    return outputs, (inputs, outputs, dict.fromkeys(wanted))  # keys stay static
 
 
 def _sum_like(terms: jax.Array, x: jax.Array) -> jax.Array:
@@ -76,7 +82,7 @@ def _backward(call: Call, kept: Any, upstream: Any) -> Any:
     return ({name: gradients.get(name) for name in inputs},)
 
 
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=_HAS_SYMBOLIC_ZEROS)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would be traced anew

@@ -14,6 +14,8 @@ from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.torch import calls, constants, operators, tracers
 from blocksparse._layout import Layout
 
+_TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
+
 
 def _uploaded(x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Without waiting for the GPU. That reads a copy, since the caller may change `x` meanwhile."""
@@ -81,6 +83,8 @@ class PyTorch(Backend):
     def is_known_below(self, size: Any, limit: int) -> bool:
         if not torch.compiler.is_dynamo_compiling():  # to which a symbolic size looks like an int
             return super().is_known_below(size, limit)
+        if not _TRACES_WHAT_IS_KNOWN:
+            return False
         return torch.fx.experimental.symbolic_shapes.statically_known_true(size < limit)
 
     def type_name(self, x: torch.Tensor) -> str:

@@ -1,6 +1,5 @@
 """Makes `Selection` a pytree whose one leaf is `blocks`, and imports no framework for that."""
 
-import importlib
 import json
 from typing import Any
 
@@ -29,7 +28,8 @@ def _register_with_torch(torch: Any) -> None:
         from_dumpable_context=lambda text: tuple(json.loads(text)),
     )
     # Without this, an exported program of PyTorch 2.6 cannot take one.
-    specs = importlib.import_module("torch.fx._pytree")
+    from torch.fx import _pytree as specs
+
     specs.register_pytree_flatten_spec(Selection, lambda x, _: [x.blocks])
     torch.serialization.add_safe_globals([Selection])  # for such a program's example inputs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools as _functools
 import inspect as _inspect
 import string as _string
 import warnings as _warnings
@@ -11,18 +12,26 @@ import keras as _keras
 from keras import ops as _ops
 
 from blocksparse import _checks
-from blocksparse._backends import keras as _backend
 from blocksparse._fused.attention import attention as _attention
+from blocksparse._keras import arguments as _arguments
+from blocksparse._keras import dense as _dense
+from blocksparse._keras import pages as _pages
+from blocksparse._keras import rolling as _rolling
+from blocksparse._keras import rows as _rows
+from blocksparse._keras import steps as _steps
+from blocksparse._keras import stock as _stock
+from blocksparse._keras.causal import causal_part as _causal_part
 from blocksparse.patterns import _stored as _stored_pattern
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from blocksparse._backends.interface import Tensor
+    from blocksparse._layout import Layout
 
     _Shape = Sequence[int | None]
-    _Cache = tuple[Tensor, Tensor, Tensor]
+    _Cache = tuple[Tensor, ...]
 
 __all__ = ["BlocksparseAttention"]
 
@@ -33,8 +42,9 @@ def _size(name: str, value: int | None, default: int = 0) -> int:
     return default if value is None and default else _checks.whole_number(name, value, 1, 2**31 - 1)
 
 
-def _positions(start: Tensor, rows: Tensor) -> Tensor:
-    return _ops.expand_dims(start, -1) + _ops.arange(_ops.shape(rows)[1], dtype="int32")
+def _results(output: Any, scores: Any, cache: Any) -> Any:
+    others = [x for x in (scores, cache) if x is not None]
+    return (output, *others) if others else output
 
 
 @_keras.saving.register_keras_serializable("blocksparse")
@@ -54,6 +64,8 @@ class BlocksparseAttention(_keras.layers.Layer):
         dropout: of the attention weights, in training.
         output_shape: of each position's output; by default the query's width.
         seed: of the dropout.
+        reorder: as for a pattern's `layout`, so that strides and grids fill their blocks.
+        left_padding: positions count from each sample's first real token.
     """
 
     def __init__(
@@ -71,10 +83,16 @@ class BlocksparseAttention(_keras.layers.Layer):
         output_shape: int | Sequence[int] | None = None,
         kernel_initializer: Any = "glorot_uniform",
         bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
         seed: int | None = None,
+        reorder: bool = False,
+        left_padding: bool = False,
         **layer_kwargs: Any,
     ) -> None:
-        _backend.check_backend()
+        _arguments.check_backend()
         super().__init__(**layer_kwargs)
         self.supports_masking = True
         self._heads, self._key_dim = _size("num_heads", num_heads), _size("key_dim", key_dim)
@@ -84,7 +102,10 @@ class BlocksparseAttention(_keras.layers.Layer):
             raise ValueError(
                 f"num_key_value_heads must divide num_heads={num_heads}, got {num_key_value_heads}"
             )
-        self._layout, self._text = _stored_pattern.resolve(pattern, block_size, max_length)
+        self._reorder = _checks.flag("reorder", reorder)
+        self._left_padding = _checks.flag("left_padding", left_padding)
+        self._layout, self._text = _stored_pattern.resolve(pattern, block_size, max_length, reorder)
+        self._changes_with_length = _stored_pattern.changes_with_length(pattern)
         if self._layout.shape[0] not in (1, self._heads):
             raise ValueError(
                 f"pattern must have 1 or num_heads={num_heads} heads, got {self._layout.shape[0]}"
@@ -100,8 +121,48 @@ class BlocksparseAttention(_keras.layers.Layer):
         self._use_bias, self._seed = bool(use_bias), seed
         self._kernel_initializer = _keras.initializers.get(kernel_initializer)
         self._bias_initializer = _keras.initializers.get(bias_initializer)
+        self._kernel_regularizer = _keras.regularizers.get(kernel_regularizer)
+        self._bias_regularizer = _keras.regularizers.get(bias_regularizer)
+        self._kernel_constraint = _keras.constraints.get(kernel_constraint)
+        self._bias_constraint = _keras.constraints.get(bias_constraint)
         if self._dropout:
             self._seed_generator = _keras.random.SeedGenerator(seed)
+
+    @classmethod
+    def from_layer(cls, layer: Any, pattern: Any, **options: Any) -> BlocksparseAttention:
+        """A copy of a built `MultiHeadAttention` or `GroupQueryAttention`, weights included.
+
+        Args:
+            pattern, options: as for the constructor, such as `max_length`.
+        """
+        stock = _stock.read(layer, pattern)
+        copy = cls(**stock.arguments | options)
+        copy.build(*stock.shapes)
+        projections = copy._query_dense, copy._key_dense, copy._value_dense, copy._output_dense
+        weights = [w for x in projections for w in x.weights]
+        if [w.shape for w in weights] != [w.shape for w in stock.weights]:
+            raise ValueError(f"options must not change the weights' shapes, got {options}")
+        for weight, value in zip(weights, stock.weights, strict=True):
+            weight.assign(value)
+        return copy
+
+    # Unlike plain properties, these let a subclass have attributes of the same names.
+
+    @_functools.cached_property
+    def num_heads(self) -> int:
+        return self._heads
+
+    @_functools.cached_property
+    def key_dim(self) -> int:
+        return self._key_dim
+
+    @_functools.cached_property
+    def value_dim(self) -> int:
+        return self._value_dim
+
+    @_functools.cached_property
+    def layout(self) -> Layout:
+        return self._layout
 
     def _projection(self, name: str, shape: _Shape, sizes: Sequence[int | None]) -> Any:
         """From all axes of `shape` after the first two, to `sizes`."""
@@ -118,6 +179,10 @@ class BlocksparseAttention(_keras.layers.Layer):
             bias_axes=outputs if self._use_bias else None,
             kernel_initializer=kernel,
             bias_initializer=bias,
+            kernel_regularizer=self._kernel_regularizer,
+            bias_regularizer=self._bias_regularizer,
+            kernel_constraint=self._kernel_constraint,
+            bias_constraint=self._bias_constraint,
             dtype=self.dtype_policy,
             name=name,
         )
@@ -152,73 +217,102 @@ class BlocksparseAttention(_keras.layers.Layer):
         Args:
             q, k: the projected new rows, `[batch, length, heads, key_dim]`.
             positions: of the queries, int32 `[length]`; `[batch, length]` if `cache_update_index`
-                has one for each sample.
+                has one for each sample, or if there may be left padding.
         """
         return q, k
 
-    def empty_cache(self, batch: int) -> _Cache:
-        """The keys, the values, and which of them are real, for `max_length` positions."""
-        shape = (batch, self._max_length, self._key_heads)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Override this to add a bias, a selection or global tokens.
+
+        Args:
+            q, k, v: `[batch, length, heads, size]`. With a cache, `k` and `v` are all of it; with a
+                rolling one, they are pools of pages that hold only what `layout` sees.
+            options: those of `blocksparse.attention` that this call needs. Pass them on.
+        """
+        return _attention(q, k, v, self._layout, **options)
+
+    def empty_cache(self, batch: int, rolling: bool = False) -> _Cache:
+        """The keys, the values, and which of them are real, for `max_length` positions.
+
+        Args:
+            rolling: hold only the keys that later queries can still see. Calls must then come in
+                order, and the cache has two more tensors that keep count.
+        """
+        length, counts = self._max_length, []
+        if _checks.flag("rolling", rolling):
+            length = _pages.page_count(self._layout, length) * self._layout.block_size
+            counts = [_ops.zeros((batch,), "int32") for _ in range(2)]
+        shape = (batch, length, self._key_heads)
         keys, values = (
             _ops.zeros((*shape, n), self.compute_dtype) for n in (self._key_dim, self._value_dim)
         )
-        return keys, values, _ops.zeros(shape[:2], "bool")
+        return keys, values, _ops.zeros(shape[:2], "bool"), *counts
 
-    def _updated(
-        self,
-        cache: _Cache,
-        k: Tensor,
-        v: Tensor,
-        real: Tensor,
-        start: Tensor,
-        poisons: Sequence[Tensor],
-    ) -> _Cache:
-        batch, length = _ops.shape(k)[:2]
-        samples, positions = _ops.arange(batch, dtype="int32")[:, None], _positions(start, k)
-        places = [_ops.broadcast_to(x, (batch, length)) for x in (samples, positions)]
-        at = _ops.reshape(_ops.stack(places, axis=-1), (-1, 2))
-        real = _ops.ones((batch, length), "bool") if real is None else real
-        # Later steps must meet the NaN too, so it goes into the cache, where no mask hides it.
-        v = _backend.poisoned(v, poisons)
-        for poison in poisons:
-            real = _ops.logical_or(real, _ops.isnan(_ops.reshape(poison, (-1, 1))))
-        keys, values, are_real = (
-            _ops.scatter_update(old, at, _ops.reshape(new, (-1, *new.shape[2:])))
-            for old, new in zip(cache, (k, v, real), strict=True)
-        )
-        # What lies past the new rows is left over from an earlier use of the cache.
-        written = _ops.arange(_ops.shape(are_real)[1], dtype="int32") <= positions[..., -1:]
-        return keys, values, _ops.logical_and(are_real, written)
-
-    def _check_places(self, keys: Any, cache: Any, index: Any, segment_ids: Any) -> None:
-        if isinstance(keys, int) and keys > self._max_length:
+    def _check_length(self, keys: Any, has_cache: bool) -> None:
+        if not isinstance(keys, int):
+            return
+        if keys > self._max_length:
             raise ValueError(
                 f"the input may have max_length={self._max_length} positions, got {keys}"
             )
-        if (
-            cache is not None
-            and segment_ids is not None
-            and not isinstance(segment_ids, tuple | list)
-        ):
-            raise ValueError(
-                "with a cache, segment_ids must be a pair: for the queries, and for the cache"
+        if keys < self._max_length and self._changes_with_length and not has_cache:
+            _warnings.warn(
+                f"the pattern changes with the length, and an input of {keys} positions gets the "
+                f"corner of the one for max_length={self._max_length}, which may lack its random "
+                "blocks or the end of its grid",
+                stacklevel=2,
             )
-        if (cache is None) != (index is None):
-            raise ValueError("cache and cache_update_index go together, but only one was given")
-        if cache is not None and (not isinstance(cache, tuple | list) or len(cache) != 3):
-            raise TypeError("cache must come from empty_cache, or from an earlier call")
+
+    def _step(
+        self,
+        query: Tensor,
+        value: Tensor,
+        real_queries: Tensor,
+        real_keys: Tensor,
+        poisons: Sequence[Tensor],
+        cache: _Cache | None,
+        index: Tensor,
+    ) -> _steps.Step:
+        if cache is None:
+            return _steps.Uncached(
+                query, value, real_queries, real_keys, poisons, self._left_padding
+            )
+        real = _ops.ones(_ops.shape(value)[:2], "bool") if real_keys is None else real_keys
+        common = cache, index, query, real, poisons, self._left_padding
+        if _arguments.is_rolling(cache):
+            return _rolling.InRollingCache(*common, self._layout, self._max_length)
+        return _steps.InWholeCache(*common)
 
     def _projected(
-        self, query: Tensor, value: Tensor, key: Tensor, start: Tensor
+        self, query: Tensor, value: Tensor, key: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         v = self._value_dense(value)
         q, k = self._query_dense(query), self._key_dense(value if key is None else key)
-        q, k = (_ops.cast(x, v.dtype) for x in self.transform_qk(q, k, _positions(start, q)))
+        q, k = (_ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
         return q, k, v
+
+    def _attending(
+        self, q: Tensor, k: Tensor, options: dict[str, Any], visible: Tensor, is_causal: bool
+    ) -> Callable[..., Tensor]:
+        """`attend` as a function of the values and of further options."""
+        attend, options = self.attend, {name: x for name, x in options.items() if x is not None}
+        if is_causal and getattr(attend, "__func__", None) is BlocksparseAttention.attend:
+            attend = _functools.partial(_attention, layout=_causal_part(self._layout))
+        elif is_causal and "page_table" not in options:
+            # An override may use any layout, so only an option is sure to reach the op.
+            causal = _dense.causal(q, k, options)
+            visible = causal if visible is None else _ops.logical_and(visible, causal)
+        elif is_causal and _causal_part(self._layout) is not self._layout:
+            raise ValueError(
+                "with a rolling cache and your own attend, use_causal_mask needs a causal pattern"
+            )
+        if visible is not None:
+            options["bias"] = _dense.as_bias(visible, k)
+        return _functools.partial(attend, q, k, **options)
 
     def _of_the_right_shape(self, query: Tensor, value: Tensor, key: Tensor) -> Tensor:
         """It runs all but the attention, so that the layers in `transform_qk` get built."""
-        q, _, v = self._projected(query, value, key, _ops.cast(0, "int32"))
+        q, _, v = self._projected(query, value, key, _rows.counting(query.shape[1]))
         return self._output_dense(_ops.zeros((*q.shape[:3], self._value_dim), v.dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -243,6 +337,9 @@ class BlocksparseAttention(_keras.layers.Layer):
         value: Tensor = None,
         key: Tensor = None,
         *,
+        attention_mask: Tensor = None,
+        use_causal_mask: bool = False,
+        return_attention_scores: bool = False,
         segment_ids: Tensor = None,
         cache: _Cache | None = None,
         cache_update_index: Tensor = None,
@@ -252,41 +349,56 @@ class BlocksparseAttention(_keras.layers.Layer):
         value_mask: Tensor = None,
         key_mask: Tensor = None,
     ) -> Tensor:
-        """Returns the output, or `(output, cache)` if given a cache. Keras supplies the masks."""
+        """Returns the output; or a tuple, with the scores and then the cache, if there are any.
+
+        Keras supplies the masks of `[batch, length]`. `attention_mask`, `use_causal_mask` and
+        `return_attention_scores` are those of `MultiHeadAttention`, on top of the pattern.
+        """
         has_one_input = value is None
         value = query if has_one_input else value
-        if _backend.has_made_up_lengths():
+        if _arguments.has_made_up_lengths():
             output = self._of_the_right_shape(query, value, key)
-            return output if cache is None else (output, cache)
-        self._check_places(value.shape[1], cache, cache_update_index, segment_ids)
-        checked = map(_backend.flags_and_poison, _MASKS, (mask, query_mask, value_mask, key_mask))
+            shape = self._shape_of_scores(query, value, cache)
+            scores = _ops.zeros(shape, output.dtype) if return_attention_scores else None
+            return _results(output, scores, cache)
+        self._check_length(value.shape[1], cache is not None)
+        dense = {
+            "attention_mask": attention_mask is not None,
+            "return_attention_scores": return_attention_scores,
+        }
+        _arguments.check_cache(cache, cache_update_index, segment_ids, dense)
+        checked = map(_arguments.flags_and_poison, _MASKS, (mask, query_mask, value_mask, key_mask))
         (mask, query_mask, value_mask, key_mask), factors = zip(*checked, strict=True)
         query_mask = mask if query_mask is None else query_mask
         if value_mask is None:
             value_mask = query_mask if has_one_input else mask
         masks = [x for x in (value_mask, key_mask) if x is not None]
         real = _ops.logical_and(masks[0], masks[-1]) if masks else None
+        visible, factor = _dense.visible_and_poison(attention_mask)
+        poisons = [x for x in (*factors, factor) if x is not None]
 
-        if cache is None:
-            start, past_the_end = _ops.cast(0, "int32"), None
-        else:
-            last = _ops.shape(cache[0])[1] - _ops.shape(value)[1]
-            start, past_the_end = _backend.start_and_poison(cache_update_index, last)
-        poisons = [x for x in (*factors, past_the_end) if x is not None]
-        q, k, v = self._projected(query, value, key, start)
-        if cache is not None:
-            k, v, real = cache = self._updated(cache, k, v, real, start, poisons)
-        options = {"key_mask": real, "segment_ids": segment_ids}
-        if cache is not None or not has_one_input:
-            options["q_offset"] = start
+        step = self._step(query, value, query_mask, real, poisons, cache, cache_update_index)
+        q, k, v, options = step.operands(*self._projected(query, value, key, step.positions))
+        options = {**options, "segment_ids": segment_ids}
+        attend_to = self._attending(q, k, options, visible, use_causal_mask)
+        drops = {}
         if training and self._dropout:
-            options |= {"dropout": self._dropout, "seed": self._seed_generator.next()}
+            drops = {"dropout": self._dropout, "seed": self._seed_generator.next()}
 
-        attended = _attention(q, k, v, self._layout, **options)
-        if query_mask is not None:
-            attended = _ops.where(query_mask[:, :, None, None], attended, 0)
-        output = self._output_dense(_backend.poisoned(attended, poisons))
-        return output if cache is None else (output, cache)
+        def finished(attended: Tensor) -> Tensor:
+            if query_mask is not None:
+                attended = _ops.where(query_mask[:, :, None, None], attended, 0)
+            return _arguments.poisoned(attended, step.poisons)
+
+        output = self._output_dense(finished(step.in_own_rows(attend_to(v, **drops))))
+        scores = None
+        if return_attention_scores:
+            scores = _dense.weights(lambda marks: finished(attend_to(marks)), v)
+        return _results(output, scores, step.cache)
+
+    def _shape_of_scores(self, query: Any, value: Any, cache: Any) -> tuple[int | None, ...]:
+        keys = cache[0] if cache is not None else query if value is None else value
+        return query.shape[0], self._heads, query.shape[1], keys.shape[1]
 
     def compute_output_shape(
         self,
@@ -296,11 +408,23 @@ class BlocksparseAttention(_keras.layers.Layer):
     ) -> tuple[int | None, ...]:
         return (*query_shape[:2], *(self._output_sizes or query_shape[2:]))
 
-    def compute_output_spec(self, query: Any, *_: Any, cache: Any = None, **__: Any) -> Any:
+    def compute_output_spec(
+        self,
+        query: Any,
+        value: Any = None,
+        *_: Any,
+        cache: Any = None,
+        return_attention_scores: bool = False,
+        **__: Any,
+    ) -> Any:
         output = _keras.KerasTensor(self.compute_output_shape(query.shape), self.compute_dtype)
-        if cache is None:
-            return output
-        return output, tuple(_keras.KerasTensor(x.shape, x.dtype) for x in cache)
+        scores = None
+        if return_attention_scores:
+            shape = self._shape_of_scores(query, value, cache)
+            scores = _keras.KerasTensor(shape, self.compute_dtype)
+        if cache is not None:
+            cache = tuple(_keras.KerasTensor(x.shape, x.dtype) for x in cache)
+        return _results(output, scores, cache)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
@@ -316,5 +440,11 @@ class BlocksparseAttention(_keras.layers.Layer):
             "output_shape": self._output_sizes and list(self._output_sizes),
             "kernel_initializer": _keras.initializers.serialize(self._kernel_initializer),
             "bias_initializer": _keras.initializers.serialize(self._bias_initializer),
+            "kernel_regularizer": _keras.regularizers.serialize(self._kernel_regularizer),
+            "bias_regularizer": _keras.regularizers.serialize(self._bias_regularizer),
+            "kernel_constraint": _keras.constraints.serialize(self._kernel_constraint),
+            "bias_constraint": _keras.constraints.serialize(self._bias_constraint),
             "seed": self._seed,
+            "reorder": self._reorder and self._text is not None,  # a stored layout has its order
+            "left_padding": self._left_padding,
         }

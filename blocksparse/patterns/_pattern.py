@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +84,29 @@ class Pattern:
         plain = search(grid, rules)
         passes = plan(plain, rules) if reorder else ()
         return Layout._of(plain, None, passes, _token_grid(rules))
+
+    def _calls(self) -> Iterator[Pattern]:
+        """The named patterns that it is made of."""
+        if self._name in RULES:
+            yield self
+        for part in self._parts:
+            yield from part._calls()
+
+    @property
+    def _is_drawn(self) -> bool:
+        """Whether it has random blocks, which are others at another length."""
+        place_of_count = {"random_blocks": 0, "bigbird": 3}
+        return any(
+            x._name in place_of_count and x._arguments[place_of_count[x._name]] > 0
+            for x in self._calls()
+        )
+
+    @property
+    def _grid_tokens(self) -> int | None:
+        """The most tokens that all its grids hold, if it has any."""
+        grids = [x._rule(0, 1, 1) for x in self._calls() if x._name == "neighborhood"]
+        found = filter(None, (_token_grid([rule]) for rule in grids))
+        return min((x.prefix + math.prod(x.shape) for x in found), default=None)
 
     def _rule(self, head: int, q_len: int, k_len: int) -> Rule:
         if self._name in RULES:

@@ -1,6 +1,7 @@
 """A layer's pattern or layout, and its form in a Keras config, which is a stored format."""
 
 import base64
+import functools
 import io
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from blocksparse.patterns._pattern import Pattern
 _DEFAULT_BLOCK_SIZE = 64
 _FILE = "layout_file"  # the key of a layout file in base64, which has its own version
 # The layers of a model mostly share one.
-_layouts: weakref.WeakValueDictionary[tuple[str, int, int], Layout] = weakref.WeakValueDictionary()
+_layouts: weakref.WeakValueDictionary[tuple[Any, ...], Layout] = weakref.WeakValueDictionary()
 
 
 def _check_block_size(layout: Layout, block_size: int | None) -> None:
@@ -29,13 +30,15 @@ def _check_block_size(layout: Layout, block_size: int | None) -> None:
 
 
 def resolve(
-    pattern: Any, block_size: int | None, max_length: int | None
+    pattern: Any, block_size: int | None, max_length: int | None, reorder: bool = False
 ) -> tuple[Layout, str | None]:
     """The layout, and the text that makes it again, if there is one."""
     if isinstance(pattern, dict) and _FILE in pattern:
         pattern = Layout._of(*files.read(io.BytesIO(base64.b64decode(pattern[_FILE])), None))
     if isinstance(pattern, Layout):
         _check_block_size(pattern, block_size)
+        if reorder:
+            raise ValueError("reorder is for a pattern; make a Layout with reorder=True itself")
         if max_length is not None:
             whole_number("max_length", max_length, 1, pattern.shape[2])
         return pattern, None
@@ -48,11 +51,18 @@ def resolve(
     if max_length is None:
         raise ValueError("max_length is required with a pattern: the longest input it will serve")
     length, text = whole_number("max_length", max_length, 1, MAX_LENGTH), str(pattern)
+    build = functools.partial(pattern.layout, length, block_size=block_size, reorder=reorder)
     if not pattern._has_text or len(text) > MAX_CHARACTERS:
-        return pattern.layout(length, block_size=block_size), None
-    key = text, length, block_size
-    _layouts[key] = layout = _layouts.get(key) or pattern.layout(length, block_size=block_size)
+        return build(), None
+    key = text, length, block_size, reorder
+    _layouts[key] = layout = _layouts.get(key) or build()
     return layout, text
+
+
+def changes_with_length(pattern: Any) -> bool:
+    """Of what `resolve` took: whether a shorter input gets other than the pattern at its length."""
+    pattern = patterns.parse(pattern) if isinstance(pattern, str) else pattern
+    return isinstance(pattern, Pattern) and (pattern._is_drawn or pattern._grid_tokens is not None)
 
 
 def config_of(layout: Layout, text: str | None) -> str | dict[str, str]:

@@ -3,7 +3,7 @@
 A poison is a factor for each sample's results, NaN or 1, for bad values that cannot be read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -32,6 +32,32 @@ def has_made_up_lengths() -> bool:
     from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
     return in_symbolic_scope()
+
+
+def is_rolling(cache: Sequence[Tensor]) -> bool:
+    return len(cache) == 5
+
+
+def check_cache(cache: Any, index: Any, segment_ids: Any, dense: Mapping[str, bool]) -> None:
+    """`dense` says which arguments were given that have a number for each of the cache's rows."""
+    if (cache is None) != (index is None):
+        raise ValueError("cache and cache_update_index go together, but only one was given")
+    if cache is None:
+        return
+    if not isinstance(cache, tuple | list) or not (len(cache) == 3 or is_rolling(cache)):
+        raise TypeError("cache must come from empty_cache, or from an earlier call")
+    for name, is_given in {**dense, "segment_ids": segment_ids is not None}.items():
+        if is_given and is_rolling(cache):
+            raise ValueError(f"{name} cannot be given with a rolling cache, whose keys move")
+    if segment_ids is not None and not isinstance(segment_ids, tuple | list):
+        raise ValueError(
+            "with a cache, segment_ids must be a pair: for the queries, and for the cache"
+        )
+
+
+def have_one_length(a: Tensor, b: Tensor) -> bool:
+    """False where that is not known yet."""
+    return isinstance(a.shape[1], int) and a.shape[1] == b.shape[1]
 
 
 def flags_and_poison(name: str, mask: Tensor) -> tuple[Tensor, Tensor]:

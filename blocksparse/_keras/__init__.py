@@ -1,0 +1,1 @@
+"""The parts of the Keras layer. They use only what all of its backends have."""

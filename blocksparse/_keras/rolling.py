@@ -1,0 +1,153 @@
+"""A cache that holds only the keys that later queries can still see.
+
+Keys lie in pages by their true positions, so every option means what it does without a cache. Up
+to a block of new rows are written in place. More could overwrite what the first of them see, so
+they get pages of their own for the call, of which the cache then keeps some.
+"""
+
+from collections.abc import Sequence
+
+from keras import ops
+
+from blocksparse._backends.choice import backend_of
+from blocksparse._backends.interface import Tensor
+from blocksparse._keras import arguments, pages, rows
+from blocksparse._keras.steps import Cache, Operands, Step
+from blocksparse._layout import Layout
+
+_SPOILT = -1  # as the next index, after a call that gave NaN
+
+
+def _refuse_or_poison(start: Tensor, expected: Tensor) -> Tensor | None:
+    """Index 0 begins a new text."""
+    is_in_order = ops.logical_or(ops.equal(start, expected), ops.equal(start, 0))
+    known = [backend_of(x).readable(x) for x in (is_in_order, start, expected)]
+    if known[0] is None or known[1] is None or known[2] is None:
+        return ops.where(is_in_order, 1.0, float("nan"))
+    if not known[0].all():
+        raise ValueError(
+            "calls with a rolling cache must come in order: cache_update_index must be "
+            f"{known[2].tolist()}, or 0 to begin anew, got {known[1].tolist()}"
+        )
+    return None
+
+
+class InRollingCache(Step):
+    """The cache has keys, values and which are real; and each sample's padding and next index."""
+
+    cache: Cache
+
+    def __init__(
+        self,
+        cache: Cache,
+        index: Tensor,
+        query: Tensor,
+        real: Tensor,
+        poisons: Sequence[Tensor],
+        left_padding: bool,
+        layout: Layout,
+        max_length: int,
+    ) -> None:
+        self._size, self._pages = layout.block_size, pages.page_count(layout, max_length)
+        if cache[0].shape[1] not in (None, self._pages * self._size):
+            raise ValueError(
+                f"a rolling cache of this layer has {self._pages * self._size} rows, got "
+                f"{cache[0].shape[1]}; take it from this layer's empty_cache"
+            )
+        batch, count = ops.shape(real)
+        start, outside = arguments.start_and_poison(index, max_length - count)
+        found = outside, _refuse_or_poison(start, cache[4])
+        self.poisons = [*poisons, *(x for x in found if x is not None)]
+        padding = ops.where(ops.equal(start, 0), 0, cache[3])
+        self._first = ops.maximum(start - padding, 0)  # the position of the first row to write
+        self._skipped, q_start = None, start  # new rows of padding, which take no position
+        if left_padding:
+            self._skipped = ops.where(ops.equal(self._first, 0), rows.leading_padding(real), 0)
+            padding, q_start = padding + self._skipped, self._first - self._skipped
+        self.positions = ops.maximum(rows.numbered(q_start, query), 0)
+        self._length = self._first + count - (0 if self._skipped is None else self._skipped)
+
+        next_index = ops.zeros_like(cache[4]) + start + count
+        for poison in self.poisons:
+            next_index = ops.where(ops.isnan(ops.reshape(poison, (-1,))), _SPOILT, next_index)
+        self._real, self.cache = real, (*cache[:3], padding, next_index)
+        self._has_constant_table = isinstance(batch, int)
+        constants = pages.tables(max_length, batch if self._has_constant_table else 1)
+        self._tables = backend_of(real).tables(layout, constants)
+
+    def _page_of(self, blocks: Tensor) -> Tensor:
+        table = self._tables["pages"]
+        return ops.take(ops.convert_to_tensor(table), ops.minimum(blocks, table.shape[0] - 1))
+
+    def _in_pages(self, x: Tensor) -> Tensor:
+        """`[batch, pages, size, ...]`"""
+        batch, length = ops.shape(x)[:2]
+        return ops.reshape(x, (batch, length // self._size, self._size, *x.shape[2:]))
+
+    def _with_pages(self, stores: Cache, chosen: Tensor) -> Cache:
+        """Of `[batch, rows, ...]`, each sample's `chosen` pages."""
+        batch, count = ops.shape(chosen)
+        return tuple(
+            ops.reshape(
+                rows.taken(self._in_pages(x), chosen), (batch, count * self._size, *x.shape[2:])
+            )
+            for x in stores
+        )
+
+    def _write_in_place(self, news: Cache) -> tuple[Cache, Cache, Tensor]:
+        """Returns what the op reads, what the cache keeps, and the page table."""
+        positions = rows.numbered(self._first, news[0])
+        places = self._page_of(positions // self._size) * self._size + positions % self._size
+        stores = rows.written(self.cache[:3], places, news)
+        return stores, stores, self._tables["page_table"]
+
+    def _write_beside(self, news: Cache) -> tuple[Cache, Cache, Tensor]:
+        """As `_write_in_place`, for any number of rows."""
+        size, own = self._size, rows.counting(self._pages)
+        batch, count = ops.shape(news[0])[:2]
+        added = (count + size - 1) // size + 1
+        first_block = self._first[:, None] // size
+        # Each added page starts as a copy of the one that is partly filled. The first needs that.
+        chosen = [
+            ops.broadcast_to(own, (batch, self._pages)),
+            ops.broadcast_to(self._page_of(first_block), (batch, added)),
+        ]
+        stores = self._with_pages(self.cache[:3], ops.concatenate(chosen, axis=1))
+        places = rows.numbered(self._pages * size + self._first % size, news[0])
+        stores = rows.written(stores, places, news)
+
+        pages_of_blocks = ops.convert_to_tensor(self._tables["pages"])
+        nth = rows.counting(pages_of_blocks.shape[0]) - first_block
+        table = ops.where((nth >= 0) & (nth < added), self._pages + nth, pages_of_blocks)
+        table += rows.counting(batch)[:, None] * (self._pages + added)
+
+        # A page of the cache takes the last new block that is meant for it, if there is one.
+        blocks = first_block + rows.counting(added)
+        meant = ops.where(blocks * size < self._length[:, None], self._page_of(blocks), -1)
+        sources = ops.where(
+            ops.equal(meant[:, :, None], own), self._pages + rows.counting(added)[:, None], own
+        )
+        return stores, self._with_pages(stores, ops.max(sources, axis=1)), table
+
+    def operands(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+        real, count = self._real, ops.shape(k)[1]
+        if self._skipped is not None:
+            # Pages have no negative positions, so each sample's real rows move to the front.
+            moved = ops.minimum(rows.numbered(self._skipped, k), count - 1)
+            q, k, v, real = (rows.taken(x, moved) for x in (q, k, v, real))
+        is_short = isinstance(count, int) and count <= self._size
+        write = (
+            self._write_in_place if is_short and self._has_constant_table else self._write_beside
+        )
+        stores, kept, table = write((k, v, real))
+        self.cache = (*kept, *self.cache[3:])
+        k, v, real = (ops.reshape(x, (-1, self._size, *x.shape[2:])) for x in stores)
+        places = {"page_table": table, "k_lengths": self._length, "q_offset": self._first}
+        return q, k, v, {"key_mask": real, **places}
+
+    def in_own_rows(self, attended: Tensor) -> Tensor:
+        if self._skipped is None:
+            return attended
+        moved = rows.numbered(-self._skipped, attended)
+        attended = rows.taken(attended, ops.maximum(moved, 0))
+        return ops.where(moved[:, :, None, None] >= 0, attended, 0)

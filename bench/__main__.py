@@ -9,7 +9,8 @@ from pathlib import Path
 from bench.report import Tables, markdown
 
 PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
-PARTS += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections", "counts"]
+PARTS += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections"]
+PARTS += ["models", "keras_cache", "counts"]
 
 
 def main() -> None:

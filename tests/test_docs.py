@@ -4,18 +4,18 @@ import re
 
 import pytest
 
+from tests.support.pages import examples
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def as_case(page):
+    downloads = any("from_pretrained" in code for code in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if downloads else [])
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     for optional in re.findall(r"^import (torch|jax)$", page.read_text(), re.MULTILINE):
         pytest.importorskip(optional)

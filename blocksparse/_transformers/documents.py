@@ -1,0 +1,60 @@
+"""Packed documents, as ids `[batch, length]` that are equal within each."""
+
+import torch
+from torch import Tensor
+
+from blocksparse._backends.torch import tracers
+
+
+def from_bounds(q_bounds: Tensor | None, k_bounds: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+    """From the keywords of flash attention."""
+    if q_bounds is None or k_bounds is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together, but only one was given")
+    batch, length = q.shape[:2]
+    are_readable = q_bounds.is_cpu and not tracers.any_active()
+    if k.shape[1] != length or q_bounds.shape != k_bounds.shape or q_bounds.ndim != 1:
+        raise ValueError(
+            "cu_seq_lens_q and cu_seq_lens_k must be equal vectors, for as many queries as keys; "
+            f"got shapes {list(q_bounds.shape)} and {list(k_bounds.shape)}, for {length} queries "
+            f"and {k.shape[1]} keys"
+        )
+    are_sound = (q_bounds == k_bounds).all() & (q_bounds.diff() >= 0).all() & (q_bounds[0] == 0)
+    problem = "cu_seq_lens_q and cu_seq_lens_k must be equal, and ascend from 0"
+    if not are_readable:
+        torch._assert_async(are_sound, problem)
+    elif not are_sound:
+        raise ValueError(f"{problem}, got {q_bounds.tolist()} and {k_bounds.tolist()}")
+    rows = torch.arange(batch * length, device=q.device).view(batch, length)
+    return torch.searchsorted(q_bounds.to(q.device, torch.int64), rows, right=True)
+
+
+def _numbered(starts: Tensor) -> Tensor:
+    """`starts` says for each row but the first whether a document begins there."""
+    return torch.nn.functional.pad(starts, (1, 0)).cumsum(1)
+
+
+def within_both(a: Tensor, b: Tensor) -> Tensor:
+    return _numbered((a.diff() != 0) | (b.diff() != 0))
+
+
+def from_bias(bias: Tensor) -> Tensor:
+    """A square mask falls apart where no token sees across. Padding makes documents of one."""
+    length = bias.shape[3]
+    visible = (bias > torch.finfo(bias.dtype).min / 2).any(1).expand(-1, length, -1)
+    rows, is_real = torch.arange(length, device=bias.device), visible.any(1)
+    first = torch.where(is_real & visible.any(2), visible.byte().argmax(2), rows)
+    last = torch.where(
+        is_real & visible.any(2), length - 1 - visible.flip(2).byte().argmax(2), rows
+    )
+    is_seen_from_later = first.flip(1).cummin(1).values.flip(1)[:, 1:] < rows[1:]
+    sees_later = last.cummax(1).values[:, :-1] >= rows[1:]
+    return _numbered(~is_seen_from_later & ~sees_later)
+
+
+def bounds_of(ids: Tensor) -> Tensor:
+    """Of one sample, whose ids ascend."""
+    length = ids.shape[0]
+    # A count that cannot be read is the greatest possible, and the spare documents are empty.
+    count = int(ids[-1] - ids[0]) + 1 if ids.is_cpu and not tracers.any_active() else length
+    numbers = _numbered(ids[None].diff() != 0)[0]
+    return torch.searchsorted(numbers, torch.arange(count + 1, device=ids.device))

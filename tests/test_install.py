@@ -6,11 +6,13 @@ import tarfile
 
 import pytest
 
+from buildtools.cuda import find_toolkit
+from tests.support.pages import examples
 from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.slow
 
-ONE_CHIP = {"BLOCKSPARSE_CUDA_ARCHS": "80"}  # the checkout's own build has covered them all
+INSTALL_INTO = sys.executable, "-m", "pip", "install", "--no-deps", "--target"
 USE = """
 import blocksparse as bs, numpy as np, pathlib, sys, tensorflow as tf
 package = pathlib.Path(bs.__file__).parent
@@ -34,6 +36,14 @@ np.testing.assert_allclose(compiled(x)[1], tape.gradient(out, x), 1e-3)
 """
 
 
+def run_the_readme(site, cwd):
+    """On the package in `site`, with this environment's frameworks."""
+    environment = {"PYTHONPATH": site, "BLOCKSPARSE_CACHE_DIR": cwd / "cache"}
+    script = cwd / "readme.py"  # a file, since AutoGraph reads source
+    script.write_text("\n".join([USE, *examples(ROOT / "README.md")]))
+    run(sys.executable, script, site, cwd=cwd, **environment)
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The files of the checkout, as the one commit of a new repository."""
@@ -52,7 +62,11 @@ def repository(tmp_path_factory):
 def distributions(repository, tmp_path_factory):
     """An sdist, and the wheel that is built from it."""
     path = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", path, repository, cwd=path, **ONE_CHIP)
+    # No test here runs the CUDA kernels, and optimising them takes most of a build's time.
+    toolkit, quick = find_toolkit(), {"BLOCKSPARSE_CUDA_ARCHS": "80"}
+    if toolkit and "--Ofast-compile" in run(toolkit.nvcc, "--help").stdout:
+        quick["NVCCFLAGS"] = "--Ofast-compile=max"
+    run(sys.executable, "-m", "build", "--outdir", path, repository, cwd=path, **quick)
     return next(path.glob("*.tar.gz")), next(path.glob("*.whl"))
 
 
@@ -64,10 +78,13 @@ def test_the_sdist_holds_no_binary(distributions):
 def test_from_a_git_url_with_clang_if_there_is_one(repository, tmp_path, monkeypatch):
     if shutil.which("clang++"):
         monkeypatch.setenv("CXX", "clang++")
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site"]
-    run(*pip, f"git+file://{repository}", cwd=tmp_path, BLOCKSPARSE_CUDA=0)
-    environment = {"PYTHONPATH": tmp_path / "site", "BLOCKSPARSE_CACHE_DIR": tmp_path / "cache"}
-    run(sys.executable, "-c", USE, tmp_path, cwd=tmp_path, **environment)
+    run(*INSTALL_INTO, tmp_path / "site", f"git+file://{repository}", BLOCKSPARSE_CUDA=0)
+    run_the_readme(tmp_path / "site", tmp_path)
+
+
+def test_from_a_wheel(distributions, tmp_path):
+    run(*INSTALL_INTO, tmp_path / "site", distributions[1])
+    run_the_readme(tmp_path / "site", tmp_path)
 
 
 def test_one_wheel_survives_an_upgrade_of_tensorflow(distributions, tmp_path):

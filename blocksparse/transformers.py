@@ -32,7 +32,8 @@ def register(
     """Makes `name` an attention implementation, and returns it for `set_attn_implementation`.
 
     Self-attention then sees what both the model's own mask and `pattern` allow. With neither
-    `pattern` nor `top_blocks`, results are those of `eager` at every real token.
+    `pattern` nor `top_blocks`, results are those of `eager` at every real token. In a model with
+    several towers, `set_attn_implementation({"text_config": name})` leaves the others alone.
 
     Args:
         name: registering it again changes every model that uses it.
@@ -40,7 +41,8 @@ def register(
             positions count from each sample's first real token, and anew in each packed document.
         block_size: 8, 16, 32 or 64, for `pattern` or `top_blocks`.
         top_blocks: in place of a pattern, how many key blocks `blocksparse.top_blocks` keeps in a
-            prompt: for each block of queries or, while training, for each query. Decoding is exact.
+            prompt: for each block of queries or, while training, for each query. Decoding is exact,
+            and a layer whose own window or chunks hide something keeps those instead.
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {type(name).__name__}")

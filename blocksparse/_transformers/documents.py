@@ -5,6 +5,8 @@ from torch import Tensor
 
 from blocksparse._backends.torch import tracers
 
+_HIDDEN = -5000  # masks are also filled with -10,000, which 16 bits round
+
 
 def from_bounds(q_bounds: Tensor | None, k_bounds: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
     """From the keywords of flash attention."""
@@ -19,11 +21,15 @@ def from_bounds(q_bounds: Tensor | None, k_bounds: Tensor | None, q: Tensor, k: 
             f"and {k.shape[1]} keys"
         )
     are_sound = (q_bounds == k_bounds).all() & (q_bounds.diff() >= 0).all() & (q_bounds[0] == 0)
-    problem = "cu_seq_lens_q and cu_seq_lens_k must be equal, and ascend from 0"
+    are_sound = are_sound & (q_bounds[-1] == batch * length)
+    problem = "cu_seq_lens_q and cu_seq_lens_k must be equal, and ascend from 0 to all the tokens"
     if not are_readable:
         torch._assert_async(are_sound, problem)
     elif not are_sound:
-        raise ValueError(f"{problem}, got {q_bounds.tolist()} and {k_bounds.tolist()}")
+        raise ValueError(
+            f"{problem}, got {q_bounds.tolist()} and {k_bounds.tolist()} for {batch * length}. If "
+            "they have reached another tower, set the attention of the text_config alone."
+        )
     rows = torch.arange(batch * length, device=q.device).view(batch, length)
     return torch.searchsorted(q_bounds.to(q.device, torch.int64), rows, right=True)
 
@@ -40,7 +46,7 @@ def within_both(a: Tensor, b: Tensor) -> Tensor:
 def from_bias(bias: Tensor) -> Tensor:
     """A square mask falls apart where no token sees across. Padding makes documents of one."""
     length = bias.shape[3]
-    visible = (bias > torch.finfo(bias.dtype).min / 2).any(1).expand(-1, length, -1)
+    visible = (bias > _HIDDEN).any(1).expand(-1, length, -1)
     rows, is_real = torch.arange(length, device=bias.device), visible.any(1)
     first = torch.where(is_real & visible.any(2), visible.byte().argmax(2), rows)
     last = torch.where(

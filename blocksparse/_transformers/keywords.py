@@ -14,7 +14,8 @@ _HARMLESS = {
     # For other parts of the model.
     *("position_ids", "cache_position", "position_embeddings", "interpolate_pos_encoding"),
     *("token_type_ids", "mm_token_type_ids", "seq_idx", "is_first_iteration"),
-    *("encoder_hidden_states", "encoder_attention_mask"),
+    *("encoder_hidden_states", "encoder_attention_mask", "grid_thw", "image_sizes"),
+    *("input_ids", "inputs_embeds", "decoder_inputs_embeds"),
     # For the loss.
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep"),
     # For other kernels.
@@ -23,13 +24,14 @@ _HARMLESS = {
 _SELECTIONS = ("indices", "block_indices")
 
 
-def refuse_unknown(keywords: Mapping[str, Any]) -> None:
+def refuse_unknown(keywords: Mapping[str, Any], config: Any) -> None:
+    wanted = keywords.get("output_attentions")
+    if getattr(config, "output_attentions", False) if wanted is None else wanted:
+        raise ValueError(
+            "output_attentions needs the weights, which blocksparse never stores; "
+            "use attn_implementation='eager' for that call"
+        )
     for name, value in keywords.items():
-        if name == "output_attentions" and value:
-            raise ValueError(
-                "output_attentions needs the weights, which blocksparse never stores; "
-                "use attn_implementation='eager' for that call"
-            )
         if value is None or name in _HARMLESS or name.startswith(_HARMLESS_PREFIXES):
             continue
         if isinstance(value, Cache):  # the model has read it already, unlike a paged one

@@ -42,7 +42,8 @@ def enrol(pattern: Any) -> int:
         if layer is None:
             raise ValueError(
                 "pattern is a function of the layer's index, but this model's attention has no "
-                "layer_idx. Set that attribute on its attention modules, or pass one pattern."
+                "layer_idx. Set that attribute or pass one pattern; or, if this is another tower, "
+                "call set_attn_implementation({'text_config': name})."
             )
         return _as_pattern(f"pattern({layer})", pattern(layer))
 

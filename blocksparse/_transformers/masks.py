@@ -26,7 +26,10 @@ class Mask(NamedTuple):
 
 
 def _is_surely_true(flags: Tensor) -> bool:
-    return flags.is_cpu and not tracers.any_active() and bool(flags.all())
+    """On a GPU this waits, once for all layers, as the mask of `sdpa` does."""
+    if tracers.any_active() or flags.is_meta or masking_utils.is_tracing(flags):
+        return False
+    return bool(flags.all())
 
 
 def _padded(mask: Mask, real: Tensor | None, k_len: int) -> Mask:
@@ -186,7 +189,7 @@ def as_bias(name: str, x: Any, q: Tensor, k_len: int) -> Tensor:
         x = torch.where(x, 0.0, -torch.inf)
     elif x.is_floating_point() and x.dtype != q.dtype:
         x = x.float()
-    x = x if x.ndim == 4 else x[None]
+    x = (x if x.ndim == 4 else x[None]).to(q.device)
     return x.expand(-1, -1, -1, k_len) if x.shape[3] == 1 else x
 
 

@@ -70,6 +70,9 @@ def test_encoder_decoders_with_and_without_a_position_bias(kind, no_dense_mask):
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_a_pattern_leaves_cross_attention_alone_even_at_equal_lengths(kind):
     stock = encoder_decoder(kind)
+    for module in stock.modules():
+        if kind == "bart" and hasattr(module, "is_causal"):
+            module.is_decoder = False  # as in models where only `forward` knows
     near = abs(torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]) <= 5
     exact = tiny.exact(stock)
     encoded = exact.get_encoder()(TOKENS, attention_mask=tiny.additive(near))
@@ -143,6 +146,8 @@ def test_the_bounds_of_flash_attention_keep_documents_apart():
     assert_close(got.logits, tiny.exact(stock)(**inputs, use_cache=False).logits)
     with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k must be equal"):
         tiny.ours(stock)(**inputs, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds // 2)
+    with pytest.raises(ValueError, match="to all the tokens"):
+        tiny.ours(stock)(**inputs, cu_seq_lens_q=bounds[:2], cu_seq_lens_k=bounds[:2])
 
 
 def test_long_caches_need_no_dense_layout(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from blocksparse import patterns
-from blocksparse._transformers import attention
+from blocksparse._transformers import chosen as choosing
 from blocksparse.transformers import register
 from tests.models import tiny
 from tests.models.tiny import LENGTH, PAD, REAL, STREAMING, TOKENS, assert_close, generated
@@ -72,13 +72,13 @@ def test_patterns_that_have_a_length_take_the_inputs(text):
 @pytest.fixture
 def choices(monkeypatch):
     """The selections that a model makes."""
-    made, top_blocks = [], attention.top_blocks
+    made, top_blocks = [], choosing.top_blocks
 
     def note(*arguments, **options):
         made.append(top_blocks(*arguments, **options))
         return made[-1]
 
-    monkeypatch.setattr(attention, "top_blocks", note)
+    monkeypatch.setattr(choosing, "top_blocks", note)
     return made
 
 
@@ -103,13 +103,54 @@ def test_top_blocks_decodes_exactly(choices):
     assert len(choices) == 1
 
 
-def test_top_blocks_in_training_treats_a_padded_or_packed_text_as_alone():
-    model = tiny.ours(tiny.model(), block_size=8, top_blocks=3).train()
+@pytest.mark.parametrize("training", [False, True])
+def test_top_blocks_treats_a_padded_or_packed_text_as_alone(training):
+    model = tiny.ours(tiny.model(), block_size=8, top_blocks=4).train(training)
     alone = model(TOKENS[1:, PAD:]).logits
     positions = torch.cat([torch.arange(PAD), torch.arange(LENGTH - PAD)])[None]
     padded = model(TOKENS, attention_mask=REAL).logits
     packed = model(TOKENS, position_ids=positions, use_cache=False).logits
-    assert_close([padded[1:, PAD:], packed[1:, PAD:]], [alone, alone])
+    after = model(TOKENS.roll(-PAD, 1), attention_mask=REAL.flip(1)).logits
+    static = generated(model, TOKENS, REAL, cache_implementation="static")
+    assert_close([padded[1:, PAD:], packed[1:, PAD:], after[1:, :-PAD]], [alone] * 3)
+    assert_close(static[1:, 0], alone[:, -1])
+
+
+def test_top_blocks_with_a_position_bias_and_padding():
+    stock = tiny.model("t5", transformers.AutoModelForTextEncoding, d_kv=8, d_ff=24)
+    model = tiny.ours(stock, block_size=8, top_blocks=2)
+    got = model(TOKENS, attention_mask=REAL).last_hidden_state
+    assert_close(got[1:, PAD:], model(TOKENS[1:, PAD:]).last_hidden_state)
+
+
+def test_top_blocks_checks_guessed_tokens_exactly(choices):
+    model, cache = tiny.ours(tiny.model(), block_size=8, top_blocks=3), transformers.DynamicCache()
+    model(TOKENS, cache=cache)
+    model(TOKENS[:, :11], cache=cache)
+    assert len(choices) == 2  # one for each layer
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, -1e4])
+def test_a_dense_mask_shows_where_the_text_starts(hidden):
+    model = tiny.ours(tiny.model(), STREAMING, 8)
+    mask = torch.where(REAL.bool()[:, None, None].expand(-1, 1, LENGTH, -1).tril(), 0.0, hidden)
+    assert_close(
+        model(TOKENS, attention_mask=mask).logits[1:, PAD:], model(TOKENS[1:, PAD:]).logits
+    )
+
+
+def test_a_two_way_prompt_in_a_static_cache_is_no_cross_attention():
+    stock = tiny.model()
+    for layer in stock.model.layers:
+        layer.self_attn.is_causal = False
+    model = tiny.ours(stock, "window(5, 5)", 8)
+    cache = transformers.StaticCache(model.config, LENGTH + 9)
+    spans = {"block_sequence_ids": torch.zeros_like(TOKENS)}
+    mask = transformers.masking_utils.create_causal_mask(
+        model.config, torch.empty(2, LENGTH, 0), None, cache, **spans
+    )
+    near = abs(np.arange(LENGTH) - np.arange(LENGTH)[:, None]) <= 5
+    assert_close(model(TOKENS, attention_mask=mask, cache=cache).logits, under(stock, TOKENS, near))
 
 
 @pytest.mark.parametrize(("window", "layers"), [(9, 0), (LENGTH, 2)])

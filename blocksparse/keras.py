@@ -144,6 +144,9 @@ class BlocksparseAttention(_keras.layers.Layer):
             raise ValueError(f"options must not change the weights' shapes, got {options}")
         for weight, value in zip(weights, stock.weights, strict=True):
             weight.assign(value)
+        if "trainable" not in options:
+            for projection, is_trainable in zip(projections, stock.trainable, strict=True):
+                projection.trainable = is_trainable
         return copy
 
     # Unlike plain properties, these let a subclass have attributes of the same names.
@@ -184,6 +187,7 @@ class BlocksparseAttention(_keras.layers.Layer):
             kernel_constraint=self._kernel_constraint,
             bias_constraint=self._bias_constraint,
             dtype=self.dtype_policy,
+            trainable=self.trainable,
             name=name,
         )
         layer.supports_masking = True
@@ -212,7 +216,7 @@ class BlocksparseAttention(_keras.layers.Layer):
         self._output_dense = self._projection("attention_output", attended, sizes)
 
     def transform_qk(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Override this for rotary embeddings.
+        """Override this for rotary embeddings in self-attention.
 
         Args:
             q, k: the projected new rows, `[batch, length, heads, key_dim]`.
@@ -227,7 +231,8 @@ class BlocksparseAttention(_keras.layers.Layer):
         Args:
             q, k, v: `[batch, length, heads, size]`. With a cache, `k` and `v` are all of it; with a
                 rolling one, they are pools of pages that hold only what `layout` sees.
-            options: those of `blocksparse.attention` that this call needs. Pass them on.
+            options: those of `blocksparse.attention` that this call needs. Pass them on. A `bias`
+                among them carries `attention_mask` and `use_causal_mask`, so add yours to it.
         """
         return _attention(q, k, v, self._layout, **options)
 
@@ -248,6 +253,12 @@ class BlocksparseAttention(_keras.layers.Layer):
         )
         return keys, values, _ops.zeros(shape[:2], "bool"), *counts
 
+    def _has_own_attend(self) -> bool:
+        return getattr(self.attend, "__func__", None) is not BlocksparseAttention.attend
+
+    def _holds(self, query: Tensor, value: Tensor) -> bool:
+        return query.shape[1] <= self._layout.shape[1] and value.shape[1] <= self._max_length
+
     def _check_length(self, keys: Any, has_cache: bool) -> None:
         if not isinstance(keys, int):
             return
@@ -263,7 +274,7 @@ class BlocksparseAttention(_keras.layers.Layer):
                 stacklevel=2,
             )
 
-    def _step(
+    def _step_of_call(
         self,
         query: Tensor,
         value: Tensor,
@@ -291,12 +302,12 @@ class BlocksparseAttention(_keras.layers.Layer):
         q, k = (_ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
         return q, k, v
 
-    def _attending(
+    def _attend_with_masks(
         self, q: Tensor, k: Tensor, options: dict[str, Any], visible: Tensor, is_causal: bool
     ) -> Callable[..., Tensor]:
         """`attend` as a function of the values and of further options."""
         attend, options = self.attend, {name: x for name, x in options.items() if x is not None}
-        if is_causal and getattr(attend, "__func__", None) is BlocksparseAttention.attend:
+        if is_causal and not self._has_own_attend():
             attend = _functools.partial(_attention, layout=_causal_part(self._layout))
         elif is_causal and "page_table" not in options:
             # An override may use any layout, so only an option is sure to reach the op.
@@ -356,7 +367,9 @@ class BlocksparseAttention(_keras.layers.Layer):
         """
         has_one_input = value is None
         value = query if has_one_input else value
-        if _arguments.has_made_up_lengths():
+        # An override of `attend` must run even on made-up lengths, so that its layers get built.
+        must_run = self._has_own_attend() and cache is None
+        if _arguments.has_made_up_lengths() and not (must_run and self._holds(query, value)):
             output = self._of_the_right_shape(query, value, key)
             shape = self._shape_of_scores(query, value, cache)
             scores = _ops.zeros(shape, output.dtype) if return_attention_scores else None
@@ -369,18 +382,19 @@ class BlocksparseAttention(_keras.layers.Layer):
         _arguments.check_cache(cache, cache_update_index, segment_ids, dense)
         checked = map(_arguments.flags_and_poison, _MASKS, (mask, query_mask, value_mask, key_mask))
         (mask, query_mask, value_mask, key_mask), factors = zip(*checked, strict=True)
-        query_mask = mask if query_mask is None else query_mask
-        if value_mask is None:
-            value_mask = query_mask if has_one_input else mask
-        masks = [x for x in (value_mask, key_mask) if x is not None]
-        real = _ops.logical_and(masks[0], masks[-1]) if masks else None
+        if value_mask is None and has_one_input:
+            value_mask = query_mask
+        query_mask = _arguments.all_of(mask, query_mask)
+        real = _arguments.all_of(mask, value_mask, key_mask)
         visible, factor = _dense.visible_and_poison(attention_mask)
         poisons = [x for x in (*factors, factor) if x is not None]
 
-        step = self._step(query, value, query_mask, real, poisons, cache, cache_update_index)
+        step = self._step_of_call(
+            query, value, query_mask, real, poisons, cache, cache_update_index
+        )
         q, k, v, options = step.operands(*self._projected(query, value, key, step.positions))
         options = {**options, "segment_ids": segment_ids}
-        attend_to = self._attending(q, k, options, visible, use_causal_mask)
+        attend_to = self._attend_with_masks(q, k, options, visible, use_causal_mask)
         drops = {}
         if training and self._dropout:
             drops = {"dropout": self._dropout, "seed": self._seed_generator.next()}
@@ -427,7 +441,7 @@ class BlocksparseAttention(_keras.layers.Layer):
         return _results(output, scores, cache)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
+        first_release = {
             "num_heads": self._heads,
             "key_dim": self._key_dim,
             "pattern": _stored_pattern.config_of(self._layout, self._text),
@@ -440,11 +454,15 @@ class BlocksparseAttention(_keras.layers.Layer):
             "output_shape": self._output_sizes and list(self._output_sizes),
             "kernel_initializer": _keras.initializers.serialize(self._kernel_initializer),
             "bias_initializer": _keras.initializers.serialize(self._bias_initializer),
+            "seed": self._seed,
+        }
+        later = {
             "kernel_regularizer": _keras.regularizers.serialize(self._kernel_regularizer),
             "bias_regularizer": _keras.regularizers.serialize(self._bias_regularizer),
             "kernel_constraint": _keras.constraints.serialize(self._kernel_constraint),
             "bias_constraint": _keras.constraints.serialize(self._bias_constraint),
-            "seed": self._seed,
             "reorder": self._reorder and self._text is not None,  # a stored layout has its order
             "left_padding": self._left_padding,
         }
+        # Only those in use, since a subclass's constructor may list the arguments that it knew.
+        return super().get_config() | first_release | {name: x for name, x in later.items() if x}

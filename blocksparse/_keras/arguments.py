@@ -3,6 +3,7 @@
 A poison is a factor for each sample's results, NaN or 1, for bad values that cannot be read.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,16 @@ def check_cache(cache: Any, index: Any, segment_ids: Any, dense: Mapping[str, bo
         raise ValueError(
             "with a cache, segment_ids must be a pair: for the queries, and for the cache"
         )
+
+
+def all_of(*masks: Tensor) -> Tensor:
+    """Of those that are not None."""
+    given = [x for x in masks if x is not None]
+    return functools.reduce(ops.logical_and, given) if given else None
+
+
+def may_have_one_length(a: Tensor, b: Tensor) -> bool:
+    return a.shape[1] == b.shape[1] or not all(isinstance(x.shape[1], int) for x in (a, b))
 
 
 def have_one_length(a: Tensor, b: Tensor) -> bool:

@@ -133,8 +133,10 @@ class InRollingCache(Step):
         real, count = self._real, ops.shape(k)[1]
         if self._skipped is not None:
             # Pages have no negative positions, so each sample's real rows move to the front.
-            moved = ops.minimum(rows.numbered(self._skipped, k), count - 1)
-            q, k, v, real = (rows.taken(x, moved) for x in (q, k, v, real))
+            q, k, v, real = (
+                rows.taken(x, ops.minimum(rows.numbered(self._skipped, x), ops.shape(x)[1] - 1))
+                for x in (q, k, v, real)
+            )
         is_short = isinstance(count, int) and count <= self._size
         write = (
             self._write_in_place if is_short and self._has_constant_table else self._write_beside

@@ -37,13 +37,19 @@ class Uncached(Step):
         left_padding: bool,
     ) -> None:
         self.poisons, self._options = poisons, {"key_mask": real_keys}
-        start = zero = ops.cast(0, "int32")
+        start = ops.cast(0, "int32")
         if left_padding and (real_queries is not None or real_keys is not None):
-            k_start = zero if real_keys is None else -rows.leading_padding(real_keys)
-            if real_queries is not None:
-                start = -rows.leading_padding(real_queries)
-            else:  # queries as many as the keys are taken for the same tokens
-                start = ops.where(ops.equal(ops.shape(query)[1], ops.shape(value)[1]), k_start, 0)
+            if value is query:
+                real_queries = real_keys if real_queries is None else real_queries
+                real_keys = real_queries if real_keys is None else real_keys
+            elif real_queries is None and arguments.may_have_one_length(query, value):
+                raise ValueError(
+                    "with left_padding, a mask of the keys alone leaves open whether the queries "
+                    "are the same tokens; pass query_mask too"
+                )
+            start, k_start = (
+                start if x is None else -rows.leading_padding(x) for x in (real_queries, real_keys)
+            )
             self._options |= {"q_offset": start, "k_offset": k_start}
         elif value is not query and not arguments.have_one_length(query, value):
             self._options["q_offset"] = start  # only here, since it keeps the op from reordering

@@ -28,6 +28,7 @@ class Stock(NamedTuple):
     arguments: dict[str, Any]  # of our constructor
     shapes: list[tuple[None, None, int]]  # of the query, the value and the key
     weights: list[Any]
+    trainable: list[bool]  # of each projection
 
 
 def _check(layer: Any) -> None:
@@ -89,4 +90,5 @@ def read(layer: Any, pattern: Any) -> Stock:
         )
     # `kernel` includes what LoRA adds.
     weights = [w for x in projections for w in (x.kernel, x.bias) if w is not None]
-    return Stock(arguments, [(None, None, x[0]) for x in (query, value, key)], weights)
+    shapes = [(None, None, x[0]) for x in (query, value, key)]
+    return Stock(arguments, shapes, weights, [x.trainable for x in projections])

@@ -114,7 +114,23 @@ def stock_arguments(trace):
         assert_close(got, stock(X, X, attention_mask=both, **options))
 
 
+def a_layer_inside_attend_trains():
+    class Gated(BlocksparseAttention):
+        def __init__(self):
+            super().__init__(2, 4, "causal", max_length=100)
+            self.gate = keras.layers.Dense(4)
+
+        def attend(self, q, k, v, **options):
+            return self.gate(super().attend(q, k, v, **options))
+
+    model = keras.Sequential([Gated()])
+    model.compile("sgd", "mse")
+    model.fit(X, X, verbose=0)
+    assert np.any(model.layers[0].gate.get_weights()[1] != 0)
+
+
 def everything(trace):
+    a_layer_inside_attend_trains()
     rolling_cache(trace)
     left_padding(trace, rolling=False)
     left_padding(trace, rolling=True)

@@ -80,6 +80,33 @@ def test_left_padding_of_other_keys_than_the_queries():
     assert_close(got[:1, 26:], layer(X[:1, 26:40], X[:1]))
     assert_close(layer(X[:, :40], X, value_mask=REAL)[2:], layer(X[2:, :40], X[2:, 26:]))
     assert_close(layer(X, X, value_mask=REAL)[2:, 26:], layer(X[2:, 26:]))
+    with pytest.raises(ValueError, match="pass query_mask too"):
+        layer(X + 1, X, value_mask=REAL)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (5, 1)])
+def test_both_caches_take_other_numbers_of_queries_than_keys(queries, keys):
+    layer = BlocksparseAttention(2, 4, "full", max_length=16, left_padding=True)
+    got, _ = layer(
+        X[:, :queries], X[:, :keys], cache=layer.empty_cache(3, True), cache_update_index=0
+    )
+    assert_close(got, layer(X[:, :queries], X[:, :keys]))
+
+
+def test_a_mask_that_is_given_counts_beside_the_one_that_the_input_carries():
+    layer, tokens = BlocksparseAttention(2, 4, "full", max_length=LENGTH), REAL.astype("int32")
+    x = keras.layers.Embedding(2, 12, mask_zero=True)(tokens)
+    assert_close(layer(x, mask=REAL[::-1]), layer(np.array(x), mask=REAL & REAL[::-1]))
+
+
+def test_frozen_weights_stay_frozen():
+    stock = built(MHA(2, 4))
+    stock._key_dense.trainable = False
+    assert len(_copy(stock).trainable_weights) == 6
+    stock.trainable = False
+    layer = _copy(stock)
+    assert not any(w.trainable for w in layer.weights)
+    assert not any(w.trainable for w in built(layer.from_config(layer.get_config())).weights)
 
 
 def test_calls_out_of_order():
@@ -166,6 +193,7 @@ def test_a_subclass_may_have_attributes_named_like_the_properties():
             self.num_heads, self.key_dim, self.value_dim, self.layout = 2, 4, None, "channels_last"
 
     assert Released()(X).shape == X.shape
+    assert not {"reorder", "left_padding", "kernel_regularizer"} & Released().get_config().keys()
 
 
 @pytest.mark.parametrize(

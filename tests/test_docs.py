@@ -11,13 +11,15 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def as_case(page):
-    downloads = any("from_pretrained" in code for code in examples(page))
+    downloads = any("SmolLM2" in code for code in examples(page))
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if downloads else [])
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
-    for optional in re.findall(r"^import (torch|jax)$", page.read_text(), re.MULTILINE):
+    for optional in re.findall(
+        r"^import (torch|jax|transformers)$", page.read_text(), re.MULTILINE
+    ):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"  # a file, since AutoGraph reads source
@@ -27,8 +29,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
 def test_nothing_invites_installing_the_other_package_of_this_name():

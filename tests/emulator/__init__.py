@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels and their launch code on the CPU. docs/cuda.md says what that shows."""
+"""Runs the CUDA kernels and their launch code on the CPU. docs/testing.md says what that shows."""
 
 import contextlib
 import functools

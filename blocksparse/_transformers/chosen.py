@@ -47,7 +47,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, choice: Choice, choosers: Tensor
 ) -> Tensor:
     """`choosers` stand in for the queries while the blocks are chosen."""
-    shared = {name: options.get(name) for name in ("key_mask", "q_offset", "k_offset")}
+    shared: Options = {name: options.get(name) for name in ("key_mask", "q_offset", "k_offset")}
     size, count, causal, per_query = choice
     chosen = top_blocks(choosers, k, size, count, causal=causal, per_query=per_query, **shared)
     return attention(q, k, v, chosen, **options)

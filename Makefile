@@ -4,9 +4,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 NATIVE = $(shell find src tests bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
 # Files are tested side by side; ARGS=-n0 uses one process.
-PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# NumPy's threads, and OpenMP's while they wait, would spin on the cores of the other processes.
+PYTEST = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: build demo test test-all test-emulated gpu-check gpu-check-dry-run bench lint format clean
+.PHONY: build demo test test-slow test-exhaustive test-all test-emulated
+.PHONY: gpu-check gpu-check-dry-run bench lint format clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -28,11 +31,16 @@ demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: build
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
-test-all: test .venv/installed-peers
+test-slow: build .venv/installed-peers
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
+
+test-exhaustive: build .venv/installed-peers
 	$(MAKE) gpu-check-dry-run ARGS=
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m exhaustive $(ARGS)
+
+test-all: test test-slow test-exhaustive
 
 test-emulated: build
 	$(BIN)/python -m tests.emulator -m pytest $(or $(ARGS),tests/tensorflow_ops)

@@ -286,6 +286,7 @@ def start(*words, **streams):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("word", "stream", "status"),
     [("info", "stdout", 0), ("--help", "stdout", 0), ("shw", "stderr", 2)],

@@ -10,6 +10,7 @@ from tests.support.oracle import assert_close
 from tests.support.processes import ROOT, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["batch", "sequence"])
 def test_two_workers_give_the_gradients_of_one_process(split, tmp_path):
     run(sys.executable, distributed.__file__, split, "--steps", 2, "--output", tmp_path / "g.npy")

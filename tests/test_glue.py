@@ -108,6 +108,7 @@ def test_processes_that_start_together_compile_once(native, tmp_path):
     assert (tmp_path / "counting.py.log").read_text() == "x"
 
 
+@pytest.mark.slow
 def test_without_a_compiler_only_the_first_op_fails():
     done = python(
         "import blocksparse as bs, tensorflow as tf\n"

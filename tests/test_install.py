@@ -87,6 +87,7 @@ def test_from_a_wheel(distributions, tmp_path):
     run_the_readme(tmp_path / "site", tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_one_wheel_survives_an_upgrade_of_tensorflow(distributions, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"

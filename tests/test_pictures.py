@@ -345,6 +345,7 @@ def test_a_selection_is_drawn_in_the_given_axes_even_if_it_has_no_ids():
         plot_selection(np.zeros((0, 1), int), 8, False, False)
 
 
+@pytest.mark.slow
 def test_the_gallery_script_draws_every_picture(tmp_path):
     gallery.main(tmp_path)
     shown = re.findall(r"pictures/(\w+.png)", (ROOT / "docs/patterns.md").read_text())

@@ -18,6 +18,8 @@ from tests.support.inputs import BLOCK_SIZES, TYPES, normal
 from tests.support.oracle import assert_close, assert_same_bits, attention
 from tests.support.selection_cases import SelectionCase
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(

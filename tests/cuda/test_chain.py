@@ -13,6 +13,8 @@ from tests.support.chain_cases import ChainCase
 from tests.support.inputs import BLOCK_SIZES, TYPES
 from tests.support.oracle import assert_same_bits
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(("size", "d"), [(8, 64), (16, 130), (32, 128), (64, 24)])

@@ -8,6 +8,8 @@ import pytest
 from tests import emulator
 from tests.support.processes import python
 
+pytestmark = pytest.mark.slow
+
 RIGHT = np.arange(256).reshape(64, 4)[::-1].ravel().tolist()
 
 

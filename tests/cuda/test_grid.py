@@ -5,6 +5,8 @@ import pytest
 
 from tests import emulator
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("most", [7, 20, 35, 69, 70, 1000])
 def test_each_task_comes_once_and_in_order(most):

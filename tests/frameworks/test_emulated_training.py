@@ -23,7 +23,7 @@ def first_steps():
     return losses, [x.grad for x in model.parameters() if x.ndim == 2]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_demo_trains_with_the_losses_of_the_cpu(monkeypatch):
     cpu_losses, cpu_gradients = first_steps()
     monkeypatch.setattr(calls, "_kernels", emulator.kernels())

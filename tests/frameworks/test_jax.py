@@ -153,6 +153,7 @@ def test_symbolic_shapes():
         jax.eval_shape(lambda x: attention(x, x[..., :4], x, problem.LAYOUT), symbolic)
 
 
+@pytest.mark.slow
 def test_keras_can_infer_the_shapes_of_a_block_around_the_layer():
     python(
         """

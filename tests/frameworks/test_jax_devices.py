@@ -9,6 +9,7 @@ from tests.support.processes import run
 pytest.importorskip("jax")
 
 
+@pytest.mark.slow
 def test_on_four_devices():
     run(
         *(sys.executable, "-m", "pytest", "-q", "tests/frameworks/jax_on_devices.py"),

@@ -166,6 +166,7 @@ def test_a_numpy_scale_compiles(tensor):
         assert_close([compiled(tensor(X), scale)], expected(X, scale)[:1])
 
 
+@pytest.mark.slow
 def test_the_shared_functions_compile_as_the_first_use_of_pytorch():
     python("""
 import numpy as np, torch

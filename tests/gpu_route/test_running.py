@@ -13,6 +13,7 @@ from tests.gpu_route import machine
 from tests.support.processes import ROOT, python
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow knows no GPU"),
     pytest.mark.skipif("emulated" in _kernels.__file__, reason="the emulator is another mock GPU"),
 ]

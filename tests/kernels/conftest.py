@@ -10,7 +10,7 @@ def pytest_generate_tests(metafunc):
     """`run` runs a raw op on each backend; `cpu` and `cuda` on those of one kind."""
     on_gpu = metafunc.config.getoption("--torch-device") is not None
     backends = {"cpu": [] if on_gpu else _kernels.instruction_sets()}
-    backends["cuda"] = ["torch" if on_gpu else "emulated"]
+    backends["cuda"] = ["torch" if on_gpu else pytest.param("emulated", marks=pytest.mark.slow)]
     backends["run"] = backends["cpu"] + backends["cuda"]
     for name in backends.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, backends[name], indirect=True, scope="session")

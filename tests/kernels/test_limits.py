@@ -16,14 +16,14 @@ def test_damaged_calls_are_refused_or_run(run):
     fuzz(run, 1000)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_batch_past_the_limit_of_a_cuda_grid_axis(run):
     shape = {"block_size": 8, "q_len": 2, "k_len": 3, "d": 2, "dv": 1, "batch": 65537, "density": 1}
     ChainCase(**shape, heads=1).check(run)
     AttentionCase(**shape, group=1).check(run)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_more_than_2_to_the_31_packed_scores():
     length, rng = 64 * 513, np.random.default_rng(0)
     ops = RawOps(numpy_backend.run, bs.Layout(np.ones((513, 513))), 1)

@@ -27,6 +27,7 @@ def test_a_training_step_under_a_pattern(backend):
     assert_close(with_gradients(model, got), with_gradients(exact, want))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"block_size": 16, "top_blocks": 3}])
 @torch.no_grad()
 def test_a_models_own_window_at_several_lengths_with_no_dense_mask(options, monkeypatch):

@@ -22,7 +22,7 @@ def test_no_output_of_the_recalling_decoder_depends_on_a_later_token(attend):
         assert not torch.equal(changed[:, end:], logits[:, end:])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_top_blocks_recall_what_a_window_cannot():
     printed = run(sys.executable, recall.__file__).stdout
     accuracies = dict(re.findall(r"(\w+): accuracy ([\d.]+)%", printed))

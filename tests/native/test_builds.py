@@ -17,7 +17,7 @@ from tests.support.inputs import TYPES
 from tests.support.placements import Packed, Paged, Shifted
 from tests.support.selection_cases import SelectionCase
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 SHAPES = [(8, 21, 64), (16, 64, 7), (32, 130, 48), (64, 40, 80)]
 CASES = [

@@ -56,6 +56,6 @@ def test_the_sample_refuses_only_what_is_past_the_limit(pattern, monkeypatch):
         _estimate.refuse_clear_excess(grid, rules)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_longest_causal_layout():
     assert P.causal().layout(370_688).num_visible == 370_688 * 370_689 // 2

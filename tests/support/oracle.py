@@ -44,7 +44,10 @@ def biased_attention(q, k, v, d_out, visible, scale, softcap=None, bias=0.0, kep
         scores = softcap * np.tanh(scores / softcap)
         slope = 1 - (scores / softcap) ** 2
     scores = np.where(visible, scores + bias, -np.inf)
-    lse = np.logaddexp.reduce(scores, axis=3, keepdims=True)
+    top = scores.max(axis=3, keepdims=True, initial=-np.inf)
+    top = np.where(np.isinf(top), 0, top)
+    with np.errstate(divide="ignore"):  # a query that sees no key
+        lse = top + np.log(np.exp(scores - top).sum(axis=3, keepdims=True))
     weights = np.exp(scores - np.where(np.isinf(lse), 0, lse))
 
     d_weights = d_out @ v.swapaxes(2, 3) * kept

@@ -24,7 +24,7 @@ def resident_bytes():
         return int(file.read().split()[1]) * ctypes.CDLL(None).getpagesize()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_10_000_calls_over_changing_layouts_and_lengths_leak_nothing():
     rng = np.random.default_rng(0)
 

@@ -44,6 +44,7 @@ def test_bigram_baseline():
     assert train_lm.bigram_bits_per_byte(training, training[None, :401]) == pytest.approx(0.5, 1e-3)
 
 
+@pytest.mark.slow
 def test_the_script_runs(tmp_path):
     (tmp_path / "text").write_text("to be, or not to be. " * 1000)
     done = run(sys.executable, train_lm.__file__, tmp_path / "text", "--seconds", 0.1)

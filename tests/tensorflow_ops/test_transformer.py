@@ -193,6 +193,7 @@ def test_tables_stay_out_of_the_graph_and_go_with_their_layout():
     assert layout() is None
 
 
+@pytest.mark.slow
 def test_saved_model_trains_in_a_fresh_process(problem, tmp_path):
     module = tf.Module()
     module.attend = tf.function(problem.sparse, input_signature=[tf.TensorSpec([None] * 3)] * 3)

@@ -76,6 +76,7 @@ def test_a_bad_value_is_an_error():
         compiled(lambda at: bs.attention(x, x, x, fused.LAYOUT, q_offset=at))(tf.constant(1))
 
 
+@pytest.mark.slow
 def test_imported_late_and_on_mirrored_devices():
     python(
         "import tensorflow as tf\n"

@@ -8,9 +8,9 @@ from blocksparse._backends.interface import Backend, Tensor
 from blocksparse._backends.ops import IN_SAMPLES
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
+from blocksparse._structure.passes import FURTHER_PASS_KEYS
 
 _STEPS = 1024  # into which both lengths are divided
-_JOIN_COST = 128  # of a further pass, in scores for each query
 
 
 def _first_steps(order: np.ndarray | None, length: int, size: int) -> np.ndarray:
@@ -36,7 +36,7 @@ def _least_lengths(layout: Layout) -> tuple[int, int]:
     """From which the passes pay. A shorter input leaves a few tokens in each of many blocks."""
     q_len, k_len = layout._lengths
     queries = np.arange(1, _STEPS + 1) * q_len / _STEPS
-    joins = (len(layout._passes) - 1) * _JOIN_COST * queries
+    joins = (len(layout._passes) - 1) * FURTHER_PASS_KEYS * queries
     cost = sum(map(_scores_up_to_each_step, layout._passes), joins)
     steps = int(np.flatnonzero(cost > _scores_up_to_each_step(layout)).max(initial=-1)) + 1
     # Unless the layout is square, fewer queries may come with keys that none of their plain blocks

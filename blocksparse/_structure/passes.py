@@ -9,6 +9,8 @@ import numpy as np
 from blocksparse._structure.structure import Structure
 
 SPARE = -1  # in a slot that holds no token
+# Another call and a join take as long as this many keys for each query of each head.
+FURTHER_PASS_KEYS = 128
 
 # Of queries and of keys: int32 [slots], in whole blocks, with every token exactly once.
 Orders = tuple[np.ndarray, np.ndarray]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blocksparse._structure.passes import Orders, Pass, check_passes
+from blocksparse._structure.passes import FURTHER_PASS_KEYS, Orders, Pass, check_passes
 from blocksparse._structure.structure import Grid, Structure
 from blocksparse.patterns._estimate import live_blocks
 from blocksparse.patterns._orders import Term, candidates
@@ -19,9 +19,7 @@ from blocksparse.patterns._search import search
 from blocksparse.patterns._shapes import FirstKeys
 from blocksparse.patterns._slots import Slots, needs_plain_order
 
-# What a pass takes beside its scores, as that of so many keys for each query of each head.
-_FURTHER_PASS_KEYS = 128  # another call, and a merge
-_GATHER_KEYS = 32  # reading and writing through an order
+_GATHER_KEYS = 32  # as FURTHER_PASS_KEYS, for reading and writing through an order
 _MOST_TERMS = 16
 
 
@@ -103,7 +101,7 @@ class _Head:
 
 def _overhead(grid: Grid, passes: Sequence[Orders | None]) -> float:
     """In scores."""
-    keys = _FURTHER_PASS_KEYS * (len(passes) - 1) * grid.q_len
+    keys = FURTHER_PASS_KEYS * (len(passes) - 1) * grid.q_len
     gathered = sum(orders is not None for orders in passes)
     return grid.heads * (keys + _GATHER_KEYS * gathered * (grid.q_len + grid.k_len) / 2)
 

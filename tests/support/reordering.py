@@ -7,7 +7,7 @@ from blocksparse.patterns import _planner
 
 def free_passes():
     """A context, or a decorator, within which `reorder=True` takes any pass that saves scores."""
-    return mock.patch.multiple(_planner, _FURTHER_PASS_KEYS=0, _GATHER_KEYS=0)
+    return mock.patch.multiple(_planner, FURTHER_PASS_KEYS=0, _GATHER_KEYS=0)
 
 
 def reordered(pattern, *lengths, block_size):

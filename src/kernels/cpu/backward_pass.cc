@@ -40,12 +40,6 @@ void BackwardPass::begin(const QueryTile& tile, State& state) {
 }
 
 void BackwardPass::add(const RowWalk& walk, const State& state) {
-  if (scores_.keys().are_far()) {
-    for (const KeyRun& run : walk) {
-      if (walk.row_in_block(run) == 0)
-        gradients_->recall(walk.block_of(run), walk.panel().width, lookahead());
-    }
-  }
   scores_.find(walk, state.scores);
   if (tables_) add_to_tables(walk);
   scores_.products().sum_over_keys(walk, scores_.d_scores(), keys_across(), state.dq.tile(),
@@ -85,6 +79,10 @@ void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
     const int row = walk.row_in_block(run);
     dk[n] = {{keys.data + row * keys.stride, keys.stride}, accumulate};
     dv[n] = {{values.data + row * values.stride, values.stride}, accumulate};
+    if (!scores_.keys().are_far()) continue;
+    const KeyGradients::Sums later = gradients_->sums(walk.block_after(run));
+    dk[n].upcoming = later.keys.data + row * keys.stride;
+    dv[n].upcoming = later.values.data + row * values.stride;
   }
   const QueryOperand& q = state.q_across ? *state.q_across : state.scores.q;
   const QueryOperand& d_out = state.d_out_across ? *state.d_out_across : state.scores.d_out;

@@ -51,9 +51,14 @@ class Bundle {
     for (int n = 0; n < count; ++n) {
       Member& member = *members_[n];
       const QueryTile& tile = member.tile.emplace(tile_at(first + n));
-      if (first + count + n < end) pass.look_ahead(tile, tile_at(first + count + n));
+      RowWalk& walk = member.walk.emplace(tile, pass.lanes(), pass.reach());
+      if (first + count + n < end) {
+        const QueryTile next = tile_at(first + count + n);
+        pass.look_ahead(tile, next);
+        walk.precede(next);
+      }
       pass.begin(tile, member.state);
-      member.walk.emplace(tile, pass.lanes(), pass.reach()).advance();
+      walk.advance();
     }
     while (Member* member = hindmost(count)) {
       pass.add(*member->walk, member->state);

@@ -36,7 +36,6 @@ void ForwardPass::begin(const QueryTile& tile, State& state) {
 
 void ForwardPass::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
-  recall_next(walk, keys_, values_, lookahead());
   products_.dots(walk, keys_, state.q_transposed.tile(), panel_);
   announce_next(walk, keys_, values_, lookahead());
   kernels_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});

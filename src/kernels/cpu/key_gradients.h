@@ -26,9 +26,9 @@ class KeyGradients {
         key_stride_(tile_stride(op.dk.size, kernels.lanes)),
         value_stride_(tile_stride(op.dv.size, kernels.lanes)),
         area_(op.dk.axis.block_size * (key_stride_ + value_stride_)),
-        memory_(executor.scratch<float>(blocks * area_)),
+        memory_(op.forward.selection.is_given ? paged_scratch(executor, blocks * area_)
+                                              : executor.scratch<float>(blocks * area_)),
         slots_(blocks, kNone) {
-    if (op.forward.selection.is_given) ask_for_huge_pages(memory_, 4 * blocks * area_);
     free_.reserve(slots_.size());
   }
 
@@ -56,11 +56,6 @@ class KeyGradients {
   Sums sums(uint32_t block) const {
     float* first = memory_ + (has(block) ? slots_[block - first_block_] : 0) * area_;
     return {{first, key_stride_}, {first + op_.dk.axis.block_size * key_stride_, value_stride_}};
-  }
-
-  // Has a block's sums prefetched for a panel of `width` slots, if it has any.
-  void recall(uint32_t block, int width, Lookahead& lookahead) const {
-    if (has(block)) expect(lookahead, sums(block).keys.data, area_, width);
   }
 
   void add(uint32_t block, const KeyGradients& other) {

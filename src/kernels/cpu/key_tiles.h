@@ -1,7 +1,6 @@
 // One worker's operand tiles of the fused op's keys, or of its values.
 #pragma once
 
-#include "kernels/cpu/huge_pages.h"
 #include "kernels/cpu/row_walk.h"
 #include "kernels/cpu/tile_cache.h"
 
@@ -17,16 +16,15 @@ class KeyTiles {
         layout_blocks_(op.keys.blocks),
         slots_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op),
                budget(op, source, executor.threads()), executor),
-        announced_(slots_.count(), -1) {
-    if (are_far()) ask_for_huge_pages(slots_.place(0), bytes());
-  }
+        are_far_(bytes() > TileCache::kManyTiles && slots() > 1),
+        announced_(slots_.count(), -1) {}
 
   int64_t columns() const { return source_.size; }
   int64_t stride() const { return slots_.shape().stride; }
   int64_t slots() const { return slots_.count(); }
 
   // Whether the tiles outgrow the processor's caches.
-  bool are_far() const { return bytes() > TileCache::kManyTiles && slots() > 1; }
+  bool are_far() const { return are_far_; }
 
   // For a block that has a real key.
   const float* tile(const Sequence& sequence, uint32_t block) {
@@ -36,11 +34,8 @@ class KeyTiles {
     });
   }
 
-  // Has a tile prefetched for `walk`, if it has been made.
-  void recall(const RowWalk& walk, uint32_t block, Lookahead& lookahead) const {
-    if (slots_.holds(identity(walk.tile().sequence, block), block))
-      expect(lookahead, slots_.place(block), slots_.shape().area, walk.panel().width);
-  }
+  // Where a block's tile is, or will be made.
+  const float* place(uint32_t block) const { return slots_.place(block); }
 
   // Whether a tile had to be made since this was last asked.
   bool has_missed() { return std::exchange(has_missed_, false); }
@@ -104,6 +99,7 @@ class KeyTiles {
   bool has_missed_ = false;
   int64_t layout_blocks_;
   TileSlots slots_;
+  bool are_far_;
   std::vector<int64_t> announced_;  // for each slot
 };
 
@@ -114,15 +110,6 @@ inline void announce_later(const QueryTile& tile, KeyTiles& keys, KeyTiles& valu
     for (KeyTiles* tiles : {&keys, &values})
       tiles->announce(tile.sequence, tile.table.cross(tile.entries.offset + n), lookahead);
   }
-}
-
-// Has the next panel's tiles prefetched if they lie far.
-inline void recall_next(const RowWalk& walk, const KeyTiles& keys, const KeyTiles& values,
-                        Lookahead& lookahead) {
-  if (!keys.are_far()) return;
-  walk.for_each_upcoming(kPanelKeys, [&](uint32_t block) {
-    for (const KeyTiles* tiles : {&values, &keys}) tiles->recall(walk, block, lookahead);
-  });
 }
 
 // If a panel's keys were new, so may the next one's be.

@@ -47,7 +47,7 @@ struct Product {
     const float* a;  // [rows, depth], or [depth, rows] if `a_transposed`
     const float* b;  // [depth, columns]
     int64_t depth;
-    const void* upcoming = nullptr;  // `upcoming_bytes` to prefetch meanwhile; may be any address
+    const void* upcoming = nullptr;  // to prefetch meanwhile; may be any address
   };
 
   const Term* terms = nullptr;
@@ -56,7 +56,10 @@ struct Product {
   int64_t columns = 0;  // a whole number of vectors
   bool a_transposed = false;
   int64_t a_stride = 0, b_stride = 0;
+  // How much of each term's `upcoming` to prefetch: in a burst before each register tile, or as a
+  // trickle of bytes for each multiply-add. Bursts stall when they have to come from main memory.
   int upcoming_bytes = 0;
+  float trickle = 0;
   Tile c{};
   const uint32_t* c_rows = nullptr;  // picks the rows of `c`; only with `accumulate`
   bool accumulate = false;
@@ -84,6 +87,8 @@ struct Arithmetic {
   Load load_across;      // for a depth that runs from row to row
   Load load_transposed;  // as load_along, and then transposed; picks no rows
   void (*multiply)(const Product& product);
+
+  BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
 };
 
 // The fused op leaves out work in units of this many keys by this many of a tile's query slots.

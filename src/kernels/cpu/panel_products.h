@@ -4,6 +4,9 @@
 // They prefetch what the next tile of queries needs from the tensors, which gains up to 12%. They
 // prefetch their own operands only for a narrow panel, which does too little work on each to hide
 // the wait for it. For a wide one that cost up to 6%.
+//
+// Where the keys' tiles outgrow the caches, a product with a run's tile, or into its sums, trickles
+// in those of the block a panel later.
 #pragma once
 
 #include "kernels/cpu/key_tiles.h"
@@ -38,8 +41,10 @@ class PanelProducts {
     for (int n = 0; n < count; ++n) key_rows[n] = rows_of(walk, runs[n], keys, 1);
     Product::Term term{nullptr, nullptr, words(keys.columns())};
     Product product = product_of(&term, keys.stride(), transposed_queries.stride);
+    if (keys.are_far()) product.trickle = row_over(keys.stride(), term.depth * width);
     for (int n = 0; n < count;) {
       const Units seeing = runs[n].seeing;
+      term.upcoming = rows_after(walk, runs[n], keys, 1);
       term.a = key_rows[n];
       product.rows = runs[n].keys;
       // Small blocks whose tiles lie end to end make one product.
@@ -62,7 +67,8 @@ class PanelProducts {
   void sum_over_keys(const RowWalk& walk, float* panel, KeyTiles& keys, Tile sums,
                      const float* rescale) {
     const int width = walk.panel().width;
-    const Tile weights = as_operand(arithmetic_.load_across, walk.panel(), panel, width);
+    const Tile weights =
+        panel_operand(arithmetic_, arithmetic_.load_across, walk.panel(), panel, {paired_, width});
     const float* key_rows[kPanelRuns];
     Units cuts = walk.started() ^ walk.started() << 1;
     for (const KeyRun& run : walk) {
@@ -73,12 +79,14 @@ class PanelProducts {
     Product product = product_of(terms, width, keys.stride());
     product.a_transposed = true;
     product.columns = round_up(keys.columns(), lanes_);
+    if (keys.are_far()) product.trickle = row_over(keys.stride(), product.columns * width);
     for_each_stretch(walk.panel().seeing, cuts, [&](int slot, int slots) {
       const Units unit = units_of(slot, kUnit);
       const float* own = weights.data + slot;
       product.term_count = 0;
       for (const KeyRun& run : walk) {
-        const Product::Term term{own, key_rows[&run - walk.begin()], words(run.keys)};
+        const Product::Term term{own, key_rows[&run - walk.begin()], words(run.keys),
+                                 rows_after(walk, run, keys, arithmetic_.packing)};
         own += term.depth * width;
         if (!(run.seeing & unit)) continue;
         Product::Term* last = product.term_count > 0 ? &terms[product.term_count - 1] : nullptr;
@@ -101,23 +109,28 @@ class PanelProducts {
   struct Target {
     Tile sums;
     bool accumulate;
+    const float* upcoming = nullptr;  // other sums, to prefetch
   };
 
   // For each run, its target += its rows of the panel times `queries`, which has `columns`.
   void sum_over_queries(const RowWalk& walk, float* panel, Tile queries, int64_t columns,
                         const Target* targets) {
     const int64_t stride = round_up(words(walk.panel().width), lanes_);
-    Tile weights = as_operand(arithmetic_.load_along, walk.panel(), panel, stride);
+    Tile weights =
+        panel_operand(arithmetic_, arithmetic_.load_along, walk.panel(), panel, {paired_, stride});
     Product::Term terms[kGroupPositions / kUnit];
     Product product = product_of(terms, weights.stride, queries.stride);
     product.columns = round_up(columns, lanes_);
     for (const KeyRun& run : walk) {
       product.term_count = 0;
       for_each_stretch(run.seeing, 0, [&](int slot, int slots) {
-        terms[product.term_count++] = {weights.data + words(slot),
-                                       queries.data + words(slot) * queries.stride,
-                                       words(std::min(slots, walk.tile().slots - slot))};
+        terms[product.term_count++] = {
+            weights.data + words(slot), queries.data + words(slot) * queries.stride,
+            words(std::min(slots, walk.tile().slots - slot)), targets->upcoming};
       });
+      product.trickle = targets->upcoming ? row_over(targets->sums.stride,
+                                                     product.columns * words(walk.panel().width))
+                                          : 0;
       if (is_narrow(walk) && &run + 1 != walk.end())
         prefetch(targets[1].sums.data, (&run + 1)->keys * targets[1].sums.stride);
       product.rows = run.keys;
@@ -137,7 +150,7 @@ class PanelProducts {
         __builtin_prefetch(first + at);
   }
 
-  int64_t words(int64_t depth) const { return arithmetic_.packing == 1 ? depth : (depth + 1) / 2; }
+  int64_t words(int64_t depth) const { return arithmetic_.words(depth); }
 
   Product product_of(const Product::Term* terms, int64_t a_stride, int64_t b_stride) {
     Product product;
@@ -148,19 +161,27 @@ class PanelProducts {
     return product;
   }
 
+  // The trickle that fetches a row of a tile within so many multiply-adds.
+  static float row_over(int64_t stride, int64_t multiply_adds) {
+    return static_cast<float>(stride * sizeof(float)) / multiply_adds;
+  }
+
   // A run's part of its block's tile, a row of which holds `keys_per_row` keys.
   BS_INLINE const float* rows_of(const RowWalk& walk, const KeyRun& run, KeyTiles& keys,
                                  int keys_per_row) const {
-    const int key = walk.row_in_block(run);
     return keys.tile(walk.tile().sequence, walk.block_of(run)) +
-           (keys_per_row == 1 ? key : words(key)) * keys.stride();
+           offset_of(walk, run, keys, keys_per_row);
   }
-
-  Tile as_operand(Arithmetic::Load load, const ScorePanel& panel, float* scores,
-                  int64_t stride) const {
-    if (arithmetic_.packing == 1) return {scores, panel.width};
-    load({{scores, DType::kFloat32}, panel.width, panel.keys, panel.width}, {paired_, stride});
-    return {paired_, stride};
+  // The same part of the tile a panel later, if that is worth prefetching.
+  BS_INLINE const float* rows_after(const RowWalk& walk, const KeyRun& run, const KeyTiles& keys,
+                                    int keys_per_row) const {
+    if (!keys.are_far()) return nullptr;
+    return keys.place(walk.block_after(run)) + offset_of(walk, run, keys, keys_per_row);
+  }
+  BS_INLINE int64_t offset_of(const RowWalk& walk, const KeyRun& run, const KeyTiles& keys,
+                              int keys_per_row) const {
+    const int key = walk.row_in_block(run);
+    return (keys_per_row == 1 ? key : words(key)) * keys.stride();
   }
 
   const Arithmetic& arithmetic_;

@@ -83,7 +83,8 @@ class GatheredProducts {
   void sum_over_keys(ChunkWalk& walk, float* panel, Tile keys, const Field& sums,
                      const float* rescale) {
     const int width = walk.panel().width;
-    const Tile weights = as_operand(arithmetic_.load_across, walk.panel(), panel, width);
+    const Tile weights =
+        panel_operand(arithmetic_, arithmetic_.load_across, walk.panel(), panel, {paired_, width});
     const Product::Term term{weights.data, keys.data, words(walk.panel().keys)};
     Product product = product_of(walk, term, weights.stride, keys.stride);
     product.a_transposed = true;
@@ -104,8 +105,8 @@ class GatheredProducts {
       arithmetic_.load_across(field.as_patch(rows, width), {across_, columns});
       rows = {across_, columns};
     }
-    const Tile weights =
-        as_operand(arithmetic_.load_along, walk.panel(), panel, round_up(words(width), lanes));
+    const Tile weights = panel_operand(arithmetic_, arithmetic_.load_along, walk.panel(), panel,
+                                       {paired_, round_up(words(width), lanes)});
     const Product::Term term{weights.data, rows.data, words(width)};
     Product product = product_of(walk, term, weights.stride, rows.stride);
     product.rows = walk.panel().keys;
@@ -116,7 +117,7 @@ class GatheredProducts {
   }
 
  private:
-  int64_t words(int64_t depth) const { return arithmetic_.packing == 1 ? depth : (depth + 1) / 2; }
+  int64_t words(int64_t depth) const { return arithmetic_.words(depth); }
 
   static Product product_of(ChunkWalk& walk, const Product::Term& term, int64_t a_stride,
                             int64_t b_stride) {
@@ -126,13 +127,6 @@ class GatheredProducts {
     product.b_stride = b_stride;
     product.lookahead = &walk.lookahead();
     return product;
-  }
-
-  Tile as_operand(Arithmetic::Load load, const ScorePanel& panel, float* scores,
-                  int64_t stride) const {
-    if (arithmetic_.packing == 1) return {scores, panel.width};
-    load({{scores, DType::kFloat32}, panel.width, panel.keys, panel.width}, {paired_, stride});
-    return {paired_, stride};
   }
 
   const Arithmetic& arithmetic_;

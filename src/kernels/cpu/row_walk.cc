@@ -112,6 +112,7 @@ void RowWalk::add_block(uint32_t entry, int key) {
 }
 
 void RowWalk::add_run(const KeyRun& run) {
+  run_entries_[panel_.run_count] = next_;
   runs_[panel_.run_count++] = run;
   panel_.keys += run.keys;
   panel_.seeing |= run.seeing;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cpu/query_tile.h"
 
@@ -48,6 +49,17 @@ class RowWalk {
       visit(tile_.table.cross(at));
   }
 
+  // Says which tile will be walked after this one.
+  void precede(const QueryTile& next) { next_tile_ = {next.table, next.entries}; }
+  // The block that comes a panel after a run's, in this tile or the next. Else the run's own.
+  uint32_t block_after(const KeyRun& run) const {
+    const int64_t entry = run_entries_[&run - runs_] + (kPanelKeys >> shift_);
+    if (entry < end_) return tile_.table.cross(entry);
+    const auto& [table, entries] = next_tile_;
+    return entry - end_ < entries.count ? table.cross(entries.offset + entry - end_)
+                                        : block_of(run);
+  }
+
   const KeyRun* begin() const { return runs_; }
   const KeyRun* end() const { return runs_ + panel_.run_count; }
   uint32_t block_of(const KeyRun& run) const { return (run.first_key - k_shift_) >> shift_; }
@@ -74,6 +86,8 @@ class RowWalk {
   Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;
   ScorePanel panel_;
   KeyRun runs_[kPanelRuns];
+  int64_t run_entries_[kPanelRuns];
+  std::pair<GroupTable, LineTable::Span> next_tile_ = {};
   int32_t positions_[kGroupPositions] = {};
   uint32_t words_[kPanelRuns * kGroupPositions];  // KeyRun::visible
   uint32_t* free_words_;

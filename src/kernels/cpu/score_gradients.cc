@@ -70,7 +70,6 @@ void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
 
 void ScoreGradients::find(const RowWalk& walk, const State& state) {
   products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-  recall_next(walk, keys_, values_, products_.lookahead());
   announce_next(walk, keys_, values_, products_.lookahead());
   products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
   kernels_.weigh_backward(walk.panel(), {weights_, d_scores_, d_capped_, biases_.look_up(walk),

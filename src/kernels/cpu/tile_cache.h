@@ -11,6 +11,7 @@
 
 #include "kernels/common/dense.h"
 #include "kernels/cpu/executor.h"
+#include "kernels/cpu/huge_pages.h"
 #include "kernels/cpu/microkernels.h"
 
 namespace blocksparse::cpu {
@@ -33,13 +34,6 @@ inline void expect(Lookahead& lookahead, const Patch& patch) {
   const int size = size_of(patch.elements.dtype);
   lookahead.pending[lookahead.count++] = {patch.elements.data, patch.stride * size,
                                           patch.columns * size, patch.rows, 0};
-}
-
-// The same for `floats` of working memory, at the pace that a panel of `width` slots needs: a
-// narrower one has fewer register tiles for as many keys. More than 16 lines at once would stall.
-inline void expect(Lookahead& lookahead, float* first, int64_t floats, int width) {
-  const int64_t run = std::min<int64_t>(floats, width <= 32 ? 256 : 128);
-  expect(lookahead, {{first, DType::kFloat32}, run, floats / run, run});
 }
 
 // The same for the rows of `tokens`, up to the last slot that is `filled`.
@@ -80,13 +74,21 @@ struct TileShape {
   }
 };
 
+// A panel of scores as an operand. Pairs of bfloat16 are made by `load`, in `room`.
+inline Tile panel_operand(const Arithmetic& arithmetic, Arithmetic::Load load,
+                          const ScorePanel& panel, float* scores, Tile room) {
+  if (arithmetic.packing == 1) return {scores, panel.width};
+  load({{scores, DType::kFloat32}, panel.width, panel.keys, panel.width}, room);
+  return room;
+}
+
 // Room for one worker's tiles of `blocks` adjacent blocks, or for fewer within a budget of bytes.
 class TileSlots {
  public:
   TileSlots(TileShape shape, int64_t blocks, int64_t budget, Executor& executor)
       : shape_(shape),
         held_(slots_within(blocks, budget), -1),
-        tiles_(executor.scratch<float>(count() * shape.area)) {}
+        tiles_(paged_scratch(executor, count() * shape.area)) {}
 
   const TileShape& shape() const { return shape_; }
   // Tiles whose blocks are less than this far apart never displace each other.

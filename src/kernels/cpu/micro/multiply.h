@@ -36,7 +36,7 @@ BS_INLINE void add_to_picked_rows(const Sums& sums, Tile c, const uint32_t* numb
   }
 }
 
-template <class Step, class Sums, bool kTransposed>
+template <class Step, class Sums, bool kTransposed, bool kTrickles>
 __attribute__((noinline)) void multiply_band(const Product& product, int64_t column, int first_row,
                                              int end_row) {
   const int64_t a_row = kTransposed ? 1 : product.a_stride;
@@ -44,7 +44,11 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
   // The first band spreads the prefetches over its tiles.
   const bool prefetches = column == 0 && product.upcoming_bytes > 0;
   const int share = prefetches ? product.upcoming_bytes * Sums::kRows / product.rows : 0;
-  for (int row = first_row; row < end_row; row += Sums::kRows) {
+  // In bytes for each step of the depth: this tile's part, and that of the tiles before it.
+  constexpr int kColumns = Sums::kVectors * kLanes;
+  const int64_t pace = product.trickle * (Sums::kRows * kColumns) + 0.5f;
+  int64_t trickled = product.trickle * (column * product.rows + first_row * kColumns);
+  for (int row = first_row; row < end_row; row += Sums::kRows, trickled += pace) {
     if (product.lookahead) prefetch_ahead(*product.lookahead);
     Sums sums;
     for (int t = 0; t < product.term_count; ++t) {
@@ -52,8 +56,12 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
       for (int at = 0; at < share; at += kCacheLine) {
         prefetch(term.upcoming, row / Sums::kRows * share + at);
       }
+      uintptr_t upcoming = reinterpret_cast<uintptr_t>(term.upcoming) + trickled * term.depth;
+      const auto trickle = [&] {
+        if (kTrickles) prefetch(nullptr, upcoming), upcoming += pace;
+      };
       sums.template add_product<Step>(term.a + row * a_row, a_row, a_step, term.b + column,
-                                      product.b_stride, term.depth);
+                                      product.b_stride, term.depth, trickle);
     }
     const Tile c{product.c.data + row * product.c.stride + column, product.c.stride};
     const float* rescale = product.rescale ? product.rescale + row : nullptr;
@@ -80,9 +88,14 @@ void multiply(const Product& product) {
   for_each_band(product.columns, [&](auto tile, int64_t column) {
     const auto cover = [&](auto sums, int first_row, int end_row) {
       if (first_row == end_row) return;
-      product.a_transposed
-          ? multiply_band<Step, decltype(sums), true>(product, column, first_row, end_row)
-          : multiply_band<Step, decltype(sums), false>(product, column, first_row, end_row);
+      const auto band = [&](auto trickles) {
+        using Sums = decltype(sums);
+        constexpr bool kTrickles = decltype(trickles)::value;
+        product.a_transposed
+            ? multiply_band<Step, Sums, true, kTrickles>(product, column, first_row, end_row)
+            : multiply_band<Step, Sums, false, kTrickles>(product, column, first_row, end_row);
+      };
+      product.trickle > 0 ? band(std::true_type{}) : band(std::false_type{});
     };
     int row = 0;
     // The 8 sums of a 4 x 2 tile only just hide the latency of a multiply-add.

@@ -17,11 +17,13 @@ struct RegisterTile {
   Floats sums[kRows][kVectors] = {};
 
   // sums += a b. Element (r, k) of `a` is a[r * a_row + k * a_step], and is broadcast from there.
-  template <class Step>
+  // Calls meanwhile() for each k.
+  template <class Step, class Meanwhile>
   BS_INLINE void add_product(const float* a, int64_t a_row, int64_t a_step, const float* b,
-                             int64_t b_stride, int64_t depth) {
+                             int64_t b_stride, int64_t depth, Meanwhile meanwhile) {
     // Unrolled by hand, the steps get reordered by GCC, which then runs out of registers.
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_stride) {
+      meanwhile();
       Floats row[kVectors];
       BS_UNROLL
       for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);

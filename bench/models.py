@@ -63,7 +63,7 @@ def measure() -> Tables:
     return {
         "Loss of SmolLM2-135M, in nats": _losses(model, text),
         "Speed of SmolLM2-135M": [
-            *_speeds(model, text[:, :256], rounds=3),
-            *_speeds(model, text[:, :8192], rounds=1),
+            *_speeds(model, text[:, :256], rounds=5),
+            *_speeds(model, text[:, :8192], rounds=3),
         ],
     }

@@ -123,7 +123,7 @@ def _growth(short: Workload, name: str) -> Row:
     both = {"short": short, "long": short._replace(length=10 * short.length)}
     makers = {size: partial(_attending, x, PASSES[name]) for size, x in both.items()}
     runs = {size: make() for size, make in makers.items()}
-    seconds = _seconds_of_slow(runs, rounds=3)
+    seconds = _seconds_of_slow(runs, rounds=7)
     ratios = {"time, times": seconds["long"] / seconds["short"]}
     if PASSES[name] and short == BY_ROW:
         ratios["memory, times"] = peak_bytes(makers["long"]) / peak_bytes(makers["short"])

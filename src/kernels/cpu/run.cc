@@ -49,8 +49,14 @@ void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
 
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
-  for (const Tensor& output : call.outputs)
-    ask_for_huge_pages(output.data, output.size() * size_of(output.dtype));
+  // Threads that take different heads of the fused op write to the same pages.
+  const OpKind kind = call.op->kind;
+  const bool shares_pages = kind == OpKind::kAttention || kind == OpKind::kAttentionGrad;
+  for (const Tensor& output : call.outputs) {
+    const int64_t bytes = output.size() * size_of(output.dtype);
+    ask_for_huge_pages(output.data, bytes);
+    if (shares_pages) fault_in(output.data, bytes, executor);
+  }
   with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
 

@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/row_walk.h"
+#include "kernels/cpu/tile_cache.h"
 
 namespace blocksparse::cpu {
 
@@ -60,6 +61,7 @@ class Bundle {
       pass.begin(tile, member.state);
       walk.advance();
     }
+    set_pace(lookahead);
     while (Member* member = hindmost(count)) {
       pass.add(*member->walk, member->state);
       member->walk->advance();

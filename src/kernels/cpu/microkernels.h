@@ -27,8 +27,8 @@ struct Tile {
   int64_t stride;
 };
 
-// Rows that will soon be read or written. A product prefetches one with each of its register tiles,
-// so that the wait for memory hides behind the arithmetic.
+// Rows that will soon be read or written. A product prefetches some with each of its register
+// tiles, so that the wait for memory hides behind the arithmetic.
 struct Lookahead {
   struct Rows {
     const void* first;
@@ -39,6 +39,8 @@ struct Lookahead {
   static constexpr int kCapacity = 64;
   Rows pending[kCapacity];
   int count = 0;
+  int pace = 1;       // rows for each register tile
+  int64_t tiles = 0;  // the register tiles that have come by
 };
 
 // c (+)= the sum over the terms of a b. The operands, their depth and their strides count words.

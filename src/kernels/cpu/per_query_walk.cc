@@ -121,6 +121,7 @@ void ChunkWalk::expect_next_records(const Choosers::List& list, int done) {
   constexpr int64_t kWord = sizeof(float);
   expect(lookahead_, {{records_.data, DType::kFloat32}, records_.stride * kWord, record_words_},
          next->members + done, first_bits(next->count - done));
+  set_pace(lookahead_);
 }
 
 }  // namespace blocksparse::cpu

@@ -46,6 +46,17 @@ inline void expect(Lookahead& lookahead, const Rows& rows, const uint32_t* token
       tokens};
 }
 
+// Spreads the pending rows over as many register tiles as came by since the last call. A tile of
+// queries with few keys has too few for one row each.
+inline void set_pace(Lookahead& lookahead) {
+  constexpr int kFastest = 8;  // longer bursts stall
+  int64_t rows = 0;
+  for (int n = 0; n < lookahead.count; ++n)
+    rows += lookahead.pending[n].count - lookahead.pending[n].done;
+  const int64_t tiles = std::exchange(lookahead.tiles, 0);
+  lookahead.pace = tiles == 0 ? 1 : clamp(ceil_div(rows, tiles), 1, kFastest);
+}
+
 // Where a product's depth runs in the source, as in Arithmetic.
 enum class Form { kAlong, kAcross, kTransposed };
 

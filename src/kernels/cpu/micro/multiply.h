@@ -15,12 +15,9 @@ BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
   if (++rows.done == rows.count) --lookahead.count;
 }
 
-// Reordered tiles have few keys, and so too few products for one row each.
 BS_INLINE void prefetch_ahead(Lookahead& lookahead) {
-  if (lookahead.count == 0) return;
-  const bool are_gathered = lookahead.pending[lookahead.count - 1].numbers;
-  prefetch_a_row(lookahead);
-  if (are_gathered && lookahead.count > 0) prefetch_a_row(lookahead);
+  ++lookahead.tiles;
+  for (int n = lookahead.pace; n > 0 && lookahead.count > 0; --n) prefetch_a_row(lookahead);
 }
 
 template <class Sums>

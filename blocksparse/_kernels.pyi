@@ -53,6 +53,14 @@ class TorchRunner:
     def on_cpu(
         self, inputs: Mapping[str, Any], attributes: _Attributes, wanted: int, threads: int, /
     ) -> list[Any]: ...
+    def add_pass(
+        self,
+        inputs: Mapping[str, Any],
+        attributes: _Attributes,
+        earlier: Sequence[Any],
+        threads: int,
+        /,
+    ) -> list[Any]: ...
     def on_cuda(
         self,
         inputs: Mapping[str, Any],
@@ -62,6 +70,8 @@ class TorchRunner:
         allow_tf32: bool,
         /,
     ) -> list[Any]: ...
+
+def can_add_passes() -> bool: ...
 
 # Why the CUDA kernels cannot run; empty if they can.
 def cuda_obstacle() -> str: ...

@@ -60,6 +60,32 @@ class TorchRunner {
     return outputs;
   }
 
+  // As `cpu::add_pass`. The first outputs are the tensors `earlier`, which it changes in place.
+  py::list add_pass(const py::dict& inputs, const py::dict& attributes, const py::sequence& earlier,
+                    int threads) const {
+    Temporaries temporaries;
+    Call call = checked(inputs, attributes, temporaries);
+    py::list outputs;
+    for (Tensor& output : call.outputs) {
+      const size_t at = outputs.size();
+      if (at < earlier.size()) {
+        const size_t copies = temporaries.tensors.size();
+        output = Torch::get().read(earlier[at], call.op->outputs[at], temporaries.tensors);
+        require(copies == temporaries.tensors.size(), "an earlier result must be contiguous");
+        outputs.append(earlier[at]);
+      } else {
+        outputs.append(Torch::get().allocate(output, device_));
+      }
+    }
+    check_complete(call);
+    cpu::ThreadExecutor executor(threads);
+    {
+      const WithoutPythonLock unlocked;
+      cpu::add_pass(call, cpu::default_instruction_set(), executor);
+    }
+    return outputs;
+  }
+
   // The stream must be PyTorch's current one, for which its allocator orders the reuse of memory.
   py::list on_cuda(const py::dict& inputs, const py::dict& attributes, int device, uintptr_t stream,
                    bool allow_tf32) const {

@@ -4,6 +4,7 @@
 
 #include "emulator/device.h"
 #include "emulator/global_memory.h"
+#include "kernels/common/error.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cuda/run.h"
 
@@ -37,5 +38,11 @@ void run(const Call& host, const InstructionSet&, Executor&) {
   auto buffer = buffers.begin();
   for (const Tensor& output : host.outputs) buffer++->copy_to(output.data);
 }
+
+void add_pass(const Call&, const InstructionSet&, Executor&) {
+  fail(ErrorCode::kBadValue, "the CUDA kernels leave the join of passes to their caller");
+}
+
+bool can_add_passes() { return false; }
 
 }  // namespace blocksparse::cpu

@@ -1,11 +1,21 @@
 """When a reordered layout takes its passes, and how eager PyTorch differentiates their join."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import blocksparse as bs
 from blocksparse import _kernels
-from tests.frameworks.learned import LENGTH, REORDERED, attend, expected, in_torch, problem
+from tests.frameworks.learned import (
+    LENGTH,
+    REORDERED,
+    attend,
+    expected,
+    in_torch,
+    problem,
+    upstream,
+)
 from tests.support.oracle import assert_close
 from tests.support.reordering import reordered
 
@@ -42,6 +52,26 @@ def test_every_gradient_on_both_routes(monkeypatch, huge):
     assert_close(got[:-1], want[:-1], tolerance)
     terms = floats["q"] * want[2] / floats["scale"]
     assert_close(got[-1], want[-1], tolerance, floor=np.abs(terms).sum())
+
+
+@pytest.mark.parametrize("in_place", [(True, False), (False, True), (False, False)])
+def test_either_direction_may_join_in_place_or_not(monkeypatch, in_place):
+    floats, answers = problem(bias=None), list(in_place)
+    may = passes._may_join_in_place
+    monkeypatch.setattr(passes, "_may_join_in_place", lambda x: answers.pop(0) and may(x))
+    assert_close(in_torch(lambda x: attend(x, REORDERED), floats), expected(floats))
+    assert not answers
+
+
+def test_a_backward_pass_may_be_repeated_and_batched():
+    floats = {name: problem()[name] for name in "qkv"}
+    leaves = {name: torch.tensor(x, requires_grad=True) for name, x in floats.items()}
+    results, seeds = attend(leaves, REORDERED), [*map(torch.tensor, upstream(floats))]
+    pull = partial(torch.autograd.grad, results, list(leaves.values()), retain_graph=True)
+    twice = [pull(seeds), pull(seeds)]
+    batched = torch.vmap(pull)([torch.stack([x, x]) for x in seeds])
+    for gradients in (*twice, *zip(*batched, strict=True)):
+        assert_close([*(x.detach() for x in results), *gradients], expected(floats))
 
 
 @pytest.mark.parametrize("scale", [1.0, 1000.0], ids=["trusted", "huge"])

@@ -1,67 +1,12 @@
 """The fused op with the inputs q_order and k_order, in orders that no planner would choose."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 
 import blocksparse as bs
-from blocksparse._fused.tables import attention_inputs
 from tests.support import oracle
-from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.biases import Biases
-
-SPARE = 2**32 - 1
-OPTIONS = EVERY_OPTION | {"q_offset": None}
-
-
-def shuffled(rng, tokens, slots):
-    return rng.permutation(np.r_[np.arange(tokens), np.full(slots - tokens, SPARE)])
-
-
-def in_runs(rng, tokens, slots):
-    """Runs of adjacent tokens, and of spare slots, that may fill whole blocks."""
-    order = np.r_[np.arange(tokens), np.full(slots - tokens, SPARE)]
-    runs = np.split(order, np.sort(rng.integers(0, slots, 6)))
-    return np.concatenate([runs[n] for n in rng.permutation(len(runs))])
-
-
-def strided(rng, tokens, slots):
-    order = np.argsort(np.arange(slots) % 3, kind="stable")
-    return np.where(order < tokens, order, SPARE)
-
-
-@dataclass(frozen=True)
-class OrderCase(AttentionCase):
-    order: object = shuffled
-    spare_slots: int = 5  # at least
-    hides_spare_slots: bool = True
-
-    def tables(self):
-        """The inputs that take the place of the plain layout's."""
-        rng, size = np.random.default_rng(self.seed), self.block_size
-        lengths = self.q_len + self.spare_queries, self.k_len + self.spare_keys
-        queries, keys = (
-            self.order(rng, n, -(-(n + self.spare_slots) // size) * size) for n in lengths
-        )
-        mask = np.pad(self._layout(lengths)[1], [(0, 0), (0, 1), (0, 1)])
-        mask[:, -1] = mask[:, :, -1] = not self.hides_spare_slots
-        mask = mask[:, queries.clip(max=lengths[0])][:, :, keys.clip(max=lengths[1])]
-        orders = {"q_order": queries.astype(np.uint32), "k_order": keys.astype(np.uint32)}
-        return attention_inputs(bs.Layout.from_mask(mask, size)) | orders
-
-    def check(self, run, damage=lambda tables: tables):
-        tables = damage(self.tables())
-
-        def reordered(name, inputs, attributes):
-            inputs = {key: x for key, x in inputs.items() if key != "mask_bits"}
-            return run(name, inputs | tables, attributes)
-
-        return super().check(reordered)
-
-    def _shielded_keys(self, placed, live, options):
-        """Other keys share their blocks with visible ones, in some order."""
-        return ~options.get("key_mask", np.ones(placed.k_shape, bool))
+from tests.support.order_cases import OPTIONS, SPARE, OrderCase, in_runs, shuffled, strided
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,10 @@ class Runner:
         assert line, f"the runner ended with status {self.process.wait()}"
         return line
 
-    def __call__(self, op, inputs, attributes, isa=None, threads=2):
+    def __call__(self, op, inputs, attributes, isa=None, threads=2, kept=0):
+        """The first `kept` outputs of the last call are those of earlier passes."""
         send = self.process.stdin.write
-        words = [op, isa or self.instruction_sets[-1], threads, len(attributes)]
+        words = [op, isa or self.instruction_sets[-1], threads, kept, len(attributes)]
         words += [f"{name} {type(x).__name__} {x}" for name, x in attributes.items()]
         send(" ".join(map(str, [*words, len(inputs), ""])).encode())
         for name, x in inputs.items():

@@ -25,12 +25,15 @@ Shape next_shape() {
 
 int64_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
 
-void serve(const std::string& op) {
+// `results` holds the last call's outputs, and then this one's.
+void serve(const std::string& op, std::vector<std::vector<char>>& results) {
   std::list<std::vector<char>> memory;  // of exact sizes, so that an overrun shows
   const auto allocate = [&](int64_t bytes) { return memory.emplace_back(bytes).data(); };
   Call call{&op_named(op), {}, {}, {}, {}};
   const auto isa = next<std::string>();
   cpu::ThreadExecutor executor(next<int>());
+  const auto kept = next<size_t>();
+  results.resize(kept);
   for (int count = next<int>(); count > 0; --count) {
     AttributeValue& value = call.attributes[next<std::string>()];
     const auto kind = next<std::string>();
@@ -48,8 +51,11 @@ void serve(const std::string& op) {
     std::cin.ignore().read(static_cast<char*>(input.data), bytes);
   }
   call.outputs = infer_outputs(call);
-  for (Tensor& output : call.outputs) output.data = allocate(bytes_of(output));
-  cpu::run(call, cpu::instruction_set_named(isa), executor);
+  for (size_t at = 0; at < call.outputs.size(); ++at) {
+    if (at >= kept) results.emplace_back(bytes_of(call.outputs[at]));
+    call.outputs[at].data = results[at].data();
+  }
+  (kept > 0 ? cpu::add_pass : cpu::run)(call, cpu::instruction_set_named(isa), executor);
   std::cout << call.outputs.size() << '\n';
   for (const Tensor& output : call.outputs) {
     std::cout << dtype_name(output.dtype) << ' ' << to_string(output.shape) << '\n';
@@ -64,9 +70,10 @@ int main() {
   for (const auto& set : blocksparse::cpu::available_instruction_sets())
     std::cout << set.name << ' ';
   std::cout << std::endl;
+  std::vector<std::vector<char>> results;
   for (std::string op; std::cin >> op; std::cout.flush()) {
     try {
-      blocksparse::serve(op);
+      blocksparse::serve(op, results);
     } catch (const blocksparse::Error& error) {
       std::cout << "refused: " << error.what() << '\n';
     }

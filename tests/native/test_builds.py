@@ -14,6 +14,7 @@ from tests.support.biases import Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.fuzz import fuzz
 from tests.support.inputs import TYPES
+from tests.support.order_cases import PASSES_CASES, PassesCase
 from tests.support.placements import Packed, Paged, Shifted
 from tests.support.selection_cases import SelectionCase
 
@@ -74,7 +75,7 @@ def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
     command = sanitized("address,undefined")
     with running(build(command, cpu_units(command))) as run:
         for isa in run.instruction_sets:
-            for case in CASES:
+            for case in CASES + PASSES_CASES:
                 case.check(partial(run, isa=isa))
         fuzz(run, 3000)
 
@@ -95,6 +96,7 @@ def test_the_threads_under_thread_sanitizer():
         ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+            PassesCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
         for broadcast in ((0, 1), (2,)):
             case = AttentionCase(16, 200, 400, batch=3, biases=Biases(30, broadcast=broadcast))
             case.check(partial(run, threads=3))
@@ -123,5 +125,5 @@ def test_other_processors(machine, processor, best):
     program = build([*command, "-static"], cpu_units(command, machine))
     with running(f"qemu-{machine}", "-cpu", processor, program) as run:
         assert run.instruction_sets[-1] == best
-        for case in CASES:
+        for case in CASES + PASSES_CASES:
             case.check(run)

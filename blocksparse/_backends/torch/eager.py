@@ -93,11 +93,7 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if not self._takes_short_path(inputs):
             return super().run_layout(op, inputs, attributes, layout, tables, labels, wanted)
-        key = self, op, tables
-        runner = layout._derived.get(key) or layout._once(
-            key, functools.partial(self._runner, op, layout, tables, labels)
-        )
-        return self._call(runner, inputs, attributes, wanted)
+        return self._call(self._runner(op, layout, tables, labels), inputs, attributes, wanted)
 
     def run_passes(
         self,
@@ -110,10 +106,16 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if not _kernels.are_plain(inputs.values(), self._device, True):
             return super().run_passes(op, inputs, attributes, passes, tables, labels)
-        of_each = [self.tables(x, tables) for x in passes]
-        attributes = {**layout_attributes(passes[0]), **attributes}
-        call = Passes(self, OPS[op], list(inputs), of_each, attributes, labels)
+        call = Passes(self, self._runner, OPS[op], list(inputs), passes, tables, attributes, labels)
         return JoinedPasses.apply(call, *self._as_tensors(inputs).values())
+
+    def _runner(
+        self, op: str, layout: Layout, tables: Tables, labels: Mapping[str, str]
+    ) -> _kernels.TorchRunner:
+        key = self, op, tables
+        return layout._derived.get(key) or layout._once(
+            key, functools.partial(self._make_runner, op, layout, tables, labels)
+        )
 
     def _takes_short_path(self, inputs: Mapping[str, Any]) -> bool:
         is_plain = _kernels.are_plain(inputs.values(), self._device, not is_grad_enabled())
@@ -136,7 +138,7 @@ class _Eager(PyTorch):
             for name, x in inputs.items()
         }
 
-    def _runner(
+    def _make_runner(
         self, op: str, layout: Layout, tables: Tables, labels: Mapping[str, str]
     ) -> _kernels.TorchRunner:
         shared = self.tables(layout, tables), layout_attributes(layout)

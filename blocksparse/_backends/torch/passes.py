@@ -2,10 +2,10 @@
 
 Differentiating their join would keep each pass's output, and go over all of them several times.
 But a pass's gradient is the op's own if it is given the joined output, and its share of what comes
-from upstream.
+from upstream. On the CPU, the kernels also join each pass's results as they store them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -14,14 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blocksparse._backends.interface import Backend
+from blocksparse import _kernels
+from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.join import shares
-from blocksparse._backends.ops import Op
-from blocksparse._backends.torch import operators
+from blocksparse._backends.ops import OPS, Op, layout_attributes
+from blocksparse._backends.torch import calls, operators, tracers
+from blocksparse._layout import Layout
 
 # With a margin to kMostDecodedQueries and QueryStatistics::is_coarse of the kernels.
 _MOST_DECODED_QUERIES = 64
 _LARGEST_TRUSTED_LSE = 512
+_JOINED_IN_PLACE = frozenset({"out", "lse", "dq", "dk", "dv"})  # an op's first outputs
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,46 @@ class Passes:
     """All of a call but the tensors that its passes have in common."""
 
     to: Backend
+    runner: Callable[[str, Layout, Tables, Mapping[str, str]], _kernels.TorchRunner]
     op: Op
     names: Sequence[str]  # of those tensors
-    tables: Sequence[Mapping[str, Tensor]]  # of each pass
+    layouts: Sequence[Layout]
+    tables: Tables
     attributes: Mapping[str, Any]
     labels: Mapping[str, str]
 
-    def call(self, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
-        return operators.call(op, inputs, self.attributes, self.labels)
+    def call(self, layout: Layout, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
+        """One pass, as an operator."""
+        inputs = {**inputs, **self.to.tables(layout, self.tables)}
+        attributes = {**layout_attributes(layout), **self.attributes}
+        return operators.call(op, inputs, attributes, self.labels)
+
+    def call_each(self, inputs: Mapping[str, Tensor]) -> list[Sequence[Tensor]]:
+        """Each pass's own `(out, lse)`."""
+        return [self.call(layout, inputs, self.op.name) for layout in self.layouts]
+
+    def call_all(self, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
+        """All passes, joined in place. Further outputs are terms, and are added up."""
+        # Gathered rows cost most to read back, so a pass in the plain order goes last.
+        layouts = sorted(self.layouts, key=lambda x: x._orders is None)
+        first, *others = (self.runner(op, x, self.tables, self.labels) for x in layouts)
+        names, threads = OPS[op].outputs, torch.get_num_threads()
+        joined = len(_JOINED_IN_PLACE.intersection(names))
+        totals = first.on_cpu(inputs, self.attributes, len(names), threads)
+        for runner in others:
+            own = runner.add_pass(inputs, self.attributes, totals[:joined], threads)
+            for total, terms in zip(totals[joined:], own[joined:], strict=True):
+                total.add_(terms)
+        return totals
+
+
+def _may_join_in_place(inputs: Mapping[str, Tensor]) -> bool:
+    """Nothing would record the calls, and the CPU's kernels would run them."""
+    return (
+        _kernels.can_add_passes()
+        and tracers.is_unobserved()
+        and _kernels.are_plain(inputs.values(), calls.CPU, not torch.is_grad_enabled())
+    )
 
 
 def _is_trusted(lse: Tensor) -> bool:
@@ -46,20 +81,24 @@ def _is_trusted(lse: Tensor) -> bool:
     """
     if not lse.is_cpu or lse.shape[1] <= _MOST_DECODED_QUERIES:
         return False
-    return not ((lse.abs() > _LARGEST_TRUSTED_LSE) & lse.isfinite()).any()
+    return not (lse.nan_to_num(0, 0, 0).abs_() > _LARGEST_TRUSTED_LSE).any()
 
 
 class JoinedPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         inputs = dict(zip(passes.names, tensors, strict=True))
-        results = [passes.call({**inputs, **own}, passes.op.name) for own in passes.tables]
-        outs, lses = zip(*results, strict=True)
-        ctx.passes, ctx.lses, (ctx.shares, lse) = passes, lses, shares(passes.to, lses)
-        total = outs[0].float().mul_(ctx.shares[0][..., None])
-        for own, share in zip(outs[1:], ctx.shares[1:], strict=True):
-            total.addcmul_(own, share[..., None])
-        out = total.to(outs[0].dtype)
+        if _may_join_in_place(inputs):
+            out, lse = passes.call_all(inputs, passes.op.name)
+            ctx.lses = None
+        else:
+            outs, ctx.lses = zip(*passes.call_each(inputs), strict=True)
+            weights, lse = shares(passes.to, ctx.lses)
+            total = outs[0].float().mul_(weights[0][..., None])
+            for own, share in zip(outs[1:], weights[1:], strict=True):
+                total.addcmul_(own, share[..., None])
+            out = total.to(outs[0].dtype)
+        ctx.passes = passes
         ctx.save_for_backward(*tensors, out, lse)
         return out, lse
 
@@ -67,16 +106,21 @@ class JoinedPasses(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         passes, (*tensors, out, lse) = ctx.passes, ctx.saved_tensors
         inputs = dict(zip(passes.names, tensors, strict=True))
-        wanted, totals = list(compress(inputs, ctx.needs_input_grad[1:])), dict[str, Tensor]()
-        is_trusted = _is_trusted(lse)
-        for tables, own_lse, share in zip(passes.tables, ctx.lses, ctx.shares, strict=True):
-            if is_trusted:
-                results, upstream = (out, lse), (d_out, d_lse)
-            else:
-                results = out, own_lse
-                upstream = (d_out * share[..., None]).to(out.dtype), d_lse * share
-            given = passes.op.gradient_inputs({**inputs, **tables}, results, upstream)
-            run = partial(passes.call, given)
-            for name, x in passes.op.gradients(wanted, inputs, run, operators.sum_like).items():
+        wanted = list(compress(inputs, ctx.needs_input_grad[1:]))
+
+        def gradients(run: Callable[[str], Sequence[Tensor]]) -> dict[str, Tensor]:
+            return passes.op.gradients(wanted, inputs, run, operators.sum_like)
+
+        joined = passes.op.gradient_inputs(inputs, (out, lse), (d_out, d_lse))
+        if _may_join_in_place(joined) and _is_trusted(lse):
+            return None, *map(gradients(partial(passes.call_all, joined)).get, inputs)
+        with torch.no_grad():
+            lses = ctx.lses or [own for _, own in passes.call_each(inputs)]
+            weights, _ = shares(passes.to, lses)
+        totals = dict[str, Tensor]()
+        for layout, own_lse, share in zip(passes.layouts, lses, weights, strict=True):
+            upstream = (d_out * share[..., None]).to(out.dtype), d_lse * share
+            given = passes.op.gradient_inputs(inputs, (out, own_lse), upstream)
+            for name, x in gradients(partial(passes.call, layout, given)).items():
                 totals[name] = totals[name].add_(x) if name in totals else x
         return None, *map(totals.get, inputs)

@@ -35,11 +35,11 @@ class Tasks {
 class Worker {
  public:
   Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
-         const Microkernels& kernels, Executor& executor)
+         Outputs outputs, const Microkernels& kernels, Executor& executor)
       : op_(op),
         plan_(plan),
         tasks_(tasks),
-        pass_(op, kernels, executor),
+        pass_(op, outputs, kernels, executor),
         bundle_(pass_, tiles_per_task, executor) {}
 
   void operator()(int64_t number) {
@@ -47,10 +47,12 @@ class Worker {
     const Sequence sequence(op_, task.sample, task.head);
     const int64_t tiles = plan_.tiles(sequence.index);
     // From the end that has the longer row, so that the threads finish together.
-    const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
-    const bool backwards = tiles > 2 && entries(tiles - 2) > entries(0);
+    if (const int64_t first = number - task.part; std::exchange(first_task_, first) != first) {
+      const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
+      backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);
+    }
     bundle_.run(pass_, task.part * bundle_.capacity(), tiles, [&](int64_t step) {
-      return QueryTile(sequence, plan_, backwards ? tiles - 1 - step : step);
+      return QueryTile(sequence, plan_, backwards_ ? tiles - 1 - step : step);
     });
   }
 
@@ -60,11 +62,14 @@ class Worker {
   const Tasks& tasks_;
   ForwardPass pass_;
   Bundle<ForwardPass> bundle_;
+  // Of the head that it last worked on.
+  int64_t first_task_ = -1;
+  bool backwards_ = false;
 };
 
 }  // namespace
 
-void run(const Attention& op, const InstructionSet& set, Executor& executor) {
+void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs) {
   const double blocks = check_sequences(op);
   // Even one query costs as much as its keys take to load.
   const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
@@ -76,8 +81,9 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor) {
             bundle_size(op, plan, blocks, ForwardPass::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
-  parallel_for(executor, tasks.count(), work,
-               [&] { return Worker(op, plan, tasks, tiles_per_task, *set.kernels, executor); });
+  parallel_for(executor, tasks.count(), work, [&] {
+    return Worker(op, plan, tasks, tiles_per_task, outputs, *set.kernels, executor);
+  });
 }
 
 }  // namespace blocksparse::cpu

@@ -4,11 +4,12 @@
 #include "kernels/common/top_blocks.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/outputs.h"
 
 namespace blocksparse::cpu {
 
-void run(const Attention& op, const InstructionSet& set, Executor& executor);
-void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor);
+void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs);
+void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor, Outputs outputs);
 void run(const BiasGrad& op, const InstructionSet& set, Executor& executor);
 void run(const TopBlocks& op, const InstructionSet& set, Executor& executor);
 

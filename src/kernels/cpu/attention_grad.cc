@@ -21,6 +21,7 @@ namespace {
 // What the workers of one call share.
 struct Job {
   const AttentionGrad& grad;
+  Outputs outputs;
   TilePlan plan;
   std::vector<GradTask> tasks;
   std::vector<KeyGradients> kept;  // the sums of the first tasks, whose key heads have shares
@@ -33,10 +34,11 @@ class Worker {
   Worker(Job& job, int bundle_size, const Microkernels& kernels, Executor& executor)
       : op_(job.grad.forward),
         job_(job),
-        pass_(job.grad, kernels, executor),
+        pass_(job.grad, job.outputs, kernels, executor),
         bundle_(pass_, bundle_size, executor),
         uses_(most_key_blocks(op_)) {
-    if (job.kept.size() < job.tasks.size()) own_.emplace(job.grad, uses_.size(), kernels, executor);
+    if (job.kept.size() < job.tasks.size())
+      own_.emplace(job.grad, uses_.size(), job.outputs, kernels, executor);
   }
 
   // Takes the longest task that is left, whichever it is asked for.
@@ -130,19 +132,20 @@ void sum_shares(Job& job, int64_t first, int nth) {
 
 }  // namespace
 
-void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor) {
+void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor,
+         Outputs outputs) {
   const Attention& op = grad.forward;
   const double live_blocks = check_sequences(op);
   const double work =
       live_blocks * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
-  Job job{grad, TilePlan(op), {}, {}};
+  Job job{grad, outputs, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
   for (const GradTask& task : job.tasks) {
     if (task.shares == 1) break;
     if (task.share == 0) first_shares.push_back(job.kept.size());
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
-    job.kept.emplace_back(grad, keys.count(), *set.kernels, executor);
+    job.kept.emplace_back(grad, keys.count(), outputs, *set.kernels, executor);
   }
   if (grad.d_alibi_slopes) job.tables.emplace(grad, job.tasks, executor);
   const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::footprint(op));

@@ -2,10 +2,11 @@
 
 namespace blocksparse::cpu {
 
-BackwardPass::BackwardPass(const AttentionGrad& grad, const Microkernels& kernels,
+BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, const Microkernels& kernels,
                            Executor& executor)
     : grad_(grad),
       op_(grad.forward),
+      outputs_(outputs),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
       scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, kernels, executor) {
@@ -27,7 +28,7 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
 
 void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   scores_.expect_queries(next);
-  if (!op_.is_reordered()) expect(lookahead(), tile, grad_.dq);
+  if (is_read_first(op_, outputs_)) expect(lookahead(), tile, grad_.dq);
   scores_.expect_keys(next);
 }
 
@@ -58,7 +59,7 @@ void BackwardPass::finish(const RowWalk& walk, const State& state) const {
     factors[slot] = sees ? op_.scale() : 0;
     grad_.d_scale[index] = sees ? dots[slot] : 0;
   });
-  kernels_.store(dq, tile.patch(grad_.dq), factors);
+  store_or_add(kernels_, outputs_, dq, tile.patch(grad_.dq), factors);
 }
 
 void BackwardPass::add_to_tables(const RowWalk& walk) {

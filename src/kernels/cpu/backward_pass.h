@@ -22,7 +22,8 @@ class BackwardPass {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
   }
 
-  BackwardPass(const AttentionGrad& grad, const Microkernels& kernels, Executor& executor);
+  BackwardPass(const AttentionGrad& grad, Outputs outputs, const Microkernels& kernels,
+               Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -50,6 +51,7 @@ class BackwardPass {
 
   const AttentionGrad& grad_;
   const Attention& op_;
+  const Outputs outputs_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   ScoreGradients scores_;

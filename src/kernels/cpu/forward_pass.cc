@@ -4,8 +4,10 @@
 
 namespace blocksparse::cpu {
 
-ForwardPass::ForwardPass(const Attention& op, const Microkernels& kernels, Executor& executor)
+ForwardPass::ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
+                         Executor& executor)
     : op_(op),
+      outputs_(outputs),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
@@ -22,7 +24,7 @@ ForwardPass::State ForwardPass::state(Executor& executor) const {
 
 void ForwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
   expect(lookahead(), next, op_.q);
-  if (!op_.is_reordered()) expect(lookahead(), tile, op_.out);
+  if (is_read_first(op_, outputs_)) expect(lookahead(), tile, op_.out);
   announce_later(next, keys_, values_, lookahead());
 }
 
@@ -43,6 +45,7 @@ void ForwardPass::add(const RowWalk& walk, State& state) {
 }
 
 void ForwardPass::finish(const RowWalk& walk, const State& state) const {
+  if (outputs_ == Outputs::kOfEarlierPasses) return join(walk.tile(), state);
   float factors[kGroupPositions];
   walk.tile().for_each_query([&](int slot, int64_t index) {
     const float sum = state.sum[slot];
@@ -50,6 +53,22 @@ void ForwardPass::finish(const RowWalk& walk, const State& state) const {
     op_.lse[index] = (state.top[slot] + std::log2(sum)) * kLn2;
   });
   kernels_.store(state.sums.tile(), walk.tile().patch(op_.out), factors);
+}
+
+// The earlier passes count as one more key, whose score is their lse and whose value is their out.
+void ForwardPass::join(const QueryTile& tile, const State& state) const {
+  float factors[kGroupPositions] = {}, kept[kGroupPositions];
+  std::fill_n(kept, kGroupPositions, 1.f);
+  tile.for_each_query([&](int slot, int64_t index) {
+    if (state.sum[slot] == 0) return;
+    const float earlier_top = op_.lse[index] * kLog2E, top = std::max(earlier_top, state.top[slot]);
+    const float earlier = std::exp2(earlier_top - top), own = std::exp2(state.top[slot] - top);
+    const float sum = earlier + own * state.sum[slot];
+    kept[slot] = earlier / sum;
+    factors[slot] = own / sum;
+    op_.lse[index] = (top + std::log2(sum)) * kLn2;
+  });
+  kernels_.add_to(state.sums.tile(), tile.patch(op_.out), factors, kept);
 }
 
 }  // namespace blocksparse::cpu

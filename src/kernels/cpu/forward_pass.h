@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/bundle.h"
+#include "kernels/cpu/outputs.h"
 #include "kernels/cpu/panel_biases.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/query_operand.h"
@@ -18,7 +19,8 @@ class ForwardPass {
     return {op.q.size + op.v.size, op.k.size + op.v.size};
   }
 
-  ForwardPass(const Attention& op, const Microkernels& kernels, Executor& executor);
+  ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
+              Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -32,7 +34,10 @@ class ForwardPass {
   void finish(const RowWalk& walk, const State& state) const;
 
  private:
+  void join(const QueryTile& tile, const State& state) const;
+
   const Attention& op_;
+  const Outputs outputs_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

@@ -20,8 +20,10 @@ class KeyGradients {
   };
 
   // For sequences that have keys in up to `blocks` blocks.
-  KeyGradients(const AttentionGrad& op, int blocks, const Microkernels& kernels, Executor& executor)
+  KeyGradients(const AttentionGrad& op, int blocks, Outputs outputs, const Microkernels& kernels,
+               Executor& executor)
       : op_(op),
+        outputs_(outputs),
         kernels_(kernels),
         key_stride_(tile_stride(op.dk.size, kernels.lanes)),
         value_stride_(tile_stride(op.dv.size, kernels.lanes)),
@@ -71,7 +73,7 @@ class KeyGradients {
     const auto store = [&](Tile from, const Dense& to, float factor) {
       float factors[kGroupPositions];
       std::fill_n(factors, kGroupPositions, has(block) ? factor : 0);
-      kernels_.store(from, key_patch(sequence, to, start, present), factors);
+      store_or_add(kernels_, outputs_, from, key_patch(sequence, to, start, present), factors);
     };
     store(sums(block).keys, op_.dk, op_.forward.scale());
     store(sums(block).values, op_.dv, 1);
@@ -85,6 +87,7 @@ class KeyGradients {
   static constexpr int kNone = -1;
 
   const AttentionGrad& op_;
+  const Outputs outputs_;
   const Microkernels& kernels_;
   int64_t key_stride_, value_stride_, area_;
   float* memory_;

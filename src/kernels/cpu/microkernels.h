@@ -163,6 +163,8 @@ struct Microkernels {
   // Rounds to the nearest value of the patch's type, ties to even. `factors`, if not null, has one
   // for each row; a factor of 0 gives zeros whatever the row holds.
   void (*store)(Tile from, const Patch& to, const float* factors);
+  // As `store`, but adds what each row of the patch holds, times its entry of `kept` if not null.
+  void (*add_to)(Tile from, const Patch& to, const float* factors, const float* kept);
   // Transposes the rows `numbers` of `from`, word for word, and also copies them unless `copy` has
   // no data. Both sizes are whole vectors.
   void (*gather_transposed)(Tile from, const uint32_t* numbers, int rows, int64_t words, Tile to,

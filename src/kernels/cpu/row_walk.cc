@@ -41,6 +41,8 @@ Units units_with(uint64_t slots) {
 void copy_tokens(const uint32_t* tokens, uint64_t filled, int32_t* positions) {
   for_each_bit(units_with(filled), [&](int unit) {
     const int first = unit * kUnit, stand_in = first + __builtin_ctzll(filled >> first);
+    if (uint8_t(filled >> first) == 0xff)
+      return void(std::copy_n(tokens + first, kUnit, positions + first));
     for (int slot = first; slot < first + kUnit; ++slot)
       positions[slot] = tokens[filled >> slot & 1 ? slot : stand_in];
   });

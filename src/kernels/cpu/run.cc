@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "kernels/common/error.h"
 #include "kernels/common/parameters.h"
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/chain.h"
@@ -15,13 +16,13 @@ namespace blocksparse::cpu {
 namespace {
 
 // `forward` is the whole of `op`, or part of it.
-template <class Parameters>
-void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
-                  Executor& executor) {
+template <class Parameters, class... Options>
+void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set, Executor& executor,
+                  Options... options) {
   std::optional<Reordering> reordering;
   if (forward.is_reordered()) reordering.emplace(forward);
   if (forward.selection.is_given) make_selection_tables(forward, true, executor);
-  run(op, set, executor);
+  run(op, set, executor, options...);
 }
 
 template <class Parameters>
@@ -31,14 +32,15 @@ void run_best(const Parameters& op, const InstructionSet& set, Executor& executo
 
 void run_best(Attention op, const InstructionSet& set, Executor& executor) {
   if (gathers_queries(op)) return run_per_query(op, set, executor);
-  if (op.is_reordered() || !is_decoding(op)) return run_in_tiles(op, op, set, executor);
+  if (op.is_reordered() || !is_decoding(op))
+    return run_in_tiles(op, op, set, executor, Outputs::kFresh);
   if (op.selection.is_given) make_selection_tables(op, false, executor);
   decode(op, set, executor);
 }
 
 void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
-  run_in_tiles(grad, grad.forward, set, executor);
+  run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh);
 }
 
 void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
@@ -59,5 +61,26 @@ void run(const Call& call, const InstructionSet& set, Executor& executor) {
   }
   with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
+
+void add_pass(const Call& call, const InstructionSet& set, Executor& executor) {
+  const OpKind kind = call.op->kind;
+  require(kind == OpKind::kAttention || kind == OpKind::kAttentionGrad, call.op->name,
+          " has no passes");
+  if (call.has_nothing_to_write()) return;
+  const auto add = [&](auto& op, Attention& forward) {
+    require(forward.rows_are_positions && !forward.selection.is_given,
+            "a pass takes no offsets, bounds, pages or selection");
+    run_in_tiles(op, forward, set, executor, Outputs::kOfEarlierPasses);
+  };
+  if (kind == OpKind::kAttention) {
+    Attention op = attention_of(call);
+    add(op, op);
+  } else {
+    AttentionGrad grad = attention_grad_of(call);
+    add(grad, grad.forward);
+  }
+}
+
+bool can_add_passes() { return true; }
 
 }  // namespace blocksparse::cpu

@@ -10,4 +10,11 @@ namespace blocksparse::cpu {
 // `call` has passed `infer_outputs`, and has memory for its outputs.
 void run(const Call& call, const InstructionSet& set, Executor& executor);
 
+// As `run`, for the fused op or its gradient under a further pass of a reordered layout. It joins
+// its results with those in the outputs, as Outputs::kOfEarlierPasses says. The gradient must be
+// given the joined `out` and `lse`.
+void add_pass(const Call& call, const InstructionSet& set, Executor& executor);
+// False where another device stands in for the CPU.
+bool can_add_passes();
+
 }  // namespace blocksparse::cpu

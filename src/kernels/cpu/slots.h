@@ -5,6 +5,7 @@
 
 #include "kernels/common/sequence.h"
 #include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/outputs.h"
 #include "kernels/cpu/streaming.h"
 
 namespace blocksparse::cpu {
@@ -24,7 +25,9 @@ struct Slots {
       : tokens(order.tokens + start), filled(first_bits(size)) {
     const uint32_t rows = side.rows;
     uint32_t empty = 0;  // counting takes a few vector instructions, and mostly finds none
-    for (int slot = 0; slot < size; ++slot) empty += tokens[slot] >= rows;
+    for (const uint32_t* unit = tokens; unit < tokens + size; unit += kUnit) {
+      for (int slot = 0; slot < kUnit; ++slot) empty += unit[slot] >= rows;
+    }
     for (int slot = 0; empty > 0 && slot < size; ++slot)
       filled ^= uint64_t{tokens[slot] >= rows} << slot;
   }
@@ -66,6 +69,18 @@ inline bool is_streamed(const Attention& op, const Dense& dense) {
   const uint64_t places = reinterpret_cast<uintptr_t>(dense.elements.data) | dense.head_bytes;
   return kCanStream && op.is_reordered() && places % kLine == 0 &&
          op.batch * dense.sample_bytes >= kLeastBytes;
+}
+
+// Whether an output's rows are worth prefetching: a store that does not stream reads them first.
+inline bool is_read_first(const Attention& op, Outputs outputs) {
+  return !op.is_reordered() || outputs == Outputs::kOfEarlierPasses;
+}
+
+// Of a gradient, with a factor for each row.
+inline void store_or_add(const Microkernels& kernels, Outputs outputs, Tile from, const Patch& to,
+                         const float* factors) {
+  outputs == Outputs::kFresh ? kernels.store(from, to, factors)
+                             : kernels.add_to(from, to, factors, nullptr);
 }
 
 inline Patch adjacent_keys(const Sequence& sequence, const Dense& dense, const Extent& keys) {

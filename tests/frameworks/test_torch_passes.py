@@ -48,14 +48,25 @@ def test_every_gradient_on_both_routes(monkeypatch, huge):
     routes, ask = [], passes._is_trusted
     monkeypatch.setattr(passes, "_is_trusted", lambda x: routes.append(ask(x)) or routes[-1])
     got, want = in_torch(lambda x: attend(x, REORDERED), floats), expected(floats)
-    assert routes == [huge is None]
+    assert routes == [huge is None] * _kernels.can_add_passes()
     assert_close(got[:-1], want[:-1], tolerance)
     terms = floats["q"] * want[2] / floats["scale"]
     assert_close(got[-1], want[-1], tolerance, floor=np.abs(terms).sum())
 
 
-@pytest.mark.parametrize("in_place", [(True, False), (False, True), (False, False)])
-def test_either_direction_may_join_in_place_or_not(monkeypatch, in_place):
+def test_huge_equal_scores_in_two_passes_get_equal_weights():
+    keys = [87, 94]  # the last query sees one through the stride, and one through the window
+    q = 1 + torch.rand(1, LENGTH, 256, 1, generator=torch.Generator().manual_seed(0))
+    k, v = torch.ones(1, LENGTH, 1, 1), torch.zeros(1, LENGTH, 1, 1)
+    v[0, keys[0]] = 1
+    key_mask = np.isin(np.arange(LENGTH), keys)[None]
+    out = bs.attention(q, k, v, REORDERED, scale=1e9, key_mask=key_mask)
+    assert (out[0, -1] == 0.5).all()
+
+
+@pytest.mark.parametrize("in_place", [[True, False], [False]], ids=["forward alone", "never"])
+@pytest.mark.skipif(not _kernels.can_add_passes(), reason="another device stands in for the CPU")
+def test_a_call_need_not_join_in_place(monkeypatch, in_place):
     floats, answers = problem(bias=None), list(in_place)
     may = passes._may_join_in_place
     monkeypatch.setattr(passes, "_may_join_in_place", lambda x: answers.pop(0) and may(x))

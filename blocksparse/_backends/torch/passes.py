@@ -2,7 +2,10 @@
 
 Differentiating their join would keep each pass's output, and go over all of them several times.
 But a pass's gradient is the op's own if it is given the joined output, and its share of what comes
-from upstream. On the CPU, the kernels also join each pass's results as they store them.
+from upstream.
+
+On the CPU, the kernels join each pass's results as they store them, and the joined lse makes the
+weights the shares already. A huge lse is too coarse for that, so such a call starts over.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -46,10 +49,6 @@ class Passes:
         attributes = {**layout_attributes(layout), **self.attributes}
         return operators.call(op, inputs, attributes, self.labels)
 
-    def call_each(self, inputs: Mapping[str, Tensor]) -> list[Sequence[Tensor]]:
-        """Each pass's own `(out, lse)`."""
-        return [self.call(layout, inputs, self.op.name) for layout in self.layouts]
-
     def call_all(self, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
         """All passes, joined in place. Further outputs are terms, and are added up."""
         # Gathered rows cost most to read back, so a pass in the plain order goes last.
@@ -66,21 +65,18 @@ class Passes:
 
 
 def _may_join_in_place(inputs: Mapping[str, Tensor]) -> bool:
-    """Nothing would record the calls, and the CPU's kernels would run them."""
+    """Nothing would record the calls, and the CPU's kernels would run them, in tiles."""
     return (
-        _kernels.can_add_passes()
-        and tracers.is_unobserved()
+        tracers.is_unobserved()
+        and _kernels.can_add_passes()
         and _kernels.are_plain(inputs.values(), calls.CPU, not torch.is_grad_enabled())
+        and inputs["q"].ndim == 4
+        and inputs["q"].shape[1] > _MOST_DECODED_QUERIES
     )
 
 
 def _is_trusted(lse: Tensor) -> bool:
-    """Whether the gradient op will take the weights from this lse, and not sum them anew.
-
-    Given the joined lse, they are then the shares already. Asking a GPU would be a wait.
-    """
-    if not lse.is_cpu or lse.shape[1] <= _MOST_DECODED_QUERIES:
-        return False
+    """Whether the gradient op will take the weights from this lse, and not sum them anew."""
     return not (lse.nan_to_num(0, 0, 0).abs_() > _LARGEST_TRUSTED_LSE).any()
 
 
@@ -88,17 +84,18 @@ class JoinedPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         inputs = dict(zip(passes.names, tensors, strict=True))
+        ctx.passes, ctx.is_trusted = passes, False
         if _may_join_in_place(inputs):
             out, lse = passes.call_all(inputs, passes.op.name)
-            ctx.lses = None
-        else:
-            outs, ctx.lses = zip(*passes.call_each(inputs), strict=True)
-            weights, lse = shares(passes.to, ctx.lses)
-            total = outs[0].float().mul_(weights[0][..., None])
-            for own, share in zip(outs[1:], weights[1:], strict=True):
+            ctx.is_trusted = _is_trusted(lse)
+        if not ctx.is_trusted:
+            results = [passes.call(layout, inputs, passes.op.name) for layout in passes.layouts]
+            outs, ctx.lses = zip(*results, strict=True)
+            ctx.shares, lse = shares(passes.to, ctx.lses)
+            total = outs[0].float().mul_(ctx.shares[0][..., None])
+            for own, share in zip(outs[1:], ctx.shares[1:], strict=True):
                 total.addcmul_(own, share[..., None])
             out = total.to(outs[0].dtype)
-        ctx.passes = passes
         ctx.save_for_backward(*tensors, out, lse)
         return out, lse
 
@@ -111,16 +108,15 @@ class JoinedPasses(torch.autograd.Function):
         def gradients(run: Callable[[str], Sequence[Tensor]]) -> dict[str, Tensor]:
             return passes.op.gradients(wanted, inputs, run, operators.sum_like)
 
-        joined = passes.op.gradient_inputs(inputs, (out, lse), (d_out, d_lse))
-        if _may_join_in_place(joined) and _is_trusted(lse):
-            return None, *map(gradients(partial(passes.call_all, joined)).get, inputs)
-        with torch.no_grad():
-            lses = ctx.lses or [own for _, own in passes.call_each(inputs)]
-            weights, _ = shares(passes.to, lses)
+        given = passes.op.gradient_inputs(inputs, (out, lse), (d_out, d_lse))
+        if ctx.is_trusted and _may_join_in_place(given):
+            return None, *map(gradients(partial(passes.call_all, given)).get, inputs)
         totals = dict[str, Tensor]()
-        for layout, own_lse, share in zip(passes.layouts, lses, weights, strict=True):
-            upstream = (d_out * share[..., None]).to(out.dtype), d_lse * share
-            given = passes.op.gradient_inputs(inputs, (out, own_lse), upstream)
+        for at, layout in enumerate(passes.layouts):
+            if not ctx.is_trusted:
+                share = ctx.shares[at]
+                upstream = (d_out * share[..., None]).to(out.dtype), d_lse * share
+                given = passes.op.gradient_inputs(inputs, (out, ctx.lses[at]), upstream)
             for name, x in gradients(partial(passes.call, layout, given)).items():
                 totals[name] = totals[name].add_(x) if name in totals else x
         return None, *map(totals.get, inputs)

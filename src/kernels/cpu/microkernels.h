@@ -164,6 +164,7 @@ struct Microkernels {
   // for each row; a factor of 0 gives zeros whatever the row holds.
   void (*store)(Tile from, const Patch& to, const float* factors);
   // As `store`, but adds what each row of the patch holds, times its entry of `kept` if not null.
+  // It needs `factors`.
   void (*add_to)(Tile from, const Patch& to, const float* factors, const float* kept);
   // Transposes the rows `numbers` of `from`, word for word, and also copies them unless `copy` has
   // no data. Both sizes are whole vectors.

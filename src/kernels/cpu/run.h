@@ -12,7 +12,8 @@ void run(const Call& call, const InstructionSet& set, Executor& executor);
 
 // As `run`, for the fused op or its gradient under a further pass of a reordered layout. It joins
 // its results with those in the outputs, as Outputs::kOfEarlierPasses says. The gradient must be
-// given the joined `out` and `lse`.
+// given the joined `out` and `lse`. It is wrong unless there are more than kMostDecodedQueries and
+// no lse is coarse, since each pass would else make its own weights sum to 1.
 void add_pass(const Call& call, const InstructionSet& set, Executor& executor);
 // False where another device stands in for the CPU.
 bool can_add_passes();

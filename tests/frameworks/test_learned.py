@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from blocksparse import _kernels
 from tests.frameworks import learned, placed
 from tests.frameworks.learned import LENGTH, PLAIN, REORDERED, VISIBLE, attend, expected, problem
 from tests.support.oracle import assert_close
@@ -113,15 +112,6 @@ def test_what_is_refused_is_named(framework):
     longer = {name: framework.tensor(x) for name, x in problem(length=LENGTH + 1).items()}
     with pytest.raises(ValueError, match=f"the layout's {LENGTH} queries"):
         attend(longer, REORDERED)
-
-
-@pytest.mark.parametrize(("length", "passes"), [(LENGTH, 2), (9, 1)])
-def test_a_short_input_takes_the_plain_layout(monkeypatch, length, passes):
-    calls, run = [], _kernels.run_cpu
-    monkeypatch.setattr(_kernels, "run_cpu", lambda op, *x: calls.append(op) or run(op, *x))
-    floats = problem(length=length, bias=None)
-    assert_close(learned.in_torch(lambda x: attend(x, REORDERED), floats), expected(floats))
-    assert calls.count("BlocksparseAttention") == passes
 
 
 def unknown_shapes(function, floats):

@@ -25,15 +25,21 @@ from blocksparse._backends.torch import passes  # noqa: E402
 
 @pytest.fixture
 def orders(monkeypatch):
-    """For each forward call, whether it was given an order."""
-    seen, run = [], _kernels.run_cpu
+    """For each forward pass, on either route, whether it was given an order."""
+    seen, run, call_all = [], _kernels.run_cpu, passes.Passes.call_all
 
     def noting(op, inputs, *others):
         if op == "BlocksparseAttention":
             seen.append("q_order" in inputs)
         return run(op, inputs, *others)
 
+    def noting_all(self, inputs, op):
+        if op == "BlocksparseAttention":
+            seen.extend(layout._orders is not None for layout in self.layouts)
+        return call_all(self, inputs, op)
+
     monkeypatch.setattr(_kernels, "run_cpu", noting)
+    monkeypatch.setattr(passes.Passes, "call_all", noting_all)
     return seen
 
 
@@ -93,6 +99,13 @@ def test_there_is_no_second_derivative(scale):
     (gradient,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second or forward-mode derivative"):
         gradient.sum().backward()
+
+
+@pytest.mark.parametrize(("length", "taken"), [(LENGTH, [False, True]), (9, [False])])
+def test_a_short_input_takes_the_plain_layout(orders, length, taken):
+    floats = problem(length=length, bias=None)
+    assert_close(in_torch(lambda x: attend(x, REORDERED), floats), expected(floats))
+    assert sorted(orders) == taken
 
 
 def test_a_dense_bias_takes_the_plain_order_unless_there_is_one_pass(orders):

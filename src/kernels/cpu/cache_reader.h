@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/key_walk.h"
+#include "kernels/cpu/prefetch.h"
 
 namespace blocksparse::cpu {
 
@@ -88,9 +89,7 @@ class CacheReader {
           upcoming[stream] = start(rows[0]);
           continue;
         }
-        for (const RowList row : rows) {
-          for (int64_t at = 0; at < bytes_; at += 64) __builtin_prefetch(start(row) + at, 0, 2);
-        }
+        for (const RowList row : rows) prefetch_row(start(row), 0, bytes_);
       }
     }
 

@@ -10,8 +10,7 @@ namespace {
 BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
   Lookahead::Rows& rows = lookahead.pending[lookahead.count - 1];
   const int64_t start = (rows.numbers ? rows.numbers[rows.done] : rows.done) * rows.stride;
-  const int64_t into_line = (reinterpret_cast<uintptr_t>(rows.first) + start) % kCacheLine;
-  for (int64_t at = -into_line; at < rows.bytes; at += kCacheLine) prefetch(rows.first, start + at);
+  prefetch_row(rows.first, start, rows.bytes);
   if (++rows.done == rows.count) --lookahead.count;
 }
 

@@ -39,9 +39,7 @@ struct PatchRows {
 
   BS_INLINE void fetch(int64_t r) const {
     if (!fetches) return;
-    const T* row = at(r);
-    for (int64_t c = 0; row && c < patch.columns; c += kCacheLine / sizeof(T))
-      __builtin_prefetch(row + c);
+    if (const T* row = at(r)) prefetch_row<Cache::kL1>(row, 0, patch.columns * sizeof(T));
   }
 };
 

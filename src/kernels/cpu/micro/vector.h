@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "kernels/common/types.h"
+#include "kernels/cpu/prefetch.h"
 
 #define BS_UNROLL _Pragma("GCC unroll 16")
 
@@ -17,7 +18,6 @@ namespace {
 
 constexpr int kLanes = BS_VECTOR_BYTES / 4;
 constexpr int kRegisters = BS_VECTOR_REGISTERS;
-constexpr int kCacheLine = 64;
 
 using Floats = float __attribute__((vector_size(BS_VECTOR_BYTES)));
 using Words = uint32_t __attribute__((vector_size(BS_VECTOR_BYTES)));
@@ -98,7 +98,7 @@ BS_INLINE void store_up_to(T* to, Floats x, int64_t count) {
 template <class Visit>
 BS_INLINE void for_each_vector(int64_t columns, Visit visit) {
   int64_t c = 0;
-  _Pragma("GCC unroll 4") for (; c + kLanes <= columns; c += kLanes)
+  _Pragma("GCC unroll 8") for (; c + kLanes <= columns; c += kLanes)
       visit(c, std::integral_constant<int, kLanes>{});
   if (c < columns) visit(c, columns - c);
 }
@@ -109,12 +109,6 @@ BS_INLINE void with_type(Elements elements, Body body) {
   if (elements.dtype == DType::kFloat32) return body(static_cast<float*>(elements.data));
   if (elements.dtype == DType::kBFloat16) return body(static_cast<BFloat16*>(elements.data));
   return body(static_cast<Float16*>(elements.data));
-}
-
-// Towards the L2 cache. The address need not exist.
-BS_INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
-                     2);
 }
 
 // Lane i is lane kIndex[i] of `a` followed by `b`.

@@ -53,11 +53,12 @@ class TorchRunner:
     def on_cpu(
         self, inputs: Mapping[str, Any], attributes: _Attributes, wanted: int, threads: int, /
     ) -> list[Any]: ...
-    def add_pass(
-        self,
+    @staticmethod
+    def passes_on_cpu(
+        runners: Sequence[TorchRunner],
         inputs: Mapping[str, Any],
         attributes: _Attributes,
-        earlier: Sequence[Any],
+        wants_d_scale: bool,
         threads: int,
         /,
     ) -> list[Any]: ...

@@ -109,9 +109,9 @@ PYBIND11_MODULE(_kernels, module) {
       .def(py::init<std::string_view, const py::dict&, const py::dict&, const py::dict&,
                     py::object>())
       .def("on_cpu", &TorchRunner::on_cpu)
-      .def("add_pass", &TorchRunner::add_pass)
+      .def_static("passes_on_cpu", &TorchRunner::passes_on_cpu)
       .def("on_cuda", &TorchRunner::on_cuda);
-  module.def("can_add_passes", cpu::can_add_passes);
+  module.def("can_add_passes", cpu::Passes::are_available);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
   module.def("falls_back", gpu::falls_back, "device"_a);
   module.def("instruction_sets", instruction_sets);

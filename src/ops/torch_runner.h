@@ -60,28 +60,26 @@ class TorchRunner {
     return outputs;
   }
 
-  // As `cpu::add_pass`. The first outputs are the tensors `earlier`, which it changes in place.
-  py::list add_pass(const py::dict& inputs, const py::dict& attributes, const py::sequence& earlier,
-                    int threads) const {
-    Temporaries temporaries;
-    Call call = checked(inputs, attributes, temporaries);
+  // Gives all outputs of `cpu::Passes`, with one op under the layout of each of the `runners`.
+  static py::list passes_on_cpu(const std::vector<const TorchRunner*>& runners,
+                                const py::dict& inputs, const py::dict& attributes,
+                                bool wants_d_scale, int threads) {
+    cpu::Passes passes(wants_d_scale);
+    std::vector<Tensor> joined;
     py::list outputs;
-    for (Tensor& output : call.outputs) {
-      const size_t at = outputs.size();
-      if (at < earlier.size()) {
-        const size_t copies = temporaries.tensors.size();
-        output = Torch::get().read(earlier[at], call.op->outputs[at], temporaries.tensors);
-        require(copies == temporaries.tensors.size(), "an earlier result must be contiguous");
-        outputs.append(earlier[at]);
-      } else {
-        outputs.append(Torch::get().allocate(output, device_));
+    for (const TorchRunner* runner : runners) {
+      Temporaries temporaries;
+      Call call = runner->checked(inputs, attributes, temporaries);
+      if (joined.empty()) {
+        joined = call.outputs;
+        for (Tensor& output : joined)
+          outputs.append(Torch::get().allocate(output, runner->device_));
       }
-    }
-    check_complete(call);
-    cpu::ThreadExecutor executor(threads);
-    {
+      call.outputs = joined;
+      check_complete(call);
+      cpu::ThreadExecutor executor(threads);
       const WithoutPythonLock unlocked;
-      cpu::add_pass(call, cpu::default_instruction_set(), executor);
+      passes.add(call, cpu::default_instruction_set(), executor);
     }
     return outputs;
   }

@@ -39,10 +39,10 @@ void run(const Call& host, const InstructionSet&, Executor&) {
   for (const Tensor& output : host.outputs) buffer++->copy_to(output.data);
 }
 
-void add_pass(const Call&, const InstructionSet&, Executor&) {
+bool Passes::are_available() { return false; }
+
+void Passes::add(const Call&, const InstructionSet&, Executor&) {
   fail(ErrorCode::kBadValue, "the CUDA kernels leave the join of passes to their caller");
 }
-
-bool can_add_passes() { return false; }
 
 }  // namespace blocksparse::cpu

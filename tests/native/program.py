@@ -29,10 +29,10 @@ class Runner:
         assert line, f"the runner ended with status {self.process.wait()}"
         return line
 
-    def __call__(self, op, inputs, attributes, isa=None, threads=2, kept=0):
-        """The first `kept` outputs of the last call are those of earlier passes."""
+    def __call__(self, op, inputs, attributes, isa=None, threads=2, nth_pass=0):
+        """Passes count from 1, and each is joined with those before it."""
         send = self.process.stdin.write
-        words = [op, isa or self.instruction_sets[-1], threads, kept, len(attributes)]
+        words = [op, isa or self.instruction_sets[-1], threads, nth_pass, len(attributes)]
         words += [f"{name} {type(x).__name__} {x}" for name, x in attributes.items()]
         send(" ".join(map(str, [*words, len(inputs), ""])).encode())
         for name, x in inputs.items():

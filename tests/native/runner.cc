@@ -25,15 +25,20 @@ Shape next_shape() {
 
 int64_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
 
-// `results` holds the last call's outputs, and then this one's.
-void serve(const std::string& op, std::vector<std::vector<char>>& results) {
+// What a further pass takes over from the last call.
+struct Earlier {
+  std::vector<std::vector<char>> results;
+  cpu::Passes passes{true};
+};
+
+void serve(const std::string& op, Earlier& earlier) {
   std::list<std::vector<char>> memory;  // of exact sizes, so that an overrun shows
   const auto allocate = [&](int64_t bytes) { return memory.emplace_back(bytes).data(); };
   Call call{&op_named(op), {}, {}, {}, {}};
   const auto isa = next<std::string>();
   cpu::ThreadExecutor executor(next<int>());
-  const auto kept = next<size_t>();
-  results.resize(kept);
+  const int pass = next<int>();  // counted from 1; 0 for a layout without passes
+  if (pass <= 1) earlier = {};
   for (int count = next<int>(); count > 0; --count) {
     AttributeValue& value = call.attributes[next<std::string>()];
     const auto kind = next<std::string>();
@@ -52,10 +57,11 @@ void serve(const std::string& op, std::vector<std::vector<char>>& results) {
   }
   call.outputs = infer_outputs(call);
   for (size_t at = 0; at < call.outputs.size(); ++at) {
-    if (at >= kept) results.emplace_back(bytes_of(call.outputs[at]));
-    call.outputs[at].data = results[at].data();
+    if (pass <= 1) earlier.results.emplace_back(bytes_of(call.outputs[at]));
+    call.outputs[at].data = earlier.results[at].data();
   }
-  (kept > 0 ? cpu::add_pass : cpu::run)(call, cpu::instruction_set_named(isa), executor);
+  const cpu::InstructionSet& set = cpu::instruction_set_named(isa);
+  pass == 0 ? cpu::run(call, set, executor) : earlier.passes.add(call, set, executor);
   std::cout << call.outputs.size() << '\n';
   for (const Tensor& output : call.outputs) {
     std::cout << dtype_name(output.dtype) << ' ' << to_string(output.shape) << '\n';
@@ -70,10 +76,10 @@ int main() {
   for (const auto& set : blocksparse::cpu::available_instruction_sets())
     std::cout << set.name << ' ';
   std::cout << std::endl;
-  std::vector<std::vector<char>> results;
+  blocksparse::Earlier earlier;
   for (std::string op; std::cin >> op; std::cout.flush()) {
     try {
-      blocksparse::serve(op, results);
+      blocksparse::serve(op, earlier);
     } catch (const blocksparse::Error& error) {
       std::cout << "refused: " << error.what() << '\n';
     }

@@ -80,14 +80,12 @@ class PassesCase(OrderCase):
         return [self._tables(mask & (owners == n), x) for n, x in enumerate(self.orders)]
 
     def check(self, run):
-        first, *others = self._passes()
+        passes = self._passes()
 
         def in_passes(name, inputs, attributes):
             inputs = {key: x for key, x in inputs.items() if key != "mask_bits"}
-            totals, joined = run(name, inputs | first, attributes), 3 if "Grad" in name else 2
-            for tables in others:
-                own = run(name, inputs | tables, attributes, kept=joined)
-                totals = own[:joined] + list(map(np.add, totals[joined:], own[joined:]))
+            for n, tables in enumerate(passes, 1):
+                totals = run(name, inputs | tables, attributes, nth_pass=n)
             return totals
 
         return AttentionCase.check(self, in_passes)

@@ -20,14 +20,13 @@ from torch import Tensor
 from blocksparse import _kernels
 from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.join import shares
-from blocksparse._backends.ops import OPS, Op, layout_attributes
+from blocksparse._backends.ops import Op, layout_attributes
 from blocksparse._backends.torch import calls, operators, tracers
 from blocksparse._layout import Layout
 
 # With a margin to kMostDecodedQueries and QueryStatistics::is_coarse of the kernels.
 _MOST_DECODED_QUERIES = 64
 _LARGEST_TRUSTED_LSE = 512
-_JOINED_IN_PLACE = frozenset({"out", "lse", "dq", "dk", "dv"})  # an op's first outputs
 
 
 @dataclass(frozen=True)
@@ -49,19 +48,16 @@ class Passes:
         attributes = {**layout_attributes(layout), **self.attributes}
         return operators.call(op, inputs, attributes, self.labels)
 
-    def call_all(self, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
-        """All passes, joined in place. Further outputs are terms, and are added up."""
+    def call_all(
+        self, inputs: Mapping[str, Tensor], op: str, wants_d_scale: bool = False
+    ) -> Sequence[Tensor]:
+        """All passes, joined in place. A `d_scale` that is not wanted holds anything."""
         # Gathered rows cost most to read back, so a pass in the plain order goes last.
         layouts = sorted(self.layouts, key=lambda x: x._orders is None)
-        first, *others = (self.runner(op, x, self.tables, self.labels) for x in layouts)
-        names, threads = OPS[op].outputs, torch.get_num_threads()
-        joined = len(_JOINED_IN_PLACE.intersection(names))
-        totals = first.on_cpu(inputs, self.attributes, len(names), threads)
-        for runner in others:
-            own = runner.add_pass(inputs, self.attributes, totals[:joined], threads)
-            for total, terms in zip(totals[joined:], own[joined:], strict=True):
-                total.add_(terms)
-        return totals
+        runners = [self.runner(op, x, self.tables, self.labels) for x in layouts]
+        return _kernels.TorchRunner.passes_on_cpu(
+            runners, inputs, self.attributes, wants_d_scale, torch.get_num_threads()
+        )
 
 
 def _may_join_in_place(inputs: Mapping[str, Tensor]) -> bool:
@@ -77,7 +73,7 @@ def _may_join_in_place(inputs: Mapping[str, Tensor]) -> bool:
 
 def _is_trusted(lse: Tensor) -> bool:
     """Whether the gradient op will take the weights from this lse, and not sum them anew."""
-    return not (lse.nan_to_num(0, 0, 0).abs_() > _LARGEST_TRUSTED_LSE).any()
+    return not lse.numel() or lse.nan_to_num(0, 0, 0).abs_().max().item() <= _LARGEST_TRUSTED_LSE
 
 
 class JoinedPasses(torch.autograd.Function):
@@ -110,7 +106,8 @@ class JoinedPasses(torch.autograd.Function):
 
         given = passes.op.gradient_inputs(inputs, (out, lse), (d_out, d_lse))
         if ctx.is_trusted and _may_join_in_place(given):
-            return None, *map(gradients(partial(passes.call_all, given)).get, inputs)
+            run_all = partial(passes.call_all, given, wants_d_scale="scale" in wanted)
+            return None, *map(gradients(run_all).get, inputs)
         totals = dict[str, Tensor]()
         for at, layout in enumerate(passes.layouts):
             if not ctx.is_trusted:

@@ -9,7 +9,8 @@
 namespace blocksparse::cpu {
 
 void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs);
-void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor, Outputs outputs);
+void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor, Outputs outputs,
+         KeptStatistics statistics);
 void run(const BiasGrad& op, const InstructionSet& set, Executor& executor);
 void run(const TopBlocks& op, const InstructionSet& set, Executor& executor);
 

@@ -22,6 +22,7 @@ namespace {
 struct Job {
   const AttentionGrad& grad;
   Outputs outputs;
+  KeptStatistics statistics;
   TilePlan plan;
   std::vector<GradTask> tasks;
   std::vector<KeyGradients> kept;  // the sums of the first tasks, whose key heads have shares
@@ -34,7 +35,7 @@ class Worker {
   Worker(Job& job, int bundle_size, const Microkernels& kernels, Executor& executor)
       : op_(job.grad.forward),
         job_(job),
-        pass_(job.grad, job.outputs, kernels, executor),
+        pass_(job.grad, job.outputs, job.statistics, kernels, executor),
         bundle_(pass_, bundle_size, executor),
         uses_(most_key_blocks(op_)) {
     if (job.kept.size() < job.tasks.size())
@@ -132,13 +133,13 @@ void sum_shares(Job& job, int64_t first, int nth) {
 
 }  // namespace
 
-void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor,
-         Outputs outputs) {
+void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor, Outputs outputs,
+         KeptStatistics statistics) {
   const Attention& op = grad.forward;
   const double live_blocks = check_sequences(op);
   const double work =
       live_blocks * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
-  Job job{grad, outputs, TilePlan(op), {}, {}};
+  Job job{grad, outputs, statistics, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
   for (const GradTask& task : job.tasks) {
@@ -156,7 +157,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
   parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
-  if (job.tables) job.tables->write(executor);
+  if (job.tables) job.tables->write(outputs, executor);
 }
 
 }  // namespace blocksparse::cpu

@@ -2,14 +2,14 @@
 
 namespace blocksparse::cpu {
 
-BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, const Microkernels& kernels,
-                           Executor& executor)
+BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, KeptStatistics statistics,
+                           const Microkernels& kernels, Executor& executor)
     : grad_(grad),
       op_(grad.forward),
       outputs_(outputs),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
-      scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, kernels, executor) {
+      scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, statistics, kernels, executor) {
   if (arithmetic_.packing > 1)
     keys_across_.emplace(op_, op_.k, Form::kAcross, arithmetic_, lanes(), executor);
 }
@@ -50,16 +50,21 @@ void BackwardPass::add(const RowWalk& walk, const State& state) {
 
 void BackwardPass::finish(const RowWalk& walk, const State& state) const {
   const QueryTile& tile = walk.tile();
-  const Tile dq = state.dq.tile();
-  float dots[kGroupPositions], factors[kGroupPositions];
-  kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
-  tile.for_each_query([&](int slot, int64_t index) {
-    const bool sees = (walk.started() >> slot / kUnit & 1) &&
-                      !QueryStatistics{state.scores.lse_bits[slot], 0}.is_blind();
-    factors[slot] = sees ? op_.scale() : 0;
-    grad_.d_scale[index] = sees ? dots[slot] : 0;
-  });
-  store_or_add(kernels_, outputs_, dq, tile.patch(grad_.dq), factors);
+  const auto sees = [&](int slot) {
+    return (walk.started() >> slot / kUnit & 1) &&
+           !QueryStatistics{state.scores.lse_bits[slot], 0}.is_blind();
+  };
+  if (grad_.d_scale) {
+    float dots[kGroupPositions];
+    kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
+    tile.for_each_query([&](int slot, int64_t index) {
+      const float earlier = outputs_ == Outputs::kFresh ? 0 : grad_.d_scale[index];
+      grad_.d_scale[index] = sees(slot) ? earlier + dots[slot] : earlier;
+    });
+  }
+  float factors[kGroupPositions];
+  for_each_bit(tile.filled, [&](int slot) { factors[slot] = sees(slot) ? op_.scale() : 0; });
+  store_or_add(kernels_, outputs_, state.dq.tile(), tile.patch(grad_.dq), factors);
 }
 
 void BackwardPass::add_to_tables(const RowWalk& walk) {

@@ -22,8 +22,8 @@ class BackwardPass {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
   }
 
-  BackwardPass(const AttentionGrad& grad, Outputs outputs, const Microkernels& kernels,
-               Executor& executor);
+  BackwardPass(const AttentionGrad& grad, Outputs outputs, KeptStatistics statistics,
+               const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -41,7 +41,7 @@ class BackwardPass {
   void look_ahead(const QueryTile& tile, const QueryTile& next);
   void begin(const QueryTile& tile, State& state);
   void add(const RowWalk& walk, const State& state);
-  // Writes dq and d_scale.
+  // Writes dq, and d_scale unless that is null.
   void finish(const RowWalk& walk, const State& state) const;
 
  private:

@@ -31,7 +31,7 @@ class BiasPass {
   BiasPass(const BiasGrad& grad, const Microkernels& kernels, Executor& executor)
       : d_bias_(grad.d_bias),
         kernels_(kernels),
-        scores_(grad.forward, grad.d_out, grad.d_lse, true, kernels, executor),
+        scores_(grad.forward, grad.d_out, grad.d_lse, true, {}, kernels, executor),
         by_query_(executor.scratch<float>(kPanelScores)) {}
   State state(Executor& executor) const { return scores_.state(executor); }
 

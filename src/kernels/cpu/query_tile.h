@@ -46,6 +46,9 @@ struct QueryTile {
     return op.is_reordered() ? op.q_order.tokens + member.queries.first : nullptr;
   }
 
+  // For a slot that is filled.
+  int row_of(int slot) const { return numbers_[slot]; }
+
   // Its rows of a tensor. The tile must outlive the patch.
   Patch patch(const Dense& dense) const {
     const Rows rows = sequence.query_rows(dense);

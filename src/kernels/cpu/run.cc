@@ -40,17 +40,14 @@ void run_best(Attention op, const InstructionSet& set, Executor& executor) {
 
 void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
-  run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh);
+  run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh, KeptStatistics{});
 }
 
 void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
   run_in_tiles(grad, grad.forward, set, executor);
 }
 
-}  // namespace
-
-void run(const Call& call, const InstructionSet& set, Executor& executor) {
-  if (call.has_nothing_to_write()) return;
+void prepare_outputs(const Call& call, Executor& executor) {
   // Threads that take different heads of the fused op write to the same pages.
   const OpKind kind = call.op->kind;
   const bool shares_pages = kind == OpKind::kAttention || kind == OpKind::kAttentionGrad;
@@ -59,28 +56,38 @@ void run(const Call& call, const InstructionSet& set, Executor& executor) {
     ask_for_huge_pages(output.data, bytes);
     if (shares_pages) fault_in(output.data, bytes, executor);
   }
+}
+
+}  // namespace
+
+void run(const Call& call, const InstructionSet& set, Executor& executor) {
+  if (call.has_nothing_to_write()) return;
+  prepare_outputs(call, executor);
   with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
 
-void add_pass(const Call& call, const InstructionSet& set, Executor& executor) {
+bool Passes::are_available() { return true; }
+
+void Passes::add(const Call& call, const InstructionSet& set, Executor& executor) {
   const OpKind kind = call.op->kind;
   require(kind == OpKind::kAttention || kind == OpKind::kAttentionGrad, call.op->name,
           " has no passes");
   if (call.has_nothing_to_write()) return;
-  const auto add = [&](auto& op, Attention& forward) {
-    require(forward.rows_are_positions && !forward.selection.is_given,
-            "a pass takes no offsets, bounds, pages or selection");
-    run_in_tiles(op, forward, set, executor, Outputs::kOfEarlierPasses);
-  };
+  const bool is_first = outputs_ == Outputs::kFresh;
+  if (is_first) prepare_outputs(call, executor);
+  Attention op = attention_of(call);
+  require(op.rows_are_positions && !op.selection.is_given,
+          "a pass takes no offsets, bounds, pages or selection");
   if (kind == OpKind::kAttention) {
-    Attention op = attention_of(call);
-    add(op, op);
+    run_in_tiles(op, op, set, executor, outputs_);
   } else {
     AttentionGrad grad = attention_grad_of(call);
-    add(grad, grad.forward);
+    if (!wants_d_scale_) grad.d_scale = nullptr;
+    if (is_first) statistics_.reset(new QueryStatistics[op.batch * op.q.heads * op.q_side.rows]);
+    run_in_tiles(grad, grad.forward, set, executor, outputs_,
+                 KeptStatistics{statistics_.get(), !is_first});
   }
+  outputs_ = Outputs::kOfEarlierPasses;
 }
-
-bool can_add_passes() { return true; }
 
 }  // namespace blocksparse::cpu

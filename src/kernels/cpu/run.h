@@ -1,21 +1,38 @@
 // The entry to the CPU kernels.
 #pragma once
 
+#include <memory>
+
 #include "kernels/common/op.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/outputs.h"
 
 namespace blocksparse::cpu {
 
 // `call` has passed `infer_outputs`, and has memory for its outputs.
 void run(const Call& call, const InstructionSet& set, Executor& executor);
 
-// As `run`, for the fused op or its gradient under a further pass of a reordered layout. It joins
-// its results with those in the outputs, as Outputs::kOfEarlierPasses says. The gradient must be
-// given the joined `out` and `lse`. It is wrong unless there are more than kMostDecodedQueries and
-// no lse is coarse, since each pass would else make its own weights sum to 1.
-void add_pass(const Call& call, const InstructionSet& set, Executor& executor);
-// False where another device stands in for the CPU.
-bool can_add_passes();
+// Runs the fused op, or its gradient, under each pass of a reordered layout, and joins the results
+// in the outputs.
+//
+// The gradient must be given the joined `out` and `lse`. It is wrong unless there are more than
+// kMostDecodedQueries and no lse is coarse, since each pass would else make its weights sum to 1.
+class Passes {
+ public:
+  // False where another device stands in for the CPU.
+  static bool are_available();
+
+  // The gradient's `d_scale` is left as it is unless it is wanted.
+  explicit Passes(bool wants_d_scale) : wants_d_scale_(wants_d_scale) {}
+
+  // As `run`. The calls differ in their layout alone, and so have the same outputs.
+  void add(const Call& call, const InstructionSet& set, Executor& executor);
+
+ private:
+  bool wants_d_scale_;
+  Outputs outputs_ = Outputs::kFresh;
+  std::unique_ptr<QueryStatistics[]> statistics_;  // as in KeptStatistics
+};
 
 }  // namespace blocksparse::cpu

@@ -26,10 +26,12 @@ void for_each_score(const RowWalk& walk, Visit visit) {
 }  // namespace
 
 ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse,
-                               bool for_biases, const Microkernels& kernels, Executor& executor)
+                               bool for_biases, KeptStatistics kept, const Microkernels& kernels,
+                               Executor& executor)
     : op_(op),
       d_out_(d_out),
       d_lse_(d_lse),
+      kept_(kept),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
@@ -50,8 +52,9 @@ ScoreGradients::State ScoreGradients::state(Executor& executor) const {
 }
 
 void ScoreGradients::expect_queries(const QueryTile& next) {
-  for (const Dense* input : {&op_.q, &op_.out, &d_out_})
-    expect(products_.lookahead(), next, *input);
+  expect(products_.lookahead(), next, op_.q);
+  if (!kept_.are_known) expect(products_.lookahead(), next, op_.out);
+  expect(products_.lookahead(), next, d_out_);
 }
 
 void ScoreGradients::expect_keys(const QueryTile& next) {
@@ -98,16 +101,22 @@ void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t
 }
 
 void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_t reach) {
-  float lse[kGroupPositions], dots[kGroupPositions];
-  find_lse(tile, state, reach, lse);
-  kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
   const auto set = [&](int slot, QueryStatistics own) {
     state.lse_bits[slot] = own.lse_bits;
     state.means[slot] = own.mean;
   };
+  const auto kept = [&](int slot) -> QueryStatistics& {
+    return kept_.of_queries[tile.sequence.workspace_index(tile.row_of(slot))];
+  };
   for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
+  if (kept_.are_known) return for_each_bit(tile.filled, [&](int slot) { set(slot, kept(slot)); });
+  float lse[kGroupPositions], dots[kGroupPositions];
+  find_lse(tile, state, reach, lse);
+  kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
   tile.for_each_query([&](int slot, int64_t index) {
-    set(slot, QueryStatistics::of(lse[slot], d_lse_[index], dots[slot]));
+    const QueryStatistics own = QueryStatistics::of(lse[slot], d_lse_[index], dots[slot]);
+    set(slot, own);
+    if (kept_.of_queries) kept(slot) = own;
   });
 }
 

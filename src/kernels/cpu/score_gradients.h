@@ -2,6 +2,7 @@
 // with which every gradient of the fused op starts.
 #pragma once
 
+#include "kernels/cpu/outputs.h"
 #include "kernels/cpu/panel_biases.h"
 #include "kernels/cpu/panel_products.h"
 #include "kernels/cpu/query_operand.h"
@@ -20,7 +21,7 @@ class ScoreGradients {
 
   // `for_biases` says whether d_biases() is wanted.
   ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse, bool for_biases,
-                 const Microkernels& kernels, Executor& executor);
+                 KeptStatistics kept, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -49,6 +50,7 @@ class ScoreGradients {
   const Attention& op_;
   const Dense& d_out_;
   const float* d_lse_;
+  const KeptStatistics kept_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

@@ -48,23 +48,28 @@ TableSums* TableGradients::begin(int64_t task) {
   return first;
 }
 
-void TableGradients::write(Executor& executor) const {
+void TableGradients::write(Outputs outputs, Executor& executor) const {
   const int64_t heads = op_.q.heads, size = op_.scores.biases.relative.size();
   constexpr double kWorkPerNumber = 16;
   const double work = kWorkPerNumber * (doubles_ + op_.batch * heads * size);
   parallel_for(executor, op_.batch * heads, work, [&] {
-    return [this, heads, totals = executor.scratch<double>(size + 1)](int64_t row) {
-      write(row / heads, row % heads, totals);
+    return [this, heads, outputs, totals = executor.scratch<double>(size + 1)](int64_t row) {
+      write(row / heads, row % heads, outputs, totals);
     };
   });
 }
 
 // `totals` is room for one table.
-void TableGradients::write(int64_t sample, int64_t head, double* totals) const {
+void TableGradients::write(int64_t sample, int64_t head, Outputs outputs, double* totals) const {
   const RelativeBias& table = op_.scores.biases.relative;
   const int64_t group = op_.heads_per_key_head, row = sample * op_.q.heads + head;
   std::fill_n(totals, table.size(), 0.0);
   double slope = 0;
+  if (outputs == Outputs::kOfEarlierPasses) {
+    slope = grad_.d_alibi_slopes[row];
+    if (grad_.d_relative_bias)
+      std::copy_n(grad_.d_relative_bias + row * table.size(), table.size(), totals);
+  }
   for (const int64_t task : tasks_of_[sample * op_.k.heads + head / group]) {
     const TableSums& sums = sums_[task * group + head % group];
     slope += sums.slope;

@@ -7,6 +7,7 @@
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/grad_tasks.h"
 #include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/outputs.h"
 
 namespace blocksparse::cpu {
 
@@ -23,10 +24,10 @@ class TableGradients {
   // Clears a task's sums, and returns those of the first head that shares its key head.
   TableSums* begin(int64_t task);
   // Writes all of both gradients, once all tasks are done.
-  void write(Executor& executor) const;
+  void write(Outputs outputs, Executor& executor) const;
 
  private:
-  void write(int64_t sample, int64_t head, double* totals) const;
+  void write(int64_t sample, int64_t head, Outputs outputs, double* totals) const;
 
   const AttentionGrad& grad_;
   const Attention& op_;

@@ -79,10 +79,9 @@ void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
   for (int n = 0; n < walk.panel().run_count; ++n) {
     const KeyRun& run = walk.begin()[n];
     const uint32_t block = walk.block_of(run);
-    if (run.keys < op_.block_size()) gradients_->open_as_zero(block);
-    const bool accumulate = gradients_->has(block);
-    const auto [keys, values] = gradients_->open(block);
     const int row = walk.row_in_block(run);
+    const bool accumulate = gradients_->open(block, row, run.keys);
+    const auto [keys, values] = gradients_->sums(block);
     dk[n] = {{keys.data + row * keys.stride, keys.stride}, accumulate};
     dv[n] = {{values.data + row * values.stride, values.stride}, accumulate};
     if (!scores_.keys().are_far()) continue;

@@ -13,11 +13,6 @@ namespace blocksparse::cpu {
 constexpr int kPanelKeys = 64, kPanelScores = kPanelKeys * kGroupPositions;
 constexpr int kPanelRuns = kPanelKeys / kUnit;
 
-// The units that have some of `count` slots from `first` on, which starts one.
-inline Units units_of(int first, int count) {
-  return ((1u << ceil_div(count, kUnit)) - 1) << first / kUnit;
-}
-
 // All units of the vectors that have one of `units`.
 inline Units in_whole_vectors(Units units, int lanes) {
   Units whole = units;

@@ -2,6 +2,7 @@
 //
 // A key block that several shares of a key head use is summed afterwards, in their order.
 #include <atomic>
+#include <memory>
 #include <optional>
 #include <tuple>
 
@@ -25,7 +26,7 @@ struct Job {
   KeptStatistics statistics;
   TilePlan plan;
   std::vector<GradTask> tasks;
-  std::vector<KeyGradients> kept;  // the sums of the first tasks, whose key heads have shares
+  std::vector<std::unique_ptr<KeyGradients>> kept;  // for each task, its sums if it is a share
   std::optional<TableGradients> tables = {};
   std::atomic<int64_t> next_task{0};
 };
@@ -38,7 +39,7 @@ class Worker {
         pass_(job.grad, job.outputs, job.statistics, kernels, executor),
         bundle_(pass_, bundle_size, executor),
         uses_(most_key_blocks(op_)) {
-    if (job.kept.size() < job.tasks.size())
+    if (std::find(job.kept.begin(), job.kept.end(), nullptr) != job.kept.end())
       own_.emplace(job.grad, uses_.size(), job.outputs, kernels, executor);
   }
 
@@ -48,7 +49,7 @@ class Worker {
     const GradTask& task = job_.tasks[number];
     const Sequence sequence(op_, task.sequence, task.key_head * op_.heads_per_key_head);
     const BlockRange keys(sequence.keys, op_.block_size());
-    KeyGradients& gradients = task.shares > 1 ? job_.kept[number] : *own_;
+    KeyGradients& gradients = task.shares > 1 ? *job_.kept[number] : *own_;
     gradients.begin(sequence);
     int64_t first, end;  // in C++17, a lambda may not capture a structured binding
     std::tie(first, end) = survey(task, sequence, keys);
@@ -125,7 +126,7 @@ void sum_shares(Job& job, int64_t first, int nth) {
   const int block = keys.first + nth;
   KeyGradients* total = nullptr;
   for (int share = 0; share < task.shares; ++share) {
-    KeyGradients& own = job.kept[first + share];
+    KeyGradients& own = *job.kept[first + share];
     if (own.has(block)) total ? total->add(block, own) : void(total = &own);
   }
   if (total) total->write(sequence, block);
@@ -143,10 +144,11 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
   for (const GradTask& task : job.tasks) {
-    if (task.shares == 1) break;
-    if (task.share == 0) first_shares.push_back(job.kept.size());
+    auto& kept = job.kept.emplace_back();
+    if (task.shares == 1) continue;
+    if (task.share == 0) first_shares.push_back(job.kept.size() - 1);
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
-    job.kept.emplace_back(grad, keys.count(), outputs, *set.kernels, executor);
+    kept = std::make_unique<KeyGradients>(grad, keys.count(), outputs, *set.kernels, executor);
   }
   if (grad.d_alibi_slopes) job.tables.emplace(grad, job.tasks, executor);
   const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::footprint(op));

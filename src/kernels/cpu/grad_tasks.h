@@ -15,7 +15,7 @@ struct GradTask {
   int share, shares;
 };
 
-// The longest come first, and so those that have several shares. A key head's shares are adjacent.
+// The longest key heads come first. A key head's shares are adjacent.
 // `work` is that of the whole call, in multiply-adds.
 std::vector<GradTask> grad_tasks(const Attention& op, const TilePlan& plan, double work,
                                  int threads);

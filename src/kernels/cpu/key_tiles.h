@@ -48,7 +48,7 @@ class KeyTiles {
         real_keys_in_block(sequence, block * size_) == 0) {
       return;
     }
-    constexpr int kRun = 256, kCachedFloats = 32 << 10;
+    constexpr int kRun = 256, kCachedFloats = 128 << 10;
     if (slots() * slots_.shape().area > kCachedFloats) {
       expect(lookahead,
              {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
@@ -67,7 +67,7 @@ class KeyTiles {
   // that share their keys do better to keep them all.
   static int64_t useful_blocks(const Attention& op) {
     const int all = most_key_blocks(op), per_tile = kGroupPositions / op.block_size();
-    return op.heads_per_key_head > 1 ? all : std::min(all, 2 * (widest_row(op) + per_tile));
+    return op.heads_per_key_head > 1 ? all : std::min(all, widest_row(op) + per_tile - 1);
   }
 
   // One block of queries uses a tile for the few heads that share it, and must not pay for more.

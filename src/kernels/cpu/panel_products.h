@@ -53,12 +53,18 @@ class PanelProducts {
         product.rows += runs[n].keys;
       }
       if (is_narrow(walk) && n < count) prefetch(key_rows[n], runs[n].keys * keys.stride());
-      for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int slot, int slots) {
+      const auto multiply = [&](int slot, int slots) {
         term.b = transposed_queries.data + slot;
         product.columns = slots;
         product.c = {panel + slot, width};
         arithmetic_.multiply(product);
-      });
+      };
+      product.alternates = lanes_ == kUnit && !keys.are_far() && alternate(seeing);
+      if (product.alternates) {
+        multiply(__builtin_ctz(seeing) * kUnit, __builtin_popcount(seeing) * kUnit);
+      } else {
+        for_each_stretch(in_whole_vectors(seeing, lanes_), 0, multiply);
+      }
       panel += product.rows * width;
     }
   }
@@ -142,6 +148,13 @@ class PanelProducts {
   }
 
  private:
+  // As one column of a grid's tile does. A product for each unit would need a load for every
+  // multiply.
+  static bool alternate(Units units) {
+    units >>= __builtin_ctz(units);
+    return units == 0b101 || units == 0b10101 || units == 0b1010101;
+  }
+
   static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= 16; }
 
   static void prefetch(const float* first, int64_t count) {

@@ -9,7 +9,8 @@ import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from tests.support import oracle
-from tests.support.attention_cases import TOLERANCES, fused
+from tests.support.attention_cases import TOLERANCES, AttentionCase, fused
+from tests.support.biases import Biases
 from tests.support.inputs import normal, random_mask
 
 
@@ -34,6 +35,46 @@ def test_a_row_does_not_read_the_blocks_of_others_in_its_tile(cpu, size):
     k[0, -1] = v[0, -1] = np.nan
     got = fused(cpu, layout, q, k, v, q)
     oracle.assert_same_bits([x[:, :-size] for x in got[:3]], [x[:, :-size] for x in want[:3]])
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("size", [16, 64])
+def test_every_set_of_units_that_may_see_a_run_of_keys(cpu, size):
+    seeing = np.arange(256) >> np.arange(8)[:, None] & 1 == 1  # [unit of queries, unit of keys]
+    mask = seeing.repeat(8, axis=0).repeat(8, axis=1)[None]
+    q, k, v, d_out = normal(0, *[(1, n, 1, 24) for n in (64, 2048, 2048, 64)])
+    out, _, *gradients, _ = fused(cpu, bs.Layout.from_mask(mask, size), q, k, v, d_out)
+    oracle.assert_close([out, *gradients], oracle.attention(q, k, v, d_out, mask, 24**-0.5)[:4])
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("size", "pattern"),
+    [
+        (64, P.block_diagonal(64)),
+        (16, P.window(64, 0)),
+        (8, P.window(3, 3)),
+        (8, P.window(64, 64) & P.strided(32)),
+    ],
+    ids=str,
+)
+def test_key_tiles_that_take_turns_in_a_few_places(cpu, size, pattern):
+    AttentionCase(size, 700, 700, kv_heads=2, group=1, pattern=pattern).check(cpu)
+
+
+@pytest.mark.parametrize("options", [{}, {"biases": Biases(reach=20), "alibi": True}])
+def test_the_last_key_heads_of_narrow_rows_are_halved(cpu, options):
+    differ = []
+
+    def run(op, *arguments):
+        whole, halved, again = (cpu(op, *arguments, threads=n) for n in (1, 2, 2))
+        oracle.assert_same_bits(halved, again)
+        if op.endswith("Grad"):  # halves are summed in another order, which shows in dk
+            differ.append((whole[1] != halved[1]).any(axis=(0, 1, 3)).tolist())
+        return halved
+
+    AttentionCase(8, 256, 256, 448, 448, kv_heads=8, pattern=P.window(8, 0), **options).check(run)
+    assert differ == [[False] * 6 + [True] * 2]
 
 
 @pytest.mark.parametrize(("size", "threads"), [(8, 1), (64, 2)])

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+import blocksparse as bs
 from buildtools.sources import compile_command, cpu_units, host_compiler
 from tests.emulator.build import emulated_units
 from tests.native.program import build, running
@@ -97,6 +98,8 @@ def test_the_threads_under_thread_sanitizer():
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
             PassesCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+        halved = AttentionCase(8, 256, 256, 448, 448, kv_heads=8, pattern=bs.patterns.window(8, 0))
+        halved.check(partial(run, threads=2))
         for broadcast in ((0, 1), (2,)):
             case = AttentionCase(16, 200, 400, batch=3, biases=Biases(30, broadcast=broadcast))
             case.check(partial(run, threads=3))

@@ -15,7 +15,7 @@ namespace {
 constexpr int kTasksPerThread = 4;
 
 // Equal tasks end together only if their threads are equally fast. So each thread's last one is
-// halved where that costs little: shares of narrow rows have few key blocks in common.
+// halved where that costs little: shares of narrow rows seldom have many key blocks in common.
 int shares_of_last_tasks(const Attention& op, double work_per_task) {
   constexpr int kShares = 2, kLeastWidthsPerShare = 8;
   constexpr double kLeastWork = 16 * kWorkPerThread;

@@ -48,7 +48,7 @@ class KeyTiles {
         real_keys_in_block(sequence, block * size_) == 0) {
       return;
     }
-    constexpr int kRun = 256, kCachedFloats = 128 << 10;
+    constexpr int kRun = 256, kCachedFloats = 128 << 10;  // fewer places stay in the L2 cache
     if (slots() * slots_.shape().area > kCachedFloats) {
       expect(lookahead,
              {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});

@@ -148,8 +148,8 @@ class PanelProducts {
   }
 
  private:
-  // As one column of a grid's tile does. A product for each unit would need a load for every
-  // multiply.
+  // Whether several units are every other one, as under a stride or in a column of a grid's tile.
+  // A product for each alone would need a load for every multiply.
   static bool alternate(Units units) {
     units >>= __builtin_ctz(units);
     return units == 0b101 || units == 0b10101 || units == 0b1010101;

@@ -73,8 +73,7 @@ void Passes::add(const Call& call, const InstructionSet& set, Executor& executor
   require(kind == OpKind::kAttention || kind == OpKind::kAttentionGrad, call.op->name,
           " has no passes");
   if (call.has_nothing_to_write()) return;
-  const bool is_first = outputs_ == Outputs::kFresh;
-  if (is_first) prepare_outputs(call, executor);
+  if (outputs_ == Outputs::kFresh) prepare_outputs(call, executor);
   Attention op = attention_of(call);
   require(op.rows_are_positions && !op.selection.is_given,
           "a pass takes no offsets, bounds, pages or selection");
@@ -83,9 +82,10 @@ void Passes::add(const Call& call, const InstructionSet& set, Executor& executor
   } else {
     AttentionGrad grad = attention_grad_of(call);
     if (!wants_d_scale_) grad.d_scale = nullptr;
-    if (is_first) statistics_.reset(new QueryStatistics[op.batch * op.q.heads * op.q_side.rows]);
+    const bool are_known = statistics_ != nullptr;
+    if (!are_known) statistics_.reset(new QueryStatistics[op.batch * op.q.heads * op.q_side.rows]);
     run_in_tiles(grad, grad.forward, set, executor, outputs_,
-                 KeptStatistics{statistics_.get(), !is_first});
+                 KeptStatistics{statistics_.get(), are_known});
   }
   outputs_ = Outputs::kOfEarlierPasses;
 }

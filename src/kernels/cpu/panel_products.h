@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/cpu/key_tiles.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/row_walk.h"
 
 namespace blocksparse::cpu {
@@ -158,7 +159,7 @@ class PanelProducts {
   static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= 16; }
 
   static void prefetch(const float* first, int64_t count) {
-    constexpr int kLineFloats = 16;
+    constexpr int kLineFloats = kCacheLine / sizeof(float);
     _Pragma("GCC unroll 4") for (int64_t at = 0; at < count; at += kLineFloats)
         __builtin_prefetch(first + at);
   }

@@ -6,6 +6,7 @@
 #include "kernels/common/sequence.h"
 #include "kernels/cpu/microkernels.h"
 #include "kernels/cpu/outputs.h"
+#include "kernels/cpu/prefetch.h"
 #include "kernels/cpu/streaming.h"
 
 namespace blocksparse::cpu {
@@ -70,9 +71,9 @@ void for_each_key_run(const Sequence& sequence, int start, Visit visit) {
 
 // Whether stores to a tensor's rows should stream.
 inline bool is_streamed(const Attention& op, const Dense& dense) {
-  constexpr int kLine = 64, kLeastBytes = 4 << 20;
+  constexpr int kLeastBytes = 4 << 20;
   const uint64_t places = reinterpret_cast<uintptr_t>(dense.elements.data) | dense.head_bytes;
-  return kCanStream && op.is_reordered() && places % kLine == 0 &&
+  return kCanStream && op.is_reordered() && places % kCacheLine == 0 &&
          op.batch * dense.sample_bytes >= kLeastBytes;
 }
 

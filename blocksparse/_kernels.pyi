@@ -58,7 +58,7 @@ class TorchRunner:
         runners: Sequence[TorchRunner],
         inputs: Mapping[str, Any],
         attributes: _Attributes,
-        wants_d_scale: bool,
+        wanted: int,
         threads: int,
         /,
     ) -> list[Any]: ...

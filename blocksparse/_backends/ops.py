@@ -1,5 +1,6 @@
 """The ops as src/kernels/common/op.h describes them. All that a binding knows of one is here."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -83,19 +84,43 @@ class Op(NamedTuple):
         `run` calls one of them. `sum_like(terms, x)` sums over the axes along which `x` would be
         broadcast, and casts to its type.
         """
-        gradients, missing = dict[str, Tensor](), set(wanted)
-        while True:
-            # Of those that serve equally many, the first is the cheapest.
-            op = max(self.gradient_ops, key=lambda x: len(missing & self.gradient_ops[x].keys()))
-            served = {name: x for name, x in self.gradient_ops[op].items() if name in missing}
-            if not served:
-                return gradients
-            results = dict(zip(OPS[op].outputs, run(op), strict=True))
-            for name, output in served.items():
-                is_whole = OPS[op].outputs[output][:2] == self.inputs[name][:2]  # type and axes
-                terms = results[output]
+        if not self.gradient_ops:
+            raise NotImplementedError(self.why_no_derivative)
+        gradients = dict[str, Tensor]()
+        for op, served in _gradient_plan(self.name, frozenset(wanted)).items():
+            results = run(op)
+            for name, place, is_whole in served:
+                terms = results[place]
                 gradients[name] = terms if is_whole else sum_like(terms, inputs[name])
-            missing -= served.keys()
+        return gradients
+
+    def outputs_needed(self, gradient_op: str, wanted: frozenset[str]) -> int:
+        """How many of its first outputs `gradients` needs from one of the ops that it runs."""
+        return _gradient_plan(self.name, wanted)[gradient_op][-1].place + 1
+
+
+class _Served(NamedTuple):
+    input: str
+    place: int  # among the gradient op's outputs
+    is_whole: bool  # that output has the input's type and axes
+
+
+@functools.cache
+def _gradient_plan(name: str, wanted: frozenset[str]) -> dict[str, list[_Served]]:
+    """The gradient ops to run, and the inputs that each serves, in the order of its outputs."""
+    op, plan, missing = OPS[name], dict[str, list[_Served]](), set(wanted)
+    while True:
+        # Of those that serve equally many, the first is the cheapest.
+        best = max(op.gradient_ops, key=lambda x: len(missing & op.gradient_ops[x].keys()))
+        input_of = {output: x for x, output in op.gradient_ops[best].items() if x in missing}
+        if not input_of:
+            return plan
+        plan[best] = [
+            _Served(input_of[output], place, operand[:2] == op.inputs[input_of[output]][:2])
+            for place, (output, operand) in enumerate(OPS[best].outputs.items())
+            if output in input_of
+        ]
+        missing -= {*input_of.values()}
 
 
 def _sizes_of_ids(sizes: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class TorchRunner {
                   int threads) const {
     Temporaries temporaries;
     Call call = checked(inputs, attributes, temporaries);
+    call.wanted_outputs = wanted;
     cpu::ThreadExecutor executor(threads);
     py::list outputs;
     for (Tensor& output : call.outputs) {
@@ -61,10 +62,11 @@ class TorchRunner {
   }
 
   // Gives all outputs of `cpu::Passes`, with one op under the layout of each of the `runners`.
+  // Those after the first `wanted` may hold anything.
   static py::list passes_on_cpu(const std::vector<const TorchRunner*>& runners,
-                                const py::dict& inputs, const py::dict& attributes,
-                                bool wants_d_scale, int threads) {
-    cpu::Passes passes(wants_d_scale);
+                                const py::dict& inputs, const py::dict& attributes, size_t wanted,
+                                int threads) {
+    cpu::Passes passes;
     std::vector<Tensor> joined;
     py::list outputs;
     for (const TorchRunner* runner : runners) {
@@ -76,6 +78,7 @@ class TorchRunner {
           outputs.append(Torch::get().allocate(output, runner->device_));
       }
       call.outputs = joined;
+      call.wanted_outputs = wanted;
       check_complete(call);
       cpu::ThreadExecutor executor(threads);
       const WithoutPythonLock unlocked;

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
+from blocksparse import _kernels
 from tests.frameworks import problem
 from tests.support import oracle
 from tests.support.inputs import normal
@@ -25,6 +26,12 @@ WANT = oracle.attention(X[:, -1:], X, X, X[:, -1:], problem.LAYOUT.to_mask()[:, 
 
 def step(x):
     return bs.attention(x[:, -1:], x, x, problem.LAYOUT, scale=0.3, q_offset=29)
+
+
+def step_gradient():
+    want = WANT[2] + WANT[3]
+    want[:, -1:] += WANT[1]
+    return want
 
 
 def test_tables_whose_memory_has_moved_are_found():
@@ -117,9 +124,7 @@ def test_a_checkpoint_may_be_recomputed_under_an_observer(tensor):
     out = checkpoint(step, x, use_reentrant=False)
     with Watching():
         out.backward(x[:, -1:].detach())
-    want = WANT[2] + WANT[3]
-    want[:, -1:] += WANT[1]
-    assert_close([x.grad], [want])
+    assert_close([x.grad], [step_gradient()])
 
 
 def test_options_on_the_host_reach_a_gpu_without_a_wait(monkeypatch):
@@ -144,3 +149,33 @@ def test_options_on_the_host_reach_a_gpu_without_a_wait(monkeypatch):
     capture.is_on = True
     with pytest.raises(ValueError, match="CUDA graph"):
         backend.PyTorch(gpu).integers("k_lengths", [3, 4])
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, Watching])
+def test_only_a_backward_pass_that_is_observed_calls_its_operator(tensor, context):
+    x, name = tensor(X, requires_grad=True), "BlocksparseAttentionGrad"
+    out, spy = step(x), mock.Mock(wraps=operators._OPERATORS[name])
+    with mock.patch.dict(operators._OPERATORS, {name: spy}), context():
+        out.backward(x[:, -1:].detach())
+    assert spy.call_count == (context is Watching)
+    assert_close([x.grad], [step_gradient()])
+
+
+@pytest.mark.parametrize("trained", ["q", "k", "v", "scale", "q v"])
+def test_some_inputs_alone_get_the_operators_gradients(tensor, trained):
+    def gradients():
+        floats = dict(zip("qkv", problem.ARRAYS, strict=False), scale=np.float32(0.3))
+        leaves = {x: tensor(floats[x], requires_grad=x in trained.split()) for x in floats}
+        out = bs.attention(layout=problem.LAYOUT, q_offset=0, **leaves)
+        return torch.autograd.grad(out, [leaves[x] for x in trained.split()], out.detach())
+
+    with Watching():
+        want = gradients()
+    assert all(map(torch.equal, gradients(), want))
+
+
+def test_a_tool_behind_the_raw_entry_sees_a_training_step(monkeypatch):
+    seen, run = [], _kernels.run_cpu
+    monkeypatch.setattr(_kernels, "run_cpu", lambda op, *x: seen.append(op) or run(op, *x))
+    step(torch.tensor(X, requires_grad=True)).sum().backward()
+    assert seen == ["BlocksparseAttention", "BlocksparseAttentionGrad"]

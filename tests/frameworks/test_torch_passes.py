@@ -33,10 +33,10 @@ def orders(monkeypatch):
             seen.append("q_order" in inputs)
         return run(op, inputs, *others)
 
-    def noting_all(self, inputs, op, **options):
+    def noting_all(self, inputs, op, wanted):
         if op == "BlocksparseAttention":
             seen.extend(layout._orders is not None for layout in self.layouts)
-        return call_all(self, inputs, op, **options)
+        return call_all(self, inputs, op, wanted)
 
     monkeypatch.setattr(_kernels, "run_cpu", noting)
     monkeypatch.setattr(passes.Passes, "call_all", noting_all)

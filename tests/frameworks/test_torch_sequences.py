@@ -100,7 +100,7 @@ def heads_first_slice(x):
     "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_views_reach_the_kernels_where_they_lie(tensor, monkeypatch, backend):
-    from blocksparse._backends.torch import calls
+    from blocksparse._backends.torch import calls, eager
 
     q, k, v, d_out = views = [heads_first_slice(tensor(x)) for x in LEFT_PADDED.arrays]
     inputs, options = (
@@ -109,6 +109,10 @@ def test_views_reach_the_kernels_where_they_lie(tensor, monkeypatch, backend):
     )
     seen, run = [], calls.run
     monkeypatch.setattr(calls, "run", lambda *x: seen.append(x[1]) or run(*x))
+    directly = eager._Eager._call
+    monkeypatch.setattr(eager._Eager, "_call", lambda *x: seen.append(x[2]) or directly(*x))
+    if not backend:  # what a runner would copy with
+        monkeypatch.setattr(torch.Tensor, "contiguous", None)
     function = torch.compile(attend, fullgraph=True, backend=backend) if backend else attend
     out = function(*inputs, options)
     assert_close([out, *torch.autograd.grad(out, inputs, d_out)], LEFT_PADDED.expected())

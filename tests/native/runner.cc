@@ -28,7 +28,7 @@ int64_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.d
 // What a further pass takes over from the last call.
 struct Earlier {
   std::vector<std::vector<char>> results;
-  cpu::Passes passes{true};
+  cpu::Passes passes;
 };
 
 void serve(const std::string& op, Earlier& earlier) {

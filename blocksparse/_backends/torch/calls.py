@@ -1,6 +1,7 @@
 """Runs an op on PyTorch's tensors, with its threads or its stream and allocator."""
 
 from collections.abc import Mapping
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,11 @@ def on_cuda(
     with torch.cuda.device(index):
         stream = torch.cuda.current_stream(index).cuda_stream
         return runner.on_cuda(inputs, attributes, index, stream, _allows_tf32())
+
+
+def has_stand_in() -> bool:
+    """Whether a tool has replaced the module's entry for raw addresses, to see what would run."""
+    return type(_kernels.run_cpu) is not BuiltinFunctionType
 
 
 def _on_cpu(

@@ -15,7 +15,7 @@ from torch._C import _is_any_autocast_enabled
 from blocksparse import _checks, _kernels
 from blocksparse._backends.interface import Tables
 from blocksparse._backends.ops import OPS, layout_attributes
-from blocksparse._backends.torch import calls, tracers
+from blocksparse._backends.torch import calls, direct, tracers
 from blocksparse._backends.torch.backend import PyTorch
 from blocksparse._backends.torch.passes import JoinedPasses, Passes
 from blocksparse._backends.torch.weighted_sum import WeightedSum
@@ -25,7 +25,7 @@ _FLOAT_TYPES = frozenset(getattr(torch, name) for name in _checks.FLOAT_TYPES)
 
 
 class _Eager(PyTorch):
-    """On the CPU, numbers reach the op as they are. Without a gradient, no operator is called."""
+    """It calls no operator. On the CPU and without a gradient, numbers reach the op as they are."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -75,11 +75,9 @@ class _Eager(PyTorch):
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        if not self._takes_short_path(inputs):
-            return super().run(op, self._as_tensors(inputs), attributes, labels, wanted)
-        if op not in self._runners:
-            self._runners[op] = _kernels.TorchRunner(op, {}, {}, labels, self._device)
-        return self._call(self._runners[op], inputs, attributes, wanted)
+        if not self._can_run(inputs, not is_grad_enabled()):
+            return self._run_recorded(op, inputs, attributes, labels)
+        return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
 
     def run_layout(
         self,
@@ -91,8 +89,8 @@ class _Eager(PyTorch):
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        if not self._takes_short_path(inputs):
-            return super().run_layout(op, inputs, attributes, layout, tables, labels, wanted)
+        if not self._can_run(inputs, not is_grad_enabled()):
+            return self._run_recorded(op, inputs, attributes, labels, (layout, tables))
         return self._call(self._runner(op, layout, tables, labels), inputs, attributes, wanted)
 
     def run_passes(
@@ -109,6 +107,38 @@ class _Eager(PyTorch):
         call = Passes(self, self._runner, OPS[op], list(inputs), passes, tables, attributes, labels)
         return JoinedPasses.apply(call, *self._as_tensors(inputs).values())
 
+    def _run_recorded(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        labels: Mapping[str, str],
+        under: tuple[Layout, Tables] | None = None,
+    ) -> Sequence[Tensor]:
+        """With its gradient. The backward pass may have observers that the forward pass has not."""
+        tables = self.tables(*under) if under else {}
+
+        def as_operator(op: str, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+            shared = layout_attributes(under[0]) if under else {}
+            return PyTorch.run(self, op, {**inputs, **tables}, {**shared, **attributes}, labels, 2)
+
+        def run(op: str, inputs: Mapping[str, Tensor], wanted: int) -> Sequence[Tensor]:
+            if not (tracers.is_unobserved() and self._can_run(inputs, not is_grad_enabled())):
+                return as_operator(op, inputs)
+            runner = self._runner(op, *under, labels) if under else self._bare_runner(op, labels)
+            return self._call(runner, inputs, attributes, wanted)
+
+        inputs = self._as_tensors(inputs)
+        if calls.has_stand_in() or not self._can_run(inputs, True):
+            return as_operator(op, inputs)
+        call = direct.Call(OPS[op], list(inputs), list(tables.values()), run)
+        return direct.Direct.apply(call, *inputs.values())
+
+    def _bare_runner(self, op: str, labels: Mapping[str, str]) -> _kernels.TorchRunner:
+        if op not in self._runners:
+            self._runners[op] = _kernels.TorchRunner(op, {}, {}, labels, self._device)
+        return self._runners[op]
+
     def _runner(
         self, op: str, layout: Layout, tables: Tables, labels: Mapping[str, str]
     ) -> _kernels.TorchRunner:
@@ -117,8 +147,8 @@ class _Eager(PyTorch):
             key, functools.partial(self._make_runner, op, layout, tables, labels)
         )
 
-    def _takes_short_path(self, inputs: Mapping[str, Any]) -> bool:
-        is_plain = _kernels.are_plain(inputs.values(), self._device, not is_grad_enabled())
+    def _can_run(self, inputs: Mapping[str, Any], may_require_grad: bool) -> bool:
+        is_plain = _kernels.are_plain(inputs.values(), self._device, may_require_grad)
         return is_plain and (self._is_cpu or not _kernels.falls_back(self._device.index))
 
     def _call(

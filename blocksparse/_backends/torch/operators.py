@@ -103,8 +103,6 @@ def _gradients(
     ctx: Any, upstream: Sequence[torch.Tensor], is_wanted: Sequence[bool]
 ) -> list[torch.Tensor | None]:
     op, saved = ctx.op, ctx.saved_tensors
-    if not op.gradient_ops:
-        raise NotImplementedError(op.why_no_derivative)
     inputs = _by_name(saved[: -len(upstream)], ctx.names)
     given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
 
@@ -184,19 +182,6 @@ class _Transformable(torch.autograd.Function):
         raise NotImplementedError(ctx.op.why_no_derivative)
 
 
-class _Unobserved(torch.autograd.Function):
-    """The operator's work and gradient, at less cost to the host."""
-
-    @staticmethod
-    def forward(ctx: Any, settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        op = OPS[settings.op]
-        outputs = _run(op, tensors, *settings.arguments)
-        _remember(op, ctx, (tensors, *settings.arguments), outputs)
-        return tuple(outputs)
-
-    backward = staticmethod(_Transformable.backward)
-
-
 @torch.compiler.allow_in_graph
 def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
     if tracers.in_functionalize():  # which takes no autograd.Function
@@ -205,9 +190,8 @@ def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[t
 
 
 def _call(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
-    if tracers.is_unobserved() and _kernels.are_plain(tensors, tensors[0].device, True):
-        if torch.is_grad_enabled():
-            return _Unobserved.apply(_Settings(op, arguments), *tensors)
+    needs_no_operator = tracers.is_unobserved() and not torch.is_grad_enabled()
+    if needs_no_operator and _kernels.are_plain(tensors, tensors[0].device, True):
         return _run(OPS[op], tensors, *arguments)
     if tracers.in_transform():
         return _call_in_transform(op, tensors, *arguments)

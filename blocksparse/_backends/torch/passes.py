@@ -48,15 +48,13 @@ class Passes:
         attributes = {**layout_attributes(layout), **self.attributes}
         return operators.call(op, inputs, attributes, self.labels)
 
-    def call_all(
-        self, inputs: Mapping[str, Tensor], op: str, wants_d_scale: bool = False
-    ) -> Sequence[Tensor]:
-        """All passes, joined in place. A `d_scale` that is not wanted holds anything."""
+    def call_all(self, inputs: Mapping[str, Tensor], op: str, wanted: int) -> Sequence[Tensor]:
+        """All passes, joined in place. Outputs after the first `wanted` may hold anything."""
         # Gathered rows cost most to read back, so a pass in the plain order goes last.
         layouts = sorted(self.layouts, key=lambda x: x._orders is None)
         runners = [self.runner(op, x, self.tables, self.labels) for x in layouts]
         return _kernels.TorchRunner.passes_on_cpu(
-            runners, inputs, self.attributes, wants_d_scale, torch.get_num_threads()
+            runners, inputs, self.attributes, wanted, torch.get_num_threads()
         )
 
 
@@ -82,7 +80,7 @@ class JoinedPasses(torch.autograd.Function):
         inputs = dict(zip(passes.names, tensors, strict=True))
         ctx.passes, ctx.is_trusted = passes, False
         if _may_join_in_place(inputs):
-            out, lse = passes.call_all(inputs, passes.op.name)
+            out, lse = passes.call_all(inputs, passes.op.name, 2)
             ctx.is_trusted = _is_trusted(lse)
         if not ctx.is_trusted:
             results = [passes.call(layout, inputs, passes.op.name) for layout in passes.layouts]
@@ -99,14 +97,17 @@ class JoinedPasses(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         passes, (*tensors, out, lse) = ctx.passes, ctx.saved_tensors
         inputs = dict(zip(passes.names, tensors, strict=True))
-        wanted = list(compress(inputs, ctx.needs_input_grad[1:]))
+        wanted = frozenset(compress(inputs, ctx.needs_input_grad[1:]))
 
         def gradients(run: Callable[[str], Sequence[Tensor]]) -> dict[str, Tensor]:
             return passes.op.gradients(wanted, inputs, run, operators.sum_like)
 
         given = passes.op.gradient_inputs(inputs, (out, lse), (d_out, d_lse))
+
+        def run_all(op: str) -> Sequence[Tensor]:
+            return passes.call_all(given, op, passes.op.outputs_needed(op, wanted))
+
         if ctx.is_trusted and _may_join_in_place(given):
-            run_all = partial(passes.call_all, given, wants_d_scale="scale" in wanted)
             return None, *map(gradients(run_all).get, inputs)
         totals = dict[str, Tensor]()
         for at, layout in enumerate(passes.layouts):

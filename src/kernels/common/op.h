@@ -1,6 +1,7 @@
 // The one description of each op, from which every binding is derived.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -92,7 +93,9 @@ struct Call {
   ByName<AttributeValue> attributes;
   ByName<std::string> labels;  // what the user calls an input, where that differs from its name
   std::vector<Tensor> outputs;
+  size_t wanted_outputs = SIZE_MAX;  // the later ones have memory too, but need not be written
 
+  bool wants(std::string_view output) const;
   bool has(std::string_view input) const { return inputs.find(input) != nullptr; }
   const Tensor& input(std::string_view name) const;
   const std::string& label(const std::string& input) const;

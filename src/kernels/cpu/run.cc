@@ -47,6 +47,17 @@ void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
   run_in_tiles(grad, grad.forward, set, executor);
 }
 
+// These kernels, unlike CUDA's, may leave out d_scale.
+AttentionGrad wanted_of(AttentionGrad grad, const Call& call) {
+  if (!call.wants("d_scale")) grad.d_scale = nullptr;
+  return grad;
+}
+
+template <class Parameters>
+const Parameters& wanted_of(const Parameters& op, const Call&) {
+  return op;
+}
+
 void prepare_outputs(const Call& call, Executor& executor) {
   // Threads that take different heads of the fused op write to the same pages.
   const OpKind kind = call.op->kind;
@@ -63,7 +74,7 @@ void prepare_outputs(const Call& call, Executor& executor) {
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
   prepare_outputs(call, executor);
-  with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
+  with_parameters(call, [&](const auto& op) { run_best(wanted_of(op, call), set, executor); });
 }
 
 bool Passes::are_available() { return true; }
@@ -80,8 +91,7 @@ void Passes::add(const Call& call, const InstructionSet& set, Executor& executor
   if (kind == OpKind::kAttention) {
     run_in_tiles(op, op, set, executor, outputs_);
   } else {
-    AttentionGrad grad = attention_grad_of(call);
-    if (!wants_d_scale_) grad.d_scale = nullptr;
+    AttentionGrad grad = wanted_of(attention_grad_of(call), call);
     const bool are_known = statistics_ != nullptr;
     if (!are_known) statistics_.reset(new QueryStatistics[op.batch * op.q.heads * op.q_side.rows]);
     run_in_tiles(grad, grad.forward, set, executor, outputs_,

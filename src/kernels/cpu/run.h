@@ -23,14 +23,10 @@ class Passes {
   // False where another device stands in for the CPU.
   static bool are_available();
 
-  // The gradient's `d_scale` is left as it is unless it is wanted.
-  explicit Passes(bool wants_d_scale) : wants_d_scale_(wants_d_scale) {}
-
   // As `run`. The calls differ in their layout alone, and so have the same outputs.
   void add(const Call& call, const InstructionSet& set, Executor& executor);
 
  private:
-  bool wants_d_scale_;
   Outputs outputs_ = Outputs::kFresh;
   std::unique_ptr<QueryStatistics[]> statistics_;  // as in KeptStatistics
 };

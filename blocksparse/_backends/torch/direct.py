@@ -1,0 +1,46 @@
+"""One step of autograd for an eager call, which runs the op and its gradient without operators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from blocksparse._backends.ops import Op
+from blocksparse._backends.torch import operators
+
+
+class Call(NamedTuple):
+    """All of a call but the user's tensors."""
+
+    op: Op
+    names: Sequence[str]  # of those tensors
+    tables: Sequence[Tensor]
+    run: Callable[[str, Mapping[str, Tensor], int], Sequence[Tensor]]  # op, inputs, outputs wanted
+
+
+class Direct(torch.autograd.Function):
+    """It saves what the operator saves, since a checkpoint may be recomputed by either."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(call.names, tensors, strict=True))
+        outputs = call.run(call.op.name, inputs, len(call.op.outputs))
+        ctx.call = call
+        ctx.save_for_backward(*tensors, *call.tables, *outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (op, names, _, run), saved = ctx.call, ctx.saved_tensors
+        inputs = dict(zip(names, saved, strict=False))
+        wanted = frozenset(compress(names, ctx.needs_input_grad[1:]))
+        given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
+        gradients = op.gradients(
+            wanted,
+            inputs,
+            lambda x: run(x, given, op.outputs_needed(x, wanted)),
+            operators.sum_like,
+        )
+        return None, *map(gradients.get, names)

@@ -23,7 +23,7 @@ BS_INLINE Floats load_pairs(const T* row, int64_t column, int64_t columns) {
 
 void load_pairs_along(const Patch& from, Tile to) {
   with_rows(from, [to](const auto rows) {
-    const int64_t columns = rows.patch.columns;
+    const int64_t columns = rows.columns;
     for (int64_t r = 0; r < rows.patch.rows; ++r) {
       const auto* row = rows.take(r);
       for (int64_t c = 0; c < columns; c += 2 * kLanes)
@@ -34,7 +34,7 @@ void load_pairs_along(const Patch& from, Tile to) {
 
 void load_pairs_across(const Patch& from, Tile to) {
   with_rows(from, [to](const auto rows) {
-    const int64_t columns = rows.patch.columns;
+    const int64_t columns = rows.columns;
     for (int64_t r = 0; r < rows.patch.rows; r += 2) {
       const auto *even = rows.take(r), *odd = rows.take(r + 1);
       for (int64_t c = 0; c < columns; c += kLanes) {

@@ -7,7 +7,7 @@
 namespace blocksparse::cpu {
 namespace {
 
-template <class T>
+template <class T, class Columns>
 struct PatchRows {
   // The hardware does not follow short rows that lie far apart. They may all fall into the same
   // cache sets, so more than these would push each other out.
@@ -15,11 +15,13 @@ struct PatchRows {
 
   T* first;
   const Patch patch;  // a copy, which no store can alias
+  const Columns columns;
   const bool fetches;
 
-  BS_INLINE PatchRows(T* first, const Patch& patch, bool may_fetch)
+  BS_INLINE PatchRows(T* first, const Patch& patch, Columns columns, bool may_fetch)
       : first(first),
         patch(patch),
+        columns(columns),
         fetches(may_fetch && (patch.numbers || patch.stride != patch.columns)) {
     for (int r = 1; r < kAhead; ++r) fetch(r);
   }
@@ -39,14 +41,19 @@ struct PatchRows {
 
   BS_INLINE void fetch(int64_t r) const {
     if (!fetches) return;
-    if (const T* row = at(r)) prefetch_row<Cache::kL1>(row, 0, patch.columns * sizeof(T));
+    if (const T* row = at(r)) prefetch_row<Cache::kL1>(row, 0, columns * sizeof(T));
   }
 };
 
-// Calls `body` with the PatchRows of the elements' own type.
+// Calls `body` with the PatchRows of the elements' own type. The most common length of a row is a
+// constant there, since the tests of its loops would take as long as its few vectors.
 template <class Body>
 BS_INLINE void with_rows(const Patch& patch, bool may_fetch, Body body) {
-  with_type(patch.elements, [&](auto* first) { body(PatchRows(first, patch, may_fetch)); });
+  constexpr std::integral_constant<int64_t, 64> kUsual;
+  with_type(patch.elements, [&](auto* first) {
+    patch.columns == kUsual ? body(PatchRows(first, patch, kUsual, may_fetch))
+                            : body(PatchRows(first, patch, patch.columns, may_fetch));
+  });
 }
 template <class Body>
 BS_INLINE void with_rows(const Patch& patch, Body body) {

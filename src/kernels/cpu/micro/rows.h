@@ -28,7 +28,7 @@ void row_dots(const Patch& a, const Patch& b_rows, float* dots) {
           const auto* left = rows.take(r);
           if (!left) continue;
           Floats sum{};
-          for_each_vector(b.columns, [&](int64_t c, auto count) {
+          for_each_vector(rows.columns, [&](int64_t c, auto count) {
             sum += load_up_to(left + c, count) * load_up_to(right + r * b.stride + c, count);
           });
           sums[r - first] = sum;

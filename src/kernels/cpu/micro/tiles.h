@@ -13,10 +13,10 @@ void load_tile(const Patch& from, Tile to) {
       const auto* row = rows.take(r);
       float* target = to.data + r * to.stride;
       if (!row) {
-        std::memset(target, 0, round_up(rows.patch.columns, kLanes) * sizeof(float));
+        std::memset(target, 0, round_up(rows.columns, kLanes) * sizeof(float));
         continue;
       }
-      for_each_vector(rows.patch.columns, [=](int64_t c, auto count) {
+      for_each_vector(rows.columns, [=](int64_t c, auto count) {
         store(target + c, load_up_to(row + c, count));
       });
     }
@@ -111,10 +111,10 @@ void store_tile(Tile from, const Patch& to, const float* factors) {
       if (!row) continue;
       const float *source = from.data + r * from.stride, factor = factors ? factors[r] : 1;
       if (rows.patch.is_streamed) {
-        stream_row(source, factor, rows.patch.columns, row);
+        stream_row(source, factor, rows.columns, row);
         continue;
       }
-      for_each_vector(rows.patch.columns, [=](int64_t c, auto count) {
+      for_each_vector(rows.columns, [=](int64_t c, auto count) {
         store_up_to(row + c, scaled(source + c, factor), count);
       });
     }
@@ -128,7 +128,7 @@ void add_tile(Tile from, const Patch& to, const float* factors, const float* kep
       if (!row) continue;
       const float *source = from.data + r * from.stride, factor = factors[r];
       const float old_factor = kept ? kept[r] : 1;
-      for_each_vector(rows.patch.columns, [=](int64_t c, auto count) {
+      for_each_vector(rows.columns, [=](int64_t c, auto count) {
         const Floats old = load_up_to(row + c, count);
         store_up_to(row + c, old * old_factor + scaled(source + c, factor), count);
       });

@@ -63,17 +63,19 @@ def test_key_tiles_that_take_turns_in_a_few_places(cpu, size, pattern):
 
 
 @pytest.mark.parametrize("options", [{}, {"biases": Biases(reach=20), "alibi": True}])
-def test_the_last_key_heads_of_narrow_rows_are_halved(cpu, options):
+@pytest.mark.parametrize("length", [256, 512], ids=["halves", "quarters"])
+def test_the_last_key_heads_of_narrow_rows_are_cut_up(cpu, length, options):
     differ = []
 
     def run(op, *arguments):
-        whole, halved, again = (cpu(op, *arguments, threads=n) for n in (1, 2, 2))
-        oracle.assert_same_bits(halved, again)
-        if op.endswith("Grad"):  # halves are summed in another order, which shows in dk
-            differ.append((whole[1] != halved[1]).any(axis=(0, 1, 3)).tolist())
-        return halved
+        whole, cut, again = (cpu(op, *arguments, threads=n) for n in (1, 2, 2))
+        oracle.assert_same_bits(cut, again)
+        if op.endswith("Grad"):  # shares are summed in another order, which shows in dk
+            differ.append((whole[1] != cut[1]).any(axis=(0, 1, 3)).tolist())
+        return cut
 
-    AttentionCase(8, 256, 256, 448, 448, kv_heads=8, pattern=P.window(8, 0), **options).check(run)
+    case = AttentionCase(8, length, length, 448, 448, kv_heads=8, pattern=P.window(8, 0), **options)
+    case.check(run)
     assert differ == [[False] * 6 + [True] * 2]
 
 

@@ -15,13 +15,13 @@ namespace {
 constexpr int kTasksPerThread = 4;
 
 // Equal tasks end together only if their threads are equally fast. So each thread's last one is
-// halved where that costs little: shares of narrow rows seldom have many key blocks in common.
+// cut up where that costs little: shares of narrow rows seldom have many key blocks in common.
 int shares_of_last_tasks(const Attention& op, double work_per_task) {
-  constexpr int kShares = 2, kLeastWidthsPerShare = 8;
+  constexpr int kMostShares = 4, kLeastWidthsPerShare = 8;
   constexpr double kLeastWork = 16 * kWorkPerThread;
-  if (work_per_task < kShares * kLeastWork) return 1;
-  const bool are_narrow = most_key_blocks(op) / (kShares * kLeastWidthsPerShare) >= widest_row(op);
-  return are_narrow ? kShares : 1;
+  const int by_work = std::min<double>(kMostShares, work_per_task / kLeastWork);
+  if (by_work < 2) return 1;
+  return clamp(most_key_blocks(op) / (int64_t{kLeastWidthsPerShare} * widest_row(op)), 1, by_work);
 }
 
 std::vector<int64_t> sequence_costs(const Attention& op, const TilePlan& plan) {

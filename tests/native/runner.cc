@@ -39,6 +39,7 @@ void serve(const std::string& op, Earlier& earlier) {
   cpu::ThreadExecutor executor(next<int>());
   const int pass = next<int>();  // counted from 1; 0 for a layout without passes
   if (pass <= 1) earlier = {};
+  call.has_own_out = pass == 0;
   for (int count = next<int>(); count > 0; --count) {
     AttributeValue& value = call.attributes[next<std::string>()];
     const auto kind = next<std::string>();

@@ -15,7 +15,7 @@ from tests.support.biases import Biases
 from tests.support.chain_cases import ChainCase
 from tests.support.fuzz import fuzz
 from tests.support.inputs import TYPES
-from tests.support.order_cases import PASSES_CASES, PassesCase
+from tests.support.order_cases import ONE_PANEL_CASES, PASSES_CASES, PassesCase
 from tests.support.placements import Packed, Paged, Shifted
 from tests.support.selection_cases import SelectionCase
 
@@ -76,7 +76,7 @@ def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
     command = sanitized("address,undefined")
     with running(build(command, cpu_units(command))) as run:
         for isa in run.instruction_sets:
-            for case in CASES + PASSES_CASES:
+            for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
                 case.check(partial(run, isa=isa))
         fuzz(run, 3000)
 
@@ -128,5 +128,5 @@ def test_other_processors(machine, processor, best):
     program = build([*command, "-static"], cpu_units(command, machine))
     with running(f"qemu-{machine}", "-cpu", processor, program) as run:
         assert run.instruction_sets[-1] == best
-        for case in CASES + PASSES_CASES:
+        for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
             case.check(run)

@@ -99,3 +99,11 @@ PASSES_CASES = [
     PassesCase(16, seed=4, biases=Biases(reach=20), alibi=True),
     PassesCase(8, 70, 0, spare_keys=20),
 ]
+
+# With at most 64 slots for keys, a `Runner`'s gradient does not read `out`.
+ONE_PANEL_CASES = [
+    OrderCase(8, 90, 40, 21, 7, seed=1, **OPTIONS | {"softcap": 0.0, "dropout": 0.0}),
+    OrderCase(16, 130, 50, 64, 64, "bfloat16", seed=2, order=in_runs),
+    OrderCase(32, 70, 50, 16, 40, "float16", seed=3, biases=Biases(20, broadcast=()), alibi=True),
+    OrderCase(64, 150, 30, seed=4, hides_spare_slots=False),
+]

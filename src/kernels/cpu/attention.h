@@ -11,7 +11,7 @@ namespace blocksparse::cpu {
 void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs);
 // Its `d_scale` may be null.
 void run(const AttentionGrad& op, const InstructionSet& set, Executor& executor, Outputs outputs,
-         KeptStatistics statistics);
+         StatisticsSource statistics);
 void run(const BiasGrad& op, const InstructionSet& set, Executor& executor);
 void run(const TopBlocks& op, const InstructionSet& set, Executor& executor);
 

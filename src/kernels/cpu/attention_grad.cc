@@ -23,7 +23,7 @@ namespace {
 struct Job {
   const AttentionGrad& grad;
   Outputs outputs;
-  KeptStatistics statistics;
+  StatisticsSource statistics;
   TilePlan plan;
   std::vector<GradTask> tasks;
   std::vector<std::unique_ptr<KeyGradients>> kept;  // for each task, its sums if it is a share
@@ -135,7 +135,7 @@ void sum_shares(Job& job, int64_t first, int nth) {
 }  // namespace
 
 void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor, Outputs outputs,
-         KeptStatistics statistics) {
+         StatisticsSource statistics) {
   const Attention& op = grad.forward;
   const double live_blocks = check_sequences(op);
   const double work =

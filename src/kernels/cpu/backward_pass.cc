@@ -2,7 +2,7 @@
 
 namespace blocksparse::cpu {
 
-BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, KeptStatistics statistics,
+BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
                            const Microkernels& kernels, Executor& executor)
     : grad_(grad),
       op_(grad.forward),
@@ -27,7 +27,7 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
 }
 
 void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
-  scores_.expect_queries(next);
+  scores_.expect_queries(next, reach());
   if (is_read_first(op_, outputs_)) expect(lookahead(), tile, grad_.dq);
   scores_.expect_keys(next);
 }

@@ -22,7 +22,7 @@ class BackwardPass {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
   }
 
-  BackwardPass(const AttentionGrad& grad, Outputs outputs, KeptStatistics statistics,
+  BackwardPass(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
                const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 

@@ -43,7 +43,7 @@ class BiasPass {
   void sum_into(float* sums) { sums_ = sums; }
 
   void look_ahead(const QueryTile&, const QueryTile& next) {
-    scores_.expect_queries(next);
+    scores_.expect_queries(next, reach());
     scores_.expect_keys(next);
   }
   void begin(const QueryTile& tile, State& state) { scores_.begin(tile, state, reach()); }

@@ -186,6 +186,9 @@ struct Microkernels {
   // null or has the panel's shape, with anything for a hidden score or a slot without a query.
   void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
   void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
+  // Follows weigh_backward if the `means` lacked out · d_out. That is the weighted mean of the
+  // weights' gradients, so the panel must have all keys, and no dropout or soft cap.
+  void (*center_d_scores)(const ScorePanel& panel, BackwardScores scores);
 
   // Writes each score's entry of one head's table to `biases`, or adds it to what they hold.
   void (*look_up_relative)(const ScorePanel& panel, RelativeBias table, float* biases,

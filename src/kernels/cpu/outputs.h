@@ -1,4 +1,4 @@
-// What a call of the fused op, or of its gradient, finds from the earlier passes of its layout.
+// What a call of the fused op, or of its gradient, finds from earlier calls.
 #pragma once
 
 #include "kernels/common/scores.h"
@@ -11,10 +11,12 @@ enum class Outputs {
   kOfEarlierPasses
 };
 
-// The first pass of a gradient keeps each query's statistics, so that no other reads `out` again.
-struct KeptStatistics {
-  QueryStatistics* of_queries = nullptr;  // by Sequence::workspace_index; null if none are kept
+// What can spare a gradient the reading of `out`, which serves only the queries' statistics.
+struct StatisticsSource {
+  // The first pass keeps them for the others, by Sequence::workspace_index. Null without passes.
+  QueryStatistics* kept = nullptr;
   bool are_known = false;
+  bool has_own_out = false;  // as in Call
 };
 
 }  // namespace blocksparse::cpu

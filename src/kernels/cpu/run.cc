@@ -25,28 +25,6 @@ void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
   run(op, set, executor, options...);
 }
 
-template <class Parameters>
-void run_best(const Parameters& op, const InstructionSet& set, Executor& executor) {
-  run(op, set, executor);
-}
-
-void run_best(Attention op, const InstructionSet& set, Executor& executor) {
-  if (gathers_queries(op)) return run_per_query(op, set, executor);
-  if (op.is_reordered() || !is_decoding(op))
-    return run_in_tiles(op, op, set, executor, Outputs::kFresh);
-  if (op.selection.is_given) make_selection_tables(op, false, executor);
-  decode(op, set, executor);
-}
-
-void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
-  if (gathers_queries(grad)) return run_per_query(grad, set, executor);
-  run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh, KeptStatistics{});
-}
-
-void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
-  run_in_tiles(grad, grad.forward, set, executor);
-}
-
 // These kernels, unlike CUDA's, may leave out d_scale.
 AttentionGrad wanted_of(AttentionGrad grad, const Call& call) {
   if (!call.wants("d_scale")) grad.d_scale = nullptr;
@@ -54,8 +32,28 @@ AttentionGrad wanted_of(AttentionGrad grad, const Call& call) {
 }
 
 template <class Parameters>
-const Parameters& wanted_of(const Parameters& op, const Call&) {
-  return op;
+void run_best(const Parameters& op, const Call&, const InstructionSet& set, Executor& executor) {
+  run(op, set, executor);
+}
+
+void run_best(Attention op, const Call&, const InstructionSet& set, Executor& executor) {
+  if (gathers_queries(op)) return run_per_query(op, set, executor);
+  if (op.is_reordered() || !is_decoding(op))
+    return run_in_tiles(op, op, set, executor, Outputs::kFresh);
+  if (op.selection.is_given) make_selection_tables(op, false, executor);
+  decode(op, set, executor);
+}
+
+void run_best(const AttentionGrad& whole, const Call& call, const InstructionSet& set,
+              Executor& executor) {
+  AttentionGrad grad = wanted_of(whole, call);
+  if (gathers_queries(grad)) return run_per_query(grad, set, executor);
+  run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh,
+               StatisticsSource{nullptr, false, call.has_own_out});
+}
+
+void run_best(BiasGrad grad, const Call&, const InstructionSet& set, Executor& executor) {
+  run_in_tiles(grad, grad.forward, set, executor);
 }
 
 void prepare_outputs(const Call& call, Executor& executor) {
@@ -74,7 +72,7 @@ void prepare_outputs(const Call& call, Executor& executor) {
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
   prepare_outputs(call, executor);
-  with_parameters(call, [&](const auto& op) { run_best(wanted_of(op, call), set, executor); });
+  with_parameters(call, [&](const auto& op) { run_best(op, call, set, executor); });
 }
 
 bool Passes::are_available() { return true; }
@@ -95,7 +93,7 @@ void Passes::add(const Call& call, const InstructionSet& set, Executor& executor
     const bool are_known = statistics_ != nullptr;
     if (!are_known) statistics_.reset(new QueryStatistics[op.batch * op.q.heads * op.q_side.rows]);
     run_in_tiles(grad, grad.forward, set, executor, outputs_,
-                 KeptStatistics{statistics_.get(), are_known});
+                 StatisticsSource{statistics_.get(), are_known});
   }
   outputs_ = Outputs::kOfEarlierPasses;
 }

@@ -28,7 +28,7 @@ class Passes {
 
  private:
   Outputs outputs_ = Outputs::kFresh;
-  std::unique_ptr<QueryStatistics[]> statistics_;  // as in KeptStatistics
+  std::unique_ptr<QueryStatistics[]> statistics_;  // as in StatisticsSource
 };
 
 }  // namespace blocksparse::cpu

@@ -7,7 +7,7 @@
 namespace blocksparse::cpu {
 namespace {
 
-bool is_coarse(float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); }
+constexpr auto is_coarse = [](float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); };
 
 // Calls visit(its place in the panel, its slot).
 template <class Visit>
@@ -26,12 +26,12 @@ void for_each_score(const RowWalk& walk, Visit visit) {
 }  // namespace
 
 ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse,
-                               bool for_biases, KeptStatistics kept, const Microkernels& kernels,
-                               Executor& executor)
+                               bool for_biases, StatisticsSource source,
+                               const Microkernels& kernels, Executor& executor)
     : op_(op),
       d_out_(d_out),
       d_lse_(d_lse),
-      kept_(kept),
+      source_(source),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
@@ -51,9 +51,16 @@ ScoreGradients::State ScoreGradients::state(Executor& executor) const {
           operand(op_.q, Form::kTransposed), operand(d_out_, Form::kTransposed)};
 }
 
-void ScoreGradients::expect_queries(const QueryTile& next) {
+// A tile of one panel finds out · d_out sooner than it gathers the rows of `out`. The plain order
+// has less to gain, and keeps the same bits for every caller.
+bool ScoreGradients::skips_out(const QueryTile& tile, int64_t reach) const {
+  return source_.has_own_out && op_.is_reordered() && op_.dropout_rate == 0 &&
+         op_.scores.softcap == 0 && fits_one_panel(tile, reach);
+}
+
+void ScoreGradients::expect_queries(const QueryTile& next, int64_t reach) {
   expect(products_.lookahead(), next, op_.q);
-  if (!kept_.are_known) expect(products_.lookahead(), next, op_.out);
+  if (!source_.are_known && !skips_out(next, reach)) expect(products_.lookahead(), next, op_.out);
   expect(products_.lookahead(), next, d_out_);
 }
 
@@ -66,6 +73,7 @@ void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
   state.q_transposed.load(state.q.rows());
   state.d_out.load(tile);
   state.d_out_transposed.load(state.d_out.rows());
+  state.skips_out = skips_out(tile, reach);
   find_statistics(tile, state, reach);
   state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
   if (state.is_coarse) find_corrections(tile, state, reach);
@@ -75,8 +83,10 @@ void ScoreGradients::find(const RowWalk& walk, const State& state) {
   products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
   announce_next(walk, keys_, values_, products_.lookahead());
   products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
-  kernels_.weigh_backward(walk.panel(), {weights_, d_scores_, d_capped_, biases_.look_up(walk),
-                                         state.lse_bits, state.means});
+  const BackwardScores scores{weights_,       d_scores_,  d_capped_, biases_.look_up(walk),
+                              state.lse_bits, state.means};
+  kernels_.weigh_backward(walk.panel(), scores);
+  if (state.skips_out) kernels_.center_d_scores(walk.panel(), scores);
   if (!state.is_coarse) return;
   for (float* panel : {weights_, d_scores_, d_capped_}) {
     if (panel)
@@ -106,17 +116,18 @@ void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_
     state.means[slot] = own.mean;
   };
   const auto kept = [&](int slot) -> QueryStatistics& {
-    return kept_.of_queries[tile.sequence.workspace_index(tile.row_of(slot))];
+    return source_.kept[tile.sequence.workspace_index(tile.row_of(slot))];
   };
   for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
-  if (kept_.are_known) return for_each_bit(tile.filled, [&](int slot) { set(slot, kept(slot)); });
+  if (source_.are_known) return for_each_bit(tile.filled, [&](int slot) { set(slot, kept(slot)); });
   float lse[kGroupPositions], dots[kGroupPositions];
   find_lse(tile, state, reach, lse);
-  kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
+  if (!state.skips_out) kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
   tile.for_each_query([&](int slot, int64_t index) {
-    const QueryStatistics own = QueryStatistics::of(lse[slot], d_lse_[index], dots[slot]);
+    const QueryStatistics own =
+        QueryStatistics::of(lse[slot], d_lse_[index], state.skips_out ? 0 : dots[slot]);
     set(slot, own);
-    if (kept_.of_queries) kept(slot) = own;
+    if (source_.kept) kept(slot) = own;
   });
 }
 

@@ -15,13 +15,14 @@ class ScoreGradients {
   struct State {
     QueryOperand q, d_out, q_transposed, d_out_transposed;
     float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
-    bool is_coarse = false;                                             // some query's lse is
+    bool skips_out = false;                   // the means then lack out · d_out
+    bool is_coarse = false;                   // some query's lse is
     float corrections[kGroupPositions] = {};  // then the factors for the weights
   };
 
   // `for_biases` says whether d_biases() is wanted.
   ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse, bool for_biases,
-                 KeptStatistics kept, const Microkernels& kernels, Executor& executor);
+                 StatisticsSource source, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -30,7 +31,7 @@ class ScoreGradients {
   KeyTiles& keys() { return keys_; }
 
   // Have what `next` reads prefetched.
-  void expect_queries(const QueryTile& next);
+  void expect_queries(const QueryTile& next, int64_t reach);
   void expect_keys(const QueryTile& next);
 
   // It may walk along the tile, with that `reach`.
@@ -43,6 +44,7 @@ class ScoreGradients {
   float* d_biases() const { return d_capped_ ? d_capped_ : d_scores_; }
 
  private:
+  bool skips_out(const QueryTile& tile, int64_t reach) const;
   void find_lse(const QueryTile& tile, const State& state, int64_t reach, float* lse);
   void find_statistics(const QueryTile& tile, State& state, int64_t reach);
   void find_corrections(const QueryTile& tile, State& state, int64_t reach);
@@ -50,7 +52,7 @@ class ScoreGradients {
   const Attention& op_;
   const Dense& d_out_;
   const float* d_lse_;
-  const KeptStatistics kept_;
+  const StatisticsSource source_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

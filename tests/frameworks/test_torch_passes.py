@@ -1,5 +1,7 @@
 """When a reordered layout takes its passes, and how eager PyTorch differentiates their join."""
 
+import gc
+import weakref
 from functools import partial
 
 import numpy as np
@@ -144,3 +146,21 @@ def test_merge_lets_an_out_change_in_place_if_no_lse_needs_a_gradient():
     out.zero_()
     merged.sum().backward()
     assert (leaf.grad == 1.5).all()
+
+
+@pytest.mark.parametrize("scale", [1.0, 1000.0], ids=["trusted", "huge"])
+@pytest.mark.parametrize("rule", ["window(5, 0)", "strided(6)", "window(2, 0) | strided(6)"])
+def test_a_loss_that_is_kept_holds_no_layout_after_its_backward_pass(rule, scale):
+    layout = reordered(bs.patterns.parse(rule), LENGTH, block_size=8)
+    parts = [weakref.ref(x) for x in (layout, *layout._passes)]
+    q = torch.tensor(problem()["q"], requires_grad=True)
+    loss = bs.attention(q, q, q, layout, scale=scale).sum()
+    del layout
+    gc.collect()
+    loss.backward(retain_graph=True)
+    once = q.grad.clone()
+    loss.backward()
+    gc.collect()
+    assert torch.equal(q.grad, 2 * once) and not any(part() for part in parts)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()

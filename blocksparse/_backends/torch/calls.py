@@ -76,7 +76,7 @@ def on_cuda(
 
 
 def has_stand_in() -> bool:
-    """Whether a tool has replaced the module's entry for raw addresses, to see what would run."""
+    """Whether a tool has put another device behind `run_cpu`, for training to go through."""
     return type(_kernels.run_cpu) is not BuiltinFunctionType
 
 

@@ -12,11 +12,10 @@ from blocksparse._backends.torch import operators
 
 
 class Call(NamedTuple):
-    """All of a call but the user's tensors."""
+    """All of a call but its tensors. It outlives the backward pass, so it holds no layout."""
 
     op: Op
     names: Sequence[str]  # of those tensors
-    tables: Sequence[Tensor]
     run: Callable[[str, Mapping[str, Tensor], int], Sequence[Tensor]]  # op, inputs, outputs wanted
 
 
@@ -28,12 +27,12 @@ class Direct(torch.autograd.Function):
         inputs = dict(zip(call.names, tensors, strict=True))
         outputs = call.run(call.op.name, inputs, len(call.op.outputs))
         ctx.call = call
-        ctx.save_for_backward(*tensors, *call.tables, *outputs)
+        ctx.save_for_backward(*tensors, *outputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (op, names, _, run), saved = ctx.call, ctx.saved_tensors
+        (op, names, run), saved = ctx.call, ctx.saved_tensors
         inputs = dict(zip(names, saved, strict=False))
         wanted = frozenset(compress(names, ctx.needs_input_grad[1:]))
         given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)

@@ -25,12 +25,12 @@ _FLOAT_TYPES = frozenset(getattr(torch, name) for name in _checks.FLOAT_TYPES)
 
 
 class _Eager(PyTorch):
-    """It calls no operator. On the CPU and without a gradient, numbers reach the op as they are."""
+    """Plain tensors need no operator. On the CPU and without a gradient, numbers stay numbers."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._is_cpu = self.op_checks_values = device == calls.CPU
-        self._runners: dict[str, _kernels.TorchRunner] = {}  # of the ops that take no layout
+        self._runners: dict[str, _kernels.TorchRunner] = {}  # those that keep no tables
 
     def can_warn(self) -> bool:
         return True
@@ -75,9 +75,13 @@ class _Eager(PyTorch):
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        if not self._can_run(inputs, not is_grad_enabled()):
-            return self._run_recorded(op, inputs, attributes, labels)
-        return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
+        if self._can_run(inputs, not is_grad_enabled()):
+            return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
+        inputs = self._as_tensors(inputs)
+        if calls.has_stand_in() or not self._can_run(inputs, True):
+            return super().run(op, inputs, attributes, labels, wanted)
+        run = functools.partial(self._run_in_step, attributes, labels)
+        return direct.Direct.apply(direct.Call(OPS[op], list(inputs), run), *inputs.values())
 
     def run_layout(
         self,
@@ -90,7 +94,7 @@ class _Eager(PyTorch):
         wanted: int,
     ) -> Sequence[Any]:
         if not self._can_run(inputs, not is_grad_enabled()):
-            return self._run_recorded(op, inputs, attributes, labels, (layout, tables))
+            return super().run_layout(op, inputs, attributes, layout, tables, labels, wanted)
         return self._call(self._runner(op, layout, tables, labels), inputs, attributes, wanted)
 
     def run_passes(
@@ -107,32 +111,18 @@ class _Eager(PyTorch):
         call = Passes(self, self._runner, OPS[op], list(inputs), passes, tables, attributes, labels)
         return JoinedPasses.apply(call, *self._as_tensors(inputs).values())
 
-    def _run_recorded(
+    def _run_in_step(
         self,
-        op: str,
-        inputs: Mapping[str, Any],
         attributes: Mapping[str, Any],
         labels: Mapping[str, str],
-        under: tuple[Layout, Tables] | None = None,
+        op: str,
+        inputs: Mapping[str, Tensor],
+        wanted: int,
     ) -> Sequence[Tensor]:
-        """With its gradient. The backward pass may have observers that the forward pass has not."""
-        tables = self.tables(*under) if under else {}
-
-        def as_operator(op: str, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-            shared = layout_attributes(under[0]) if under else {}
-            return PyTorch.run(self, op, {**inputs, **tables}, {**shared, **attributes}, labels, 2)
-
-        def run(op: str, inputs: Mapping[str, Tensor], wanted: int) -> Sequence[Tensor]:
-            if not (tracers.is_unobserved() and self._can_run(inputs, not is_grad_enabled())):
-                return as_operator(op, inputs)
-            runner = self._runner(op, *under, labels) if under else self._bare_runner(op, labels)
-            return self._call(runner, inputs, attributes, wanted)
-
-        inputs = self._as_tensors(inputs)
-        if calls.has_stand_in() or not self._can_run(inputs, True):
-            return as_operator(op, inputs)
-        call = direct.Call(OPS[op], list(inputs), list(tables.values()), run)
-        return direct.Direct.apply(call, *inputs.values())
+        """A backward pass may have observers that its forward pass had not."""
+        if tracers.is_unobserved() and self._can_run(inputs, not is_grad_enabled()):
+            return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
+        return super().run(op, inputs, attributes, labels, wanted)
 
     def _bare_runner(self, op: str, labels: Mapping[str, str]) -> _kernels.TorchRunner:
         if op not in self._runners:

@@ -8,7 +8,7 @@ On the CPU, the kernels join each pass's results as they store them, and the joi
 weights the shares already. A huge lse is too coarse for that, so such a call starts over.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -43,7 +43,7 @@ class Passes:
     labels: Mapping[str, str]
 
     def call(self, layout: Layout, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
-        """One pass, as an operator."""
+        """One pass, as an operator. `TorchRunner.on_cpu` would take a joined `out` for its own."""
         inputs = {**inputs, **self.to.tables(layout, self.tables)}
         attributes = {**layout_attributes(layout), **self.attributes}
         return operators.call(op, inputs, attributes, self.labels)
@@ -78,16 +78,17 @@ class JoinedPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         inputs = dict(zip(passes.names, tensors, strict=True))
-        ctx.passes, ctx.is_trusted = passes, False
+        ctx.passes, ctx.is_trusted, ctx.of_each_pass = passes, False, []
         if _may_join_in_place(inputs):
             out, lse = passes.call_all(inputs, passes.op.name, 2)
             ctx.is_trusted = _is_trusted(lse)
         if not ctx.is_trusted:
             results = [passes.call(layout, inputs, passes.op.name) for layout in passes.layouts]
-            outs, ctx.lses = zip(*results, strict=True)
-            ctx.shares, lse = shares(passes.to, ctx.lses)
-            total = outs[0].float().mul_(ctx.shares[0][..., None])
-            for own, share in zip(outs[1:], ctx.shares[1:], strict=True):
+            outs, lses = zip(*results, strict=True)
+            weights, lse = shares(passes.to, lses)
+            ctx.of_each_pass = list(zip(lses, weights, strict=True))
+            total = outs[0].float().mul_(weights[0][..., None])
+            for own, share in zip(outs[1:], weights[1:], strict=True):
                 total.addcmul_(own, share[..., None])
             out = total.to(outs[0].dtype)
         ctx.save_for_backward(*tensors, out, lse)
@@ -95,7 +96,14 @@ class JoinedPasses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
-        passes, (*tensors, out, lse) = ctx.passes, ctx.saved_tensors
+        gradients = JoinedPasses._gradients(ctx, d_out, d_lse)
+        if tracers.is_last_backward_pass():  # autograd itself frees only the saved tensors
+            del ctx.passes, ctx.of_each_pass
+        return None, *gradients
+
+    @staticmethod
+    def _gradients(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Iterable[Tensor | None]:
+        (*tensors, out, lse), passes = ctx.saved_tensors, ctx.passes
         inputs = dict(zip(passes.names, tensors, strict=True))
         wanted = frozenset(compress(inputs, ctx.needs_input_grad[1:]))
 
@@ -108,13 +116,13 @@ class JoinedPasses(torch.autograd.Function):
             return passes.call_all(given, op, passes.op.outputs_needed(op, wanted))
 
         if ctx.is_trusted and _may_join_in_place(given):
-            return None, *map(gradients(run_all).get, inputs)
+            return map(gradients(run_all).get, inputs)
         totals = dict[str, Tensor]()
         for at, layout in enumerate(passes.layouts):
             if not ctx.is_trusted:
-                share = ctx.shares[at]
+                own_lse, share = ctx.of_each_pass[at]
                 upstream = (d_out * share[..., None]).to(out.dtype), d_lse * share
-                given = passes.op.gradient_inputs(inputs, (out, ctx.lses[at]), upstream)
+                given = passes.op.gradient_inputs(inputs, (out, own_lse), upstream)
             for name, x in gradients(partial(passes.call, layout, given)).items():
                 totals[name] = totals[name].add_(x) if name in totals else x
-        return None, *map(totals.get, inputs)
+        return map(totals.get, inputs)

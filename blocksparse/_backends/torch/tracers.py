@@ -52,6 +52,11 @@ def is_unobserved() -> bool:
     )
 
 
+def is_last_backward_pass() -> bool:
+    """Within one: whether the graph is known not to be retained."""
+    return is_unobserved() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def _has_function_mode() -> bool:
     """Other than a default device. Tracing before dispatch always has one."""
     modes = torch.overrides._get_current_function_mode_stack()

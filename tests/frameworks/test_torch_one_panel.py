@@ -8,9 +8,11 @@ from blocksparse import _kernels
 from tests.frameworks.learned import LENGTH, attend, expected, in_torch, problem, upstream
 from tests.support import oracle
 from tests.support.oracle import assert_close
+from tests.support.order_cases import ONE_PANEL_CASES, SPARE, OrderCase
 from tests.support.reordering import reordered
 
 torch = pytest.importorskip("torch")
+from tests.support.through_torch import through_runner  # noqa: E402
 
 PATTERN = bs.patterns.parse("causal & strided(8)")
 LAYOUT = reordered(PATTERN, LENGTH, block_size=8)
@@ -75,3 +77,17 @@ def test_nan_in_one_querys_gradient_spares_the_keys_that_it_does_not_see():
     d_lse[:, 11] = np.nan
     dk = in_torch(lambda x: attend(x, LAYOUT), floats, [d_out, d_lse])[3]
     assert np.flatnonzero(np.isnan(dk).any((0, 2, 3))).tolist() == [3, 11]
+
+
+@pytest.mark.parametrize("case", ONE_PANEL_CASES)
+def test_orders_that_no_planner_would_choose(case):
+    case.check(through_runner)
+
+
+def test_few_keys_that_lie_too_far_apart_for_one_panel():
+    def counting(rng, tokens, slots):
+        return np.r_[np.arange(tokens), np.full(slots - tokens, SPARE)]
+
+    both_ends = bs.patterns.from_function(lambda i, j: (i >= 0) & ((j < 8) | (j >= 192)))
+    # A worker has room for 16 tiles of such long keys.
+    OrderCase(8, 70, 200, 4096, 4, pattern=both_ends, order=counting).check(through_runner)

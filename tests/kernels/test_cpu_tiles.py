@@ -63,20 +63,21 @@ def test_key_tiles_that_take_turns_in_a_few_places(cpu, size, pattern):
 
 
 @pytest.mark.parametrize("options", [{}, {"biases": Biases(reach=20), "alibi": True}])
-@pytest.mark.parametrize("length", [256, 512], ids=["halves", "quarters"])
-def test_the_last_key_heads_of_narrow_rows_are_cut_up(cpu, length, options):
-    differ = []
+@pytest.mark.parametrize("shares", [2, 4])
+def test_the_last_key_heads_of_narrow_rows_are_cut_up(cpu, shares, options):
+    length, differ = 128 * shares, []
 
     def run(op, *arguments):
         whole, cut, again = (cpu(op, *arguments, threads=n) for n in (1, 2, 2))
         oracle.assert_same_bits(cut, again)
         if op.endswith("Grad"):  # shares are summed in another order, which shows in dk
-            differ.append((whole[1] != cut[1]).any(axis=(0, 1, 3)).tolist())
+            by_block = (whole[1] != cut[1]).any(axis=(0, 3)).reshape(-1, 8, 8).any(axis=1)
+            differ.append(by_block.sum(axis=0).tolist())
         return cut
 
     case = AttentionCase(8, length, length, 448, 448, kv_heads=8, pattern=P.window(8, 0), **options)
     case.check(run)
-    assert differ == [[False] * 6 + [True] * 2]
+    assert differ == [[0] * 6 + [shares - 1] * 2]  # of each head, the key blocks at the cuts
 
 
 @pytest.mark.parametrize(("size", "threads"), [(8, 1), (64, 2)])

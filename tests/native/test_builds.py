@@ -98,8 +98,8 @@ def test_the_threads_under_thread_sanitizer():
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
             PassesCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
-        halved = AttentionCase(8, 256, 256, 448, 448, kv_heads=8, pattern=bs.patterns.window(8, 0))
-        halved.check(partial(run, threads=2))
+        cut = AttentionCase(8, 512, 512, 448, 448, kv_heads=8, pattern=bs.patterns.window(8, 0))
+        cut.check(partial(run, threads=2))
         for broadcast in ((0, 1), (2,)):
             case = AttentionCase(16, 200, 400, batch=3, biases=Biases(30, broadcast=broadcast))
             case.check(partial(run, threads=3))

@@ -27,6 +27,7 @@ def first_steps():
 def test_the_demo_trains_with_the_losses_of_the_cpu(monkeypatch):
     cpu_losses, cpu_gradients = first_steps()
     monkeypatch.setattr(calls, "_kernels", emulator.kernels())
+    monkeypatch.setattr(calls, "has_stand_in", lambda: True)
     emulator.controls().take_counters()
     losses, gradients = first_steps()
 

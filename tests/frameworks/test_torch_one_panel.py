@@ -14,9 +14,14 @@ from tests.support.reordering import reordered
 torch = pytest.importorskip("torch")
 from tests.support.through_torch import through_runner  # noqa: E402
 
+
+def visible(length):
+    return np.tri(length, dtype=bool) & (np.subtract(*np.ogrid[:length, :length]) % 8 == 0)
+
+
 PATTERN = bs.patterns.parse("causal & strided(8)")
 LAYOUT = reordered(PATTERN, LENGTH, block_size=8)
-VISIBLE = np.tri(LENGTH, dtype=bool) & (np.subtract(*np.ogrid[:LENGTH, :LENGTH]) % 8 == 0)
+VISIBLE = visible(LENGTH)
 NO_TERMS = dict.fromkeys(["relative_bias", "bias", "sink_logits", "alibi_slopes"])
 
 
@@ -46,11 +51,10 @@ def test_out_is_read_only_where_the_weights_do_not_tell(options, reads_out):
 def test_tiles_of_one_panel_and_of_several_in_one_call():
     length = 8 * 80
     layout, floats = reordered(PATTERN, length, block_size=8), problem(1, length, **NO_TERMS)
-    visible = np.tri(length, dtype=bool) & (np.subtract(*np.ogrid[:length, :length]) % 8 == 0)
     got = in_torch(lambda x: attend(x, layout), floats)
     k, v = (np.repeat(floats[name], 2, 2) for name in "kv")
     d_out, d_lse = upstream(floats)
-    want = oracle.attention(floats["q"], k, v, d_out, visible[None], 8**-0.5, d_lse=d_lse)
+    want = oracle.attention(floats["q"], k, v, d_out, visible(length)[None], 8**-0.5, d_lse=d_lse)
     assert_close([got[0], got[2]], want[:2])
 
 

@@ -1,7 +1,6 @@
 """One step of autograd for an eager call, which runs the op and its gradient without operators."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ class Call(NamedTuple):
 
     op: Op
     names: Sequence[str]  # of those tensors
-    run: Callable[[str, Mapping[str, Tensor], int], Sequence[Tensor]]  # op, inputs, outputs wanted
+    run: operators.Run
 
 
 class Direct(torch.autograd.Function):
@@ -32,14 +31,7 @@ class Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (op, names, run), saved = ctx.call, ctx.saved_tensors
-        inputs = dict(zip(names, saved, strict=False))
-        wanted = frozenset(compress(names, ctx.needs_input_grad[1:]))
-        given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
-        gradients = op.gradients(
-            wanted,
-            inputs,
-            lambda x: run(x, given, op.outputs_needed(x, wanted)),
-            operators.sum_like,
+        (op, names, run), is_wanted = ctx.call, ctx.needs_input_grad[1:]
+        return None, *operators.saved_gradients(
+            op, names, ctx.saved_tensors, upstream, is_wanted, run
         )
-        return None, *map(gradients.get, names)

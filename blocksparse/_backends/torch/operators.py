@@ -6,7 +6,7 @@ attributes are `sizes`, in the op's order, except for the rates, which the schem
 operand may come as int32 with the same bits.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import compress
@@ -35,6 +35,8 @@ _RATES = {
 _SIZES = {name: [x for x in op.attributes if x not in _RATES[name]] for name, op in OPS.items()}
 
 Tensors = list[torch.Tensor]
+# Takes an op's name, its inputs, and how many of its first outputs are wanted.
+Run = Callable[[str, Mapping[str, torch.Tensor], int], Sequence[torch.Tensor]]
 
 
 @lru_cache
@@ -99,18 +101,31 @@ def sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return terms.sum_to_size(x.shape).to(x.dtype)
 
 
+def saved_gradients(
+    op: Op,
+    names: Sequence[str],
+    saved: Sequence[torch.Tensor],
+    upstream: Sequence[torch.Tensor],
+    is_wanted: Sequence[bool],
+    run: Run,
+) -> list[torch.Tensor | None]:
+    """One for each of the named inputs, which were saved with the outputs behind them."""
+    inputs, wanted = dict(zip(names, saved, strict=False)), frozenset(compress(names, is_wanted))
+    given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
+    gradients = op.gradients(
+        wanted, inputs, lambda x: run(x, given, op.outputs_needed(x, wanted)), sum_like
+    )
+    return [gradients.get(name) for name in names]
+
+
 def _gradients(
     ctx: Any, upstream: Sequence[torch.Tensor], is_wanted: Sequence[bool]
 ) -> list[torch.Tensor | None]:
-    op, saved = ctx.op, ctx.saved_tensors
-    inputs = _by_name(saved[: -len(upstream)], ctx.names)
-    given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
+    def run(op: str, given: Mapping[str, torch.Tensor], _: int) -> Sequence[torch.Tensor]:
+        return _call(op, list(given.values()), " ".join(given), *ctx.attributes)
 
-    def run(gradient_op: str) -> Sequence[torch.Tensor]:
-        return _call(gradient_op, list(given.values()), " ".join(given), *ctx.attributes)
-
-    gradients = op.gradients(compress(inputs, is_wanted), inputs, run, sum_like)
-    return [gradients.get(name) for name in inputs]
+    names = _parse(ctx.names)[0]
+    return saved_gradients(ctx.op, names, ctx.saved_tensors, upstream, is_wanted, run)
 
 
 def _define(name: str, op: Op) -> Any:

@@ -78,11 +78,11 @@ class JoinedPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         inputs = dict(zip(passes.names, tensors, strict=True))
-        ctx.passes, ctx.is_trusted, ctx.of_each_pass = passes, False, []
+        ctx.passes, ctx.of_each_pass, is_joined = passes, [], False
         if _may_join_in_place(inputs):
             out, lse = passes.call_all(inputs, passes.op.name, 2)
-            ctx.is_trusted = _is_trusted(lse)
-        if not ctx.is_trusted:
+            is_joined = _is_trusted(lse)
+        if not is_joined:
             results = [passes.call(layout, inputs, passes.op.name) for layout in passes.layouts]
             outs, lses = zip(*results, strict=True)
             weights, lse = shares(passes.to, lses)
@@ -115,11 +115,11 @@ class JoinedPasses(torch.autograd.Function):
         def run_all(op: str) -> Sequence[Tensor]:
             return passes.call_all(given, op, passes.op.outputs_needed(op, wanted))
 
-        if ctx.is_trusted and _may_join_in_place(given):
+        if not ctx.of_each_pass and _may_join_in_place(given):
             return map(gradients(run_all).get, inputs)
         totals = dict[str, Tensor]()
         for at, layout in enumerate(passes.layouts):
-            if not ctx.is_trusted:
+            if ctx.of_each_pass:
                 own_lse, share = ctx.of_each_pass[at]
                 upstream = (d_out * share[..., None]).to(out.dtype), d_lse * share
                 given = passes.op.gradient_inputs(inputs, (out, own_lse), upstream)

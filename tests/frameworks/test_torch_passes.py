@@ -1,5 +1,6 @@
 """When a reordered layout takes its passes, and how eager PyTorch differentiates their join."""
 
+import contextlib
 import gc
 import weakref
 from functools import partial
@@ -22,6 +23,8 @@ from tests.support.oracle import assert_close
 from tests.support.reordering import reordered
 
 torch = pytest.importorskip("torch")
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from blocksparse._backends.torch import passes  # noqa: E402
 
 
@@ -91,6 +94,28 @@ def test_a_backward_pass_may_be_repeated_and_batched():
     batched = torch.vmap(pull)([torch.stack([x, x]) for x in seeds])
     for gradients in (*twice, *zip(*batched, strict=True)):
         assert_close([*(x.detach() for x in results), *gradients], expected(floats))
+
+
+@pytest.mark.parametrize("profiled", ["forward", "backward"])
+@pytest.mark.parametrize("terms", [{}, {"sink_logits": None}], ids=["sinks", "no sinks"])
+def test_a_checkpoint_may_be_profiled_in_one_direction_alone(profiled, terms):
+    def during(direction):
+        return (
+            torch.autograd.profiler.profile() if direction == profiled else contextlib.nullcontext()
+        )
+
+    floats = problem(bias=None, **terms)
+    leaves = {name: torch.tensor(x, requires_grad=True) for name, x in floats.items()}
+    with during("forward") as forward:
+        results = checkpoint(attend, leaves, REORDERED, use_reentrant=False)
+    with during("backward") as backward:
+        gradients = torch.autograd.grad(
+            results, [*leaves.values()], [*map(torch.tensor, upstream(floats))]
+        )
+    assert_close([*(x.detach() for x in results), *gradients], expected(floats))
+    assert "blocksparse::attention" in {
+        x.name for x in (backward if forward is None else forward).function_events
+    }
 
 
 @pytest.mark.parametrize("scale", [1.0, 1000.0], ids=["trusted", "huge"])

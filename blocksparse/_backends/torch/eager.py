@@ -1,4 +1,7 @@
-"""The short path, for calls that nothing observes. It leaves all that is unusual to `PyTorch`.
+"""The short path, for calls that nothing intercepts. It leaves all that is unusual to `PyTorch`.
+
+A profiler is shown the operators, but within the same steps of autograd: a checkpoint must save the
+same tensors when it is recomputed, and the profiler may have started meanwhile.
 
 Functions are imported by name: on this path, looking them up in `torch` would show in the time.
 """
@@ -11,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
+from torch.autograd import _profiler_enabled
 
 from blocksparse import _checks, _kernels
 from blocksparse._backends.interface import Tables
@@ -120,7 +124,7 @@ class _Eager(PyTorch):
         wanted: int,
     ) -> Sequence[Tensor]:
         """A backward pass may have observers that its forward pass had not."""
-        if tracers.is_unobserved() and self._can_run(inputs, not is_grad_enabled()):
+        if not tracers.is_intercepted() and self._can_run(inputs, not is_grad_enabled()):
             return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
         return super().run(op, inputs, attributes, labels, wanted)
 
@@ -138,8 +142,11 @@ class _Eager(PyTorch):
         )
 
     def _can_run(self, inputs: Mapping[str, Any], may_require_grad: bool) -> bool:
-        is_plain = _kernels.are_plain(inputs.values(), self._device, may_require_grad)
-        return is_plain and (self._is_cpu or not _kernels.falls_back(self._device.index))
+        return (
+            _kernels.are_plain(inputs.values(), self._device, may_require_grad)
+            and not _profiler_enabled()
+            and (self._is_cpu or not _kernels.falls_back(self._device.index))
+        )
 
     def _call(
         self,
@@ -170,7 +177,7 @@ _on_gpu = functools.cache(_Eager)
 
 
 def backend_for(x: Any, *_: Any) -> PyTorch:
-    if tracers.is_unobserved() and (type(x) is Tensor or isinstance(x, torch.nn.Parameter)):
+    if not tracers.is_intercepted() and (type(x) is Tensor or isinstance(x, torch.nn.Parameter)):
         if x.is_cpu:
             return _ON_CPU
         if x.is_cuda:

@@ -39,17 +39,21 @@ def any_active() -> bool:
     return is_recording() or in_transform()
 
 
-def is_unobserved() -> bool:
-    """Nothing would see an operator's call: no tracer, transform, mode, tangent or profiler."""
-    return not (
+def is_intercepted() -> bool:
+    """By a tracer, a transform, a mode or a tangent, which could change what an operator does."""
+    return bool(
         is_dynamo_compiling()
         or _is_tracing()
         or _are_functorch_transforms_active()
         or _len_torch_dispatch_stack()
         or (_len_torch_function_stack() and _has_function_mode())
         or forward_ad._current_level >= 0
-        or _profiler_enabled()
     )
+
+
+def is_unobserved() -> bool:
+    """Nothing would see an operator's call."""
+    return not (is_intercepted() or _profiler_enabled())
 
 
 def is_last_backward_pass() -> bool:

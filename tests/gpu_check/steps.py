@@ -20,6 +20,7 @@ LIMITS = {
     **{"ncu": 120, "ncu-report": 20},
 }
 _DRY_RUN_LIMIT = 900
+_BINDINGS = ["torch", "torch_eager", "torch_selections", "torch_sequences", "torch_tracers", "jax"]
 _TIMING_RESERVE = 20  # for its start and its tables
 _SECTIONS = ["SpeedOfLight", "LaunchStats", "Occupancy", "SchedulerStats", "WarpStateStats"]
 
@@ -75,7 +76,7 @@ def commands(results: Path, dry_run: bool, time_limit: float | None) -> Iterator
     pytest = [*python, "-m", "pytest", "-q", f"--torch-device={'cpu' if dry_run else 'cuda'}"]
     kernels = [*pytest, "tests/kernels", *(["-m", "sanitized"] if dry_run else []), "-k", "torch"]
     # `make test` has run the others, which take minutes on the emulator.
-    frameworks = ["torch"] if dry_run else ["torch", "torch_sequences", "torch_tracers", "jax"]
+    frameworks = ["torch"] if dry_run else _BINDINGS
     bindings = [*pytest, *(f"tests/frameworks/test_{name}.py" for name in frameworks)]
     jax_device = "import jax; assert jax.default_backend() == 'gpu', 'JAX sees no GPU'"
     report = results.with_name("profile.ncu-rep")

@@ -109,6 +109,24 @@ def paged_cases(draw):
     return replace(case, q_len=draw(few | st.just(case.q_len)), placement=placement)
 
 
+@st.composite
+def common_cases(draw):
+    """What the GPU's fastest kernels take: 16 bits, aligned heads, and hardly an option."""
+    case = draw(attention_cases() | shifted_cases() | packed_cases())
+    sizes = st.integers(1, 16).map(lambda n: 8 * n) | st.sampled_from([64, 128])
+    case = replace(
+        case,
+        d=draw(sizes),
+        dv=draw(sizes),
+        dtype=draw(st.sampled_from(["bfloat16", "float16"])),
+        memory=draw(st.sampled_from([None, "heads first"])),
+        **{"segments": False, "softcap": 0.0, "alibi": False, "dropout": 0.0},
+    )
+    if isinstance(case.placement, Packed) or draw(st.integers(0, 2)):
+        return case
+    return SelectionCase(**vars(case), causal=draw(st.booleans()), per_query=draw(st.booleans()))
+
+
 biases = st.builds(
     Biases,
     reach=st.sampled_from([None, 0, 1, 300]) | st.integers(2, 70),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
-from tests.kernels.strategies import attention_cases
+from tests.kernels.strategies import attention_cases, common_cases
 from tests.support import oracle
 from tests.support.attention_cases import (
     EVERY_OPTION,
@@ -24,6 +24,19 @@ from tests.support.inputs import BLOCK_SIZES, TYPES, normal
 @given(case=attention_cases())
 def test_matches_dense_float64(run, case):
     case.check(run)
+
+
+@settings(max_examples=100)
+@given(case=common_cases())
+def test_the_common_case_matches_dense_float64(cuda, case):
+    case.check(cuda)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("size", "d", "dv"), [(16, 64, 24), (32, 72, 128), (64, 128, 128)])
+def test_the_common_case_at_each_size(cuda, size, d, dv, dtype):
+    AttentionCase(size, 300, 330, d, dv, dtype, key_mask=True).check(cuda)
 
 
 @pytest.mark.sanitized
@@ -88,6 +101,17 @@ def test_not_one_bit_depends_on_a_later_token(run, size, dtype):
         changed = np.concatenate([inputs[:, :, :first], others[:, :, first:]], axis=2)
         got = fused(run, layout, *changed.astype(dtype))
         oracle.assert_same_bits([x[:, :first] for x in got], [x[:, :first] for x in want])
+
+
+@pytest.mark.parametrize("size", [8, 16, 32])
+def test_the_unused_end_of_a_cache_may_hold_nan(cuda, size):
+    """Its blocks are live for later rows, which share a thread block with these."""
+    q, k, v, d_out = normal(0, *[(1, n, 1, 64) for n in (32, 256, 256, 32)], dtype="bfloat16")
+    want = oracle.attention(q, k, v, d_out, np.tri(32, 256, dtype=bool), 0.125)[:4]
+    k[:, 32:] = v[:, 32:] = np.nan
+    layout = P.causal().layout(256, block_size=size)
+    out, _, dq, dk, dv, _ = fused(cuda, layout, q, k, v, d_out, q_offset=[0])
+    oracle.assert_close([out, dq, dk, dv], want, TOLERANCES["bfloat16"])
 
 
 @pytest.mark.parametrize("size", [8, 64])

@@ -120,7 +120,10 @@ def common_cases(draw):
         dv=draw(sizes),
         dtype=draw(st.sampled_from(["bfloat16", "float16"])),
         memory=draw(st.sampled_from([None, "heads first"])),
-        **{"segments": False, "softcap": 0.0, "alibi": False, "dropout": 0.0},
+        segments=False,
+        softcap=0.0,
+        alibi=False,
+        dropout=0.0,
     )
     if isinstance(case.placement, Packed) or draw(st.integers(0, 2)):
         return case

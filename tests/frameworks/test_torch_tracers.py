@@ -262,6 +262,25 @@ def test_autograd_through_vmap_and_functionalize(tensor):
     assert torch.vmap(Block())(tensor(X[None][:0])).shape == (0, *X.shape)
 
 
+@pytest.mark.parametrize("reorder", [False, True])
+def test_jacobians_come_from_torch_func_and_not_from_batched_gradients(tensor, reorder):
+    pattern = patterns.causal() & (patterns.window(8, 0) | patterns.strided(16))
+    layout = pattern.layout(512, block_size=16, reorder=reorder)
+    assert not reorder or layout.num_computed < pattern.layout(512, block_size=16).num_computed
+    x, *directions = normal(1, *[(1, 512, 1, 8)] * 4)
+    i, j = np.ogrid[:512, :512]
+    visible = (j <= i) & ((i - j <= 8) | ((i - j) % 16 == 0))
+    want = [sum(oracle.attention(x, x, x, d, visible, 0.3)[1:4]) for d in directions]
+
+    def projections(x):
+        out = attention(x, x, x, layout, scale=0.3)
+        return torch.stack([(out * tensor(d)).sum() for d in directions])
+
+    assert_close(list(torch.func.jacrev(projections)(tensor(x))), want)
+    with pytest.raises(RuntimeError, match="Batching rule not implemented for blocksparse"):
+        torch.autograd.functional.jacobian(projections, tensor(x), vectorize=True)
+
+
 @pytest.mark.parametrize(
     ("mapped", "dropout", "calls"),
     [

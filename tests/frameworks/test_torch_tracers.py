@@ -10,7 +10,7 @@ import pytest
 
 import blocksparse as bs
 from blocksparse import patterns
-from tests.frameworks import problem
+from tests.frameworks import learned, problem
 from tests.support import oracle
 from tests.support.inputs import normal
 from tests.support.processes import ROOT, python
@@ -264,13 +264,10 @@ def test_autograd_through_vmap_and_functionalize(tensor):
 
 @pytest.mark.parametrize("reorder", [False, True])
 def test_jacobians_come_from_torch_func_and_not_from_batched_gradients(tensor, reorder):
-    pattern = patterns.causal() & (patterns.window(8, 0) | patterns.strided(16))
-    layout = pattern.layout(512, block_size=16, reorder=reorder)
-    assert not reorder or layout.num_computed < pattern.layout(512, block_size=16).num_computed
-    x, *directions = normal(1, *[(1, 512, 1, 8)] * 4)
-    i, j = np.ogrid[:512, :512]
-    visible = (j <= i) & ((i - j <= 8) | ((i - j) % 16 == 0))
-    want = [sum(oracle.attention(x, x, x, d, visible, 0.3)[1:4]) for d in directions]
+    layout = learned.REORDERED if reorder else learned.PLAIN
+    assert not reorder or layout.num_computed < learned.PLAIN.num_computed
+    x, *directions = normal(1, *[(1, learned.LENGTH, 1, 8)] * 4)
+    want = [sum(oracle.attention(x, x, x, d, learned.VISIBLE, 0.3)[1:4]) for d in directions]
 
     def projections(x):
         out = attention(x, x, x, layout, scale=0.3)

@@ -36,7 +36,7 @@ class Toolkit(NamedTuple):
         codes = [*(f"sm_{chip}" for chip in self.chips), f"compute_{_OLDEST_CHIP}"]
         targets = [f"-gencode=arch=compute_{_OLDEST_CHIP},code={code}" for code in codes]
         command = [*self.command(), *targets, "-Xptxas=-v", "-Xfatbin=-compress-all"]
-        return [Unit(path, command) for path in sorted(SOURCE.glob("kernels/cuda/*.cu"))]
+        return [Unit(path, command) for path in sorted(SOURCE.glob("kernels/cuda/**/*.cu"))]
 
 
 def _find_nvcc() -> Path:

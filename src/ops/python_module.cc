@@ -6,6 +6,7 @@
 #include "kernels/common/error.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/thread_executor.h"
+#include "kernels/cuda/kinds.h"
 #include "kernels/cuda/run.h"
 #include "ops/gpu/fallback.h"
 #include "ops/python_lock.h"
@@ -113,6 +114,9 @@ PYBIND11_MODULE(_kernels, module) {
       .def("on_cuda", &TorchRunner::on_cuda);
   module.def("can_add_passes", cpu::Passes::are_available);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
+  module.def("allow_hopper_kernels",
+             [](bool allowed) { cuda::are_hopper_kernels_allowed = allowed; });
+  module.def("hopper_launches", [] { return cuda::hopper_launches.load(); });
   module.def("falls_back", gpu::falls_back, "device"_a);
   module.def("instruction_sets", instruction_sets);
   module.def("default_instruction_set", [] { return cpu::default_instruction_set().name; });

@@ -16,6 +16,7 @@ from buildtools.sources import SOURCE, host_compiler
 # Ampere and Ada, Hopper, and the two lines of Blackwell, as compute capability times ten.
 _DEFAULT_CHIPS = (80, 90, 100, 120)
 _OLDEST_CHIP = 80
+_HOPPER = SOURCE / "kernels/cuda/hopper"
 
 
 class Toolkit(NamedTuple):
@@ -35,8 +36,14 @@ class Toolkit(NamedTuple):
         # All machine code comes from one PTX, which is kept for the driver to compile for the rest.
         codes = [*(f"sm_{chip}" for chip in self.chips), f"compute_{_OLDEST_CHIP}"]
         targets = [f"-gencode=arch=compute_{_OLDEST_CHIP},code={code}" for code in codes]
-        command = [*self.command(), *targets, "-Xptxas=-v", "-Xfatbin=-compress-all"]
-        return [Unit(path, command) for path in sorted(SOURCE.glob("kernels/cuda/**/*.cu"))]
+        command = [*self.command(), "-Xptxas=-v", "-Xfatbin=-compress-all"]
+        sources = sorted(SOURCE.glob("kernels/cuda/**/*.cu"))
+        portable = [Unit(x, [*command, *targets]) for x in sources if x.parent != _HOPPER]
+        if 90 not in self.chips:
+            return [*portable, Unit(_HOPPER / "absent.cc", self.command())]
+        # No other chip, earlier or later, has the instructions of sm_90a.
+        for_hopper = [*command, "-gencode=arch=compute_90a,code=sm_90a"]
+        return [*portable, *(Unit(x, for_hopper) for x in sources if x.parent == _HOPPER)]
 
 
 def _find_nvcc() -> Path:

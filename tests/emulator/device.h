@@ -19,7 +19,7 @@ struct Fault : std::runtime_error {
 struct Settings {
   bool allow_tf32 = false;
   bool reversed = false;  // the order of thread blocks, warps and lanes
-  int driver_version = 13000, compute_capability = 8, multiprocessors = 132;
+  int driver_version = 13000, compute_capability = 9, multiprocessors = 132;
 };
 
 struct Counters {

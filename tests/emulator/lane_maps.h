@@ -25,6 +25,12 @@ constexpr Element sum_element(int lane, int value) {
   return {lane / 4 + value / 2 * 8, lane % 4 * 2 + value % 2};
 }
 
+// wgmma's c, [64, columns], for any thread of the group.
+constexpr Element group_sum_element(int thread, int value) {
+  const Element in_unit = sum_element(thread % 32, value % 4);
+  return {thread / 32 * 16 + in_unit.row, value / 4 * 8 + in_unit.column};
+}
+
 // ldmatrix.x4: the row is the lane that gave its address, and the column counts 16-bit values.
 constexpr Element loaded_element(int lane, int value, bool transposed) {
   const int first = value / 2 * 8, own = lane / 4, paired = lane % 4 * 2 + value % 2;

@@ -8,6 +8,7 @@
 
 #include "emulator/device.h"
 #include "emulator/shared_memory.h"
+#include "emulator/warp_groups.h"
 
 namespace emulator {
 namespace {
@@ -113,11 +114,13 @@ void run_thread_block(int64_t index, int threads, const std::function<void()>& t
   if (threads % kWarp != 0) fault("a warp is not whole");
   body = &thread;
   running_block = index;
+  reset_warp_groups();
   const int warps = threads / kWarp;
   do {
     for (int step = 0; step < warps; ++step) run_to_barrier(in_order(step, warps) * kWarp);
     for (int warp = 1; warp < warps; ++warp)
       require_together(fibers[0], fibers[warp * kWarp], "warps");
+    require_same_products(warps, fibers[0].stop == Stop::kExit);
   } while (fibers[0].stop != Stop::kExit);
 }
 

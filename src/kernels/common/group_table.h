@@ -22,6 +22,9 @@ struct GroupTable {
     return {words + (heads == 1 ? 0 : head) * records * (2 + members), 1, records, groups, members};
   }
 
+  // Of the head that has most, or as many as there is room for.
+  BS_INLINE int64_t entries() const { return records - groups; }
+
   // The rest is for one head. Nothing here is checked.
   BS_INLINE const uint32_t* record(uint32_t at) const {
     return words + uint64_t{at} * (2u + members);

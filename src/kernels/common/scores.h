@@ -1,7 +1,7 @@
 // From a dot product to a score: the scale, the soft cap and ALiBi; and back to its weight.
 //
 // Scores are counted in bits, so that a weight is a power of 2. `Real` is float or a vector of
-// them, and `Math` has a device's `exp2`, `quotient`, and `real` for integers.
+// them, and `Math` has a device's `exp2`, `tanh`, `quotient`, and `real` for integers.
 #pragma once
 
 #include "kernels/common/biases.h"
@@ -33,7 +33,8 @@ struct ScoreOptions {
   Biases biases;              // which a device looks up, and adds to what a ScoreRule gives
 
   // Both devices take a shorter way if this holds, and then never call a ScoreRule.
-  BS_INLINE bool is_plain() const { return softcap == 0 && !alibi_slopes && !biases.are_given(); }
+  BS_INLINE bool is_plain() const { return softcap == 0 && !has_biases(); }
+  BS_INLINE bool has_biases() const { return alibi_slopes || biases.are_given(); }
 };
 
 // The scale and the options, for one head.
@@ -55,7 +56,7 @@ class ScoreRule {
   BS_INLINE Score<Real> score(Real dot, Index i, int j) const {
     Real natural = dot * scale_, slope = Real{} + 1.f;
     if (softcap_ != 0) {
-      const Real capped = tanh_of<Math>(natural * softcap_inverse_);
+      const Real capped = Math::tanh(natural * softcap_inverse_);
       natural = capped * softcap_;
       slope = 1.f - capped * capped;
     }

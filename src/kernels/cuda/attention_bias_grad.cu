@@ -5,6 +5,7 @@
 #include "kernels/cuda/sequences.h"
 #include "kernels/cuda/statistics.h"
 #include "kernels/cuda/walk.h"
+#include "kernels/cuda/warp_products.h"
 #include "kernels/cuda/weights.h"
 
 namespace blocksparse::cuda {
@@ -87,10 +88,9 @@ struct BiasGradKernel : BiasPass {
                       [&](const Slot&) { return sequence.query_rows(d_out); });
       const Walk<Tiles> walk(sequence, group, own,
                              {sequence.key_rows(op.k), sequence.key_rows(op.v), are_copyable});
-      const typename Tiles::OwnRows q(0, op.k.size), d_outs(1, op.v.size);
       PerRow weight_sums = {};
-      walk.run([&](Slice slice, const View<Tiles::kUnits>& view) {
-        Sums<Tiles::kWidth> x = q.dots(slice, view), dx = d_outs.dots(slice, view);
+      walk.run(WarpProducts<Tiles>(op), [&](Slice, const View<Tiles::kUnits>& view, auto& dots) {
+        auto& [x, dx] = dots;
         to_score_gradients<Through::kSoftmax>(x, dx, view, scoring, dropout,
                                               [&](Cell cell) { return statistics[cell.half]; });
         if (left > 1) {
@@ -146,7 +146,7 @@ void run_pass(const Attention& op, const Dense& d_out, const float* d_lse, const
         using General = decltype(variant);
         // To save compiling three more kernels, TF32 takes those of float32.
         using T = std::conditional_t<sizeof(typename General::T) == 4, float, typename General::T>;
-        using Kernel = BiasGradKernel<Variant<T, General::kSize, false>>;
+        using Kernel = BiasGradKernel<Variant<T, General::kSize, Options::kAll>>;
         using Tiles = typename Kernel::Tiles;
         const Schedule schedule = prepare_pass(op, Owner::kQueries, {}, {}, stream);
         const Turns turns = plan_turns({samples, op.q.heads, schedule.slots * Tiles::kPieces},

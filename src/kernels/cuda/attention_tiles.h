@@ -1,4 +1,4 @@
-// The shared memory of the fused kernels, and the products that they make from it.
+// The shared memory of the fused kernels.
 #pragma once
 
 #include "kernels/cuda/products.h"
@@ -20,22 +20,29 @@ struct Slice {
 template <class Variant, Pass kPass>
 struct AttentionTiles : Variant {
   using T = typename Variant::T;
+  using Variant::kOnHopper;
   using Variant::kSize;
-  static constexpr int kRowBytes = kSize * sizeof(T);
+  static constexpr int kRowBytes = (kSize + 63) / 64 * 64 * sizeof(T);
   static constexpr bool kBackward = kPass != Pass::kForward;
+  static constexpr int kOwnTiles = kBackward ? 2 : 1;
   static constexpr Owner kOwner = kPass == Pass::kKeyGrad ? Owner::kKeys : Owner::kQueries;
-  using Operand = Tile<kRowBytes>;
+  using Order = std::conditional_t<kOnHopper, SpanOrder, RowOrder>;
+  using Operand = Tile<kRowBytes, Order>;
 
   // The largest tiles that fit 99 KB and the registers:
   //
   //   bytes in a row     128       256       512       1,024
   //   forward            64 x 64   64 x 64   64 x 32   32 x 16     own x gathered
   //   backward           64 x 64   64 x 32   64 x 16   16 x 16
+  //
+  // `wgmma` needs no registers for its right operand, so its common case always has 64 x 64.
   static constexpr int kOwn = kRowBytes < 1024 ? kGroupPositions : kBackward ? 16 : 32;
-  static constexpr int kWidest = clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
+  static constexpr int kWidest =
+      kOnHopper && Variant::kPlain ? 64 : clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
   // With options, two passes have registers for half as many scores. Most still gather as many
   // rows, and take them in two slices.
-  static constexpr bool kHalves = !Variant::kPlain && sizeof(T) == 2 && kSize <= 128 &&
+  static constexpr bool kHalves = !kOnHopper && !Variant::kPlain && sizeof(T) == 2 &&
+                                  kSize <= 128 &&
                                   (kPass == Pass::kForward || kPass == Pass::kKeyGrad);
   static constexpr int kWidth = kHalves ? kWidest / 2 : kWidest;
   static constexpr int kGathered = kWidth == 16 ? kWidth : kWidest;
@@ -46,31 +53,33 @@ struct AttentionTiles : Variant {
   // Own rows stay in registers if those have room. Their tiles then only borrow the second stage.
   // With options, the forward pass at size 64 has none: three thread blocks share the registers.
   static constexpr bool kHoldsOwn =
-      sizeof(T) == 2 &&
+      !kOnHopper && sizeof(T) == 2 &&
       (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain
                                : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlainScores);
 
-  static constexpr int kStatisticsBytes =
-      kPass == Pass::kKeyGrad ? kGathered * sizeof(QueryStatistics) : 0;
-  static constexpr int kStageBytes = 2 * kGathered * kRowBytes + kStatisticsBytes;
+  static constexpr int kStageBytes = 2 * kGathered * kRowBytes;
   static constexpr int kOwnOffset = (kHoldsOwn ? 1 : 2) * kStageBytes;
+  static constexpr int kStatisticsOffset =
+      2 * kStageBytes + (kHoldsOwn ? 0 : kOwnTiles * kOwn * kRowBytes);
   static constexpr int kRingOffset =
-      2 * kStageBytes + (kHoldsOwn ? 0 : (kBackward ? 2 : 1) * kOwn * kRowBytes);
+      kStatisticsOffset + (kPass == Pass::kKeyGrad ? 2 * kGathered * sizeof(QueryStatistics) : 0);
   static constexpr int kRangesOffset = kRingOffset + Pipeline<kGatheredUnits>::kBytes;
-  static constexpr int kBytes = kRangesOffset + kWarps * sizeof(IdRange);
-  static_assert(kBytes <= kMaxSharedBytes && kStageBytes % kSpanBytes == 0);
+  static constexpr int kBytes = kRangesOffset + (Variant::kPlain ? 0 : kWarps * sizeof(IdRange));
+  static_assert(kBytes <= kMaxSharedBytes);
 
   static BS_DEVICE Operand gathered(Slice slice, int which) {
     return Operand{shared_address(slice.stage * kStageBytes)}.from(which * kGathered +
                                                                    slice.first_row);
   }
   static BS_DEVICE int statistics(Slice slice, int row) {
-    return gathered({slice.stage}, 2).base + (slice.first_row + row) * sizeof(QueryStatistics);
+    return shared_address(kStatisticsOffset) +
+           (slice.stage * kGathered + slice.first_row + row) * sizeof(QueryStatistics);
   }
-  // This warp's 16 rows, which no other warp touches.
-  static BS_DEVICE Operand own(int which) {
-    return Operand{shared_address(kOwnOffset)}.from(which * kOwn + 16 * warp_index());
+  static BS_DEVICE Operand own_tile(int which) {
+    return Operand{shared_address(kOwnOffset)}.from(which * kOwn);
   }
+  // This warp's 16 rows, which no other warp writes.
+  static BS_DEVICE Operand own(int which) { return own_tile(which).from(16 * warp_index()); }
 
   // Starts to fill an own tile, a quad to a row. rows_of(slot) gives the Rows that hold a slot.
   template <class RowsOf>
@@ -85,12 +94,15 @@ struct AttentionTiles : Variant {
       const Elements first = known_as<T>(rows.at(slot.row));
       const int size = slot.exists ? rows.size : 0;
       if (is_copyable) {
-        const auto place = own(which).place(quad_index(), own_byte);
+        // In SpanOrder, two adjacent rows would otherwise meet in the same half of the banks.
+        const int swap = kOnHopper ? quad_index() % 2 * kQuadBytes : 0;
+        const auto place = own(which).place(quad_index(), own_byte ^ swap);
         BS_UNROLL
         for (int byte = 0; byte < kRowBytes; byte += kQuadBytes) {
+          const int from = own_byte + (byte ^ swap);
           copy_async<kChunkBytes>(place.moved(8 * half, byte),
-                                  static_cast<const char*>(first.data) + own_byte + byte,
-                                  own_byte + byte < size * kElementBytes);
+                                  static_cast<const char*>(first.data) + from,
+                                  from < size * kElementBytes);
         }
       } else {
         BS_NO_UNROLL
@@ -100,58 +112,6 @@ struct AttentionTiles : Variant {
         }
       }
     }
-  }
-
-  // An own tile as the left factor of a product. Make it between the pipeline's `begin` and `run`.
-  class OwnRows {
-   public:
-    BS_DEVICE OwnRows(int which, int size) : which_(which), size_(size) {
-      if constexpr (kHoldsOwn) {
-        wait_for_copies();
-        sync_warp();
-        BS_UNROLL
-        for (int k = 0; k < kSize; k += kDepth<T>)
-          held_[k / kDepth<T>] = load_left<T, Depth::kAlongRows>(own(which), 0, k);
-      }
-    }
-
-    // Their dot products with the live rows of the gathered tile that goes with them; else 0.
-    BS_DEVICE Sums<kWidth> dots(Slice slice, const View<kUnits>& view) const {
-      constexpr int kSpan = kSpanBytes / sizeof(T);
-      Sums<kWidth> sums;
-      with_live_units(view, size_, kSize, [&](auto is_live, int size) {
-        BS_UNROLL_BY(sizeof(T) == 2 ? kSize / kSpan : 1)  // products of floats are long
-        for (int first = 0; first < kSize; first += kSpan) {
-          const Operand left = own(which_).from(0, first * sizeof(T));
-          const Operand right = gathered(slice, which_).from(0, first * sizeof(T));
-          constexpr bool kSkips = !std::is_same_v<decltype(is_live), AllUnits>;
-          constexpr int kPairs = kSkips && kBackward && sizeof(T) == 2 ? 2 : 1;
-          add_product<T, kSpan, kPairs>(
-              sums, size - first, is_live,
-              [&](int k) {
-                if constexpr (kHoldsOwn)
-                  return held_[(first + k) / kDepth<T>];
-                else
-                  return load_left<T, Depth::kAlongRows>(left, 0, k);
-              },
-              [&](int row, int k) { return load_rights<T, Depth::kAlongRows>(right, row, k); });
-        }
-      });
-      return sums;
-    }
-
-   private:
-    int which_, size_;
-    Left<T> held_[kHoldsOwn ? kSize / kDepth<T> : 1];
-  };
-
-  // sums += weights times the live rows of `tile`, which has `columns` that are not 0.
-  template <int kColumns>
-  static BS_DEVICE void accumulate(Sums<kColumns>& sums, const Sums<kWidth>& weights, Operand tile,
-                                   int columns, const View<kUnits>& view) {
-    with_live_units(view, columns, kColumns, [&](auto is_live, int size) {
-      add_weighted_rows<T>(sums, weights, tile, is_live, size);
-    });
   }
 
   // Hands the sums out in pieces, for wide stores: calls visit(half, column, Eight) for those of
@@ -181,17 +141,6 @@ struct AttentionTiles : Variant {
         if (column < columns) visit(half, column, x);
       }
     }
-  }
-
- private:
-  // Calls multiply(is_live, size). If there is little to leave out, both are constants.
-  template <class Multiply>
-  static BS_DEVICE void with_live_units(const View<kUnits>& view, int size, int most,
-                                        Multiply multiply) {
-    if constexpr (sizeof(T) == 2) {
-      if (view.live == view.kAllCells && 2 * size > most) return multiply(AllUnits{}, most);
-    }
-    multiply([&](int unit) { return view.is_live(unit); }, size);
   }
 };
 

@@ -37,10 +37,10 @@ BS_DEVICE void convert_chunk(int address, Elements from, int64_t count) {
 //
 // All that a thread copies lies in one unit, so a step needs one lookup, and then only adds
 // strides.
-template <class T, int kColumns, int kUnits, int kThreads>
+template <class T, int kColumns, int kUnits, int kThreads, class Order = RowOrder>
 class UnitCopier {
  public:
-  using Target = Tile<kColumns * sizeof(T)>;
+  using Target = Tile<kColumns * sizeof(T), Order>;
 
   BS_DEVICE UnitCopier(Rows rows, bool is_copyable)
       : rows_{{advance(rows.first.data, own_byte(), 1), rows.first.dtype},

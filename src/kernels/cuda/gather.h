@@ -19,7 +19,10 @@ template <Owner kOwner>
 class Gather {
  public:
   BS_DEVICE Gather(const Sequence& sequence, const GroupTable& table, int group)
-      : op_(sequence.op()), table_(table), shift_(count_bits(axis().block_size - 1)) {
+      : op_(sequence.op()),
+        table_(table),
+        group_(group),
+        shift_(count_bits(axis().block_size - 1)) {
     const LineTable::Span span = table.span(group);
     if (!table.is_sound(span, axis().blocks)) return;
     // Only as far as the tensor reaches.
@@ -49,12 +52,36 @@ class Gather {
       row = page < sequence.op().pages.count ? page : kBadPage;
       if (page >= 0 && row == kBadPage) existing = 0xff;
     }
+    if (kOwner == Owner::kQueries && row != kBadPage)
+      existing &= wanted_keys(sequence, entry, position);
     if (existing == 0) return {};
     const uint32_t gaps = existing == 0xff ? 0 : 0xff << kPartialFlags;
     return {row, existing | of_members << kLiveFlags | gaps, position, entry};
   }
 
  private:
+  // 0 times NaN is NaN, so a hidden key must not be copied where it may hold anything: in a block
+  // that only absent queries have, or past the last query, as the unwritten end of a cache does.
+  BS_DEVICE uint32_t wanted_keys(const Sequence& sequence, uint32_t entry, int position) const {
+    const Extent queries = sequence.queries;
+    const bool is_late = position + kUnitRows + sequence.k_shift > queries.end() + sequence.q_shift;
+    if (!is_late && queries.covers(0, op_.queries.length)) return 0xff;
+    uint32_t seen = 0;
+    BS_NO_UNROLL
+    for (int member = table_.members - 1; member >= 0 && seen != 0xff; --member) {
+      const int start = start_of_line(table_.line(group_, member), op_.block_size());
+      if (!(table_.flags(entry) >> member & 1) || !queries.overlaps(start, op_.block_size()))
+        continue;
+      const uint32_t id = table_.mask_id(entry, member);
+      if (!is_late || id == kFullBlock || id > op_.masks.count) return 0xff;
+      const Extent own = queries.within(start, op_.block_size());
+      BS_NO_UNROLL
+      for (int query = own.end() - 1; query >= own.first && seen != 0xff; --query)
+        seen |= *op_.masks.byte(id, query, position);
+    }
+    return seen;
+  }
+
   BS_DEVICE const Axis& axis() const { return kOwner == Owner::kKeys ? op_.queries : op_.keys; }
   static BS_DEVICE Extent extent_of(const Sequence& sequence) {
     return kOwner == Owner::kKeys ? sequence.queries : sequence.keys;
@@ -62,7 +89,7 @@ class Gather {
 
   const Attention& op_;
   GroupTable table_;
-  int shift_;
+  int group_, shift_;
   uint32_t first_entry_ = 0;
   int units_ = 0;
 };

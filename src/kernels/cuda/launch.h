@@ -21,12 +21,15 @@ inline void check(cudaError_t status) {
        new_chip ? " Upgrade the driver, or build again with an older nvcc." : "");
 }
 
-inline int multiprocessors() {
-  int device = 0, count = 0;
+// Of the current device.
+inline int attribute(cudaDeviceAttr which) {
+  int device = 0, value = 0;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
 }
+
+inline int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
 
 // A Kernel holds its parameters, and does one task in each thread block of kThreads. It gets as
 // many registers as let kResident such blocks share a multiprocessor.

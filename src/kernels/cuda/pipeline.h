@@ -52,11 +52,24 @@ class Pipeline {
       // One barrier serves both ways: this stage has arrived, and the other is no longer read.
       wait_for_copies();
       sync_threads();
-      if (step + 1 < steps) start(step + 1, ~step & 1);
-      if ((step + 2) % kBatchSteps == 0 && step + 2 < steps) describe_batch(step + 2, describe);
+      copy_ahead(step, steps, start);
+      describe_ahead(step, steps, describe);
       sync_warp();  // lanes part ways in both
       compute(step, step & 1);
     }
+    end();
+  }
+
+  // The parts of `run`, for a loop that puts them between its own work.
+  template <class Start>
+  BS_DEVICE void copy_ahead(int step, int steps, Start start) const {
+    if (step + 1 < steps) start(step + 1, ~step & 1);
+  }
+  template <class Describe>
+  BS_DEVICE void describe_ahead(int step, int steps, Describe describe) const {
+    if ((step + 2) % kBatchSteps == 0 && step + 2 < steps) describe_batch(step + 2, describe);
+  }
+  static BS_DEVICE void end() {
     wait_for_copies();  // those of `begin`, if there is no step
     sync_threads();
   }

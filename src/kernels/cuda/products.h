@@ -41,18 +41,24 @@ BS_DEVICE void add_product(Sums<kColumns>& sums, int depth, IsLive is_live, Load
   }
 }
 
+// kUnits units of `weights`, from `first` on, as a left operand in 16 bits.
+template <class T, int kUnits, int kWidth>
+BS_DEVICE Operand<T, 2 * kUnits> as_left(const Sums<kWidth>& weights, int first) {
+  uint32_t packed[2 * kUnits];
+  BS_UNROLL
+  for (int i = 0; i < 2 * kUnits; ++i)
+    packed[i] =
+        pack<T>(weights[Cell{first + i / 2, i % 2, 0}], weights[Cell{first + i / 2, i % 2, 1}]);
+  return Operand<T, 2 * kUnits>::of(packed);
+}
+
 // sums += kUnits units of `weights`, from `first` on, times those of the tile's rows.
 template <class T, int kUnits, int kColumns, int kWidth, class From>
 BS_DEVICE void add_weighted_units(Sums<kColumns>& sums, const Sums<kWidth>& weights, int first,
                                   From tile, int columns) {
   const int row = first * kUnitRows;
   if constexpr (sizeof(T) == 2) {
-    uint32_t packed[2 * kUnits];
-    BS_UNROLL
-    for (int i = 0; i < 2 * kUnits; ++i)
-      packed[i] =
-          pack<T>(weights[Cell{first + i / 2, i % 2, 0}], weights[Cell{first + i / 2, i % 2, 1}]);
-    const auto left = Operand<T, 2 * kUnits>::of(packed);
+    const auto left = as_left<T, kUnits>(weights, first);
     constexpr int kAtOnce = 4 / kUnits;  // units of columns in a load
     BS_UNROLL
     for (int n = 0; n < sums.kUnits; n += kAtOnce) {

@@ -1,4 +1,4 @@
-// Every instruction that the kernels use beyond plain C++, and all of the inline PTX.
+// Every instruction that the kernels use beyond plain C++, but for those of hopper/ptx.h.
 //
 // tests/emulator has a header of the same name, with which the kernels run on a CPU.
 #pragma once
@@ -60,9 +60,9 @@ BS_DEVICE void* advance(const void* address, int index, int stride) {
 }
 
 // Shared memory has addresses of 32 bits. This is that of a byte of the launch's one dynamic
-// allocation, which starts at a multiple of 128.
+// allocation, which starts at a multiple of 1,024.
 BS_DEVICE int shared_address(int offset) {
-  extern __shared__ __align__(128) char bytes[];
+  extern __shared__ __align__(1024) char bytes[];
   return static_cast<int>(__cvta_generic_to_shared(bytes)) + offset;
 }
 template <class T>
@@ -193,6 +193,13 @@ BS_DEVICE float fast_quotient(float x, float y) { return __fdividef(x, y); }
 
 // Within 2^-22 for x from 0.5 to 2, and else within 2 units in the last place.
 BS_DEVICE float fast_log2(float x) { return __log2f(x); }
+
+// Within a relative error of 2^-11.
+BS_DEVICE float coarse_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
 
 // 2^x within 2 units in the last place; 0 for -inf and in place of a denormal.
 BS_DEVICE float fast_exp2(float x) {

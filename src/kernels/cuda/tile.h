@@ -11,16 +11,35 @@ constexpr int kChunkBytes = 16, kSpanBytes = 128;
 // Tiles are filled, and products skipped, in units of 8 adjacent rows.
 constexpr int kUnitRows = 8;
 
-template <int kRowBytes>
+// Where a tile keeps a byte of a row. Both orders permute the chunks of each span by the row's
+// place in its unit, so that one chunk of 8 rows has no bank conflict.
+//
+// In this one, nor do two chunks of 4 adjacent or alternate rows, or four chunks of 2 rows.
+struct RowOrder {
+  static BS_DEVICE constexpr int offset(int row, int byte, int row_bytes) {
+    return row * row_bytes + (byte ^ ((row ^ row << 2) & 7) * kChunkBytes);
+  }
+  static constexpr int kSpanStride = kSpanBytes;
+};
+
+// The 128-byte swizzle that Hopper's tensor cores read. One span of a unit's 8 rows makes 1,024
+// adjacent bytes, which must start at a multiple of that.
+struct SpanOrder {
+  static constexpr int kSpanStride = kUnitRows * kSpanBytes;
+  static BS_DEVICE constexpr int offset(int row, int byte, int row_bytes) {
+    return (row & -kUnitRows) * row_bytes + (byte & -kSpanBytes) * kUnitRows +
+           (row & 7) * kSpanBytes + ((byte & (kSpanBytes - 1)) ^ (row & 7) * kChunkBytes);
+  }
+};
+
+template <int kRowBytes, class Order = RowOrder>
 struct Tile {
   static_assert(kRowBytes % kSpanBytes == 0);
 
   int base;  // its address, a multiple of kSpanBytes
 
-  // Permutes the chunks of each span by the row's place in its unit. No bank conflict is then left
-  // in one chunk of 8 rows, two chunks of 4 adjacent or alternate rows, or four chunks of 2 rows.
   static BS_DEVICE constexpr int swizzled(int row, int byte) {
-    return row * kRowBytes + (byte ^ ((row ^ row << 2) & 7) * kChunkBytes);
+    return Order::offset(row, byte, kRowBytes);
   }
 
   BS_DEVICE int address(int row, int byte) const { return base + swizzled(row, byte); }
@@ -41,7 +60,9 @@ struct Tile {
   BS_DEVICE Place place(int row, int byte) const { return {address(row, byte)}; }
 
   // The part from a multiple of kUnitRows and of kSpanBytes on.
-  BS_DEVICE Tile from(int row, int byte = 0) const { return {base + row * kRowBytes + byte}; }
+  BS_DEVICE Tile from(int row, int byte = 0) const {
+    return {base + row * kRowBytes + byte * (Order::kSpanStride / kSpanBytes)};
+  }
 };
 
 }  // namespace blocksparse::cuda

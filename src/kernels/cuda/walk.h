@@ -38,25 +38,58 @@ class Walk {
                      [&](int step, int stage) { start(step, stage); });
   }
 
-  // Calls compute(slice, view) for each slice of a step in which this warp sees anything.
-  template <class Compute>
-  BS_DEVICE void run(Compute compute) const {
-    pipeline().run(
-        steps_,
-        [&](int n) { return describe(kOwner == Owner::kKeys ? sequence_ : anew(sequence_), n); },
-        [&](int step, int stage) { start(step, stage); },
-        [&](int step, int stage) {
-          const View<kUnits> view = look(step);
-          BS_NO_UNROLL
-          for (int first = 0; first < kUnits; first += Tiles::kUnits) {
-            const View<Tiles::kUnits> part = view.template part<Tiles::kUnits>(first);
-            if (part.live) compute(Slice{stage, first * kUnitRows}, part);
-          }
-        });
+  // Calls compute(slice, view, dots) for each slice of a step in which this warp sees anything, or
+  // with `wgmma` any warp. It ends by accumulating into the `results`.
+  template <class Products, class Compute, class... Results>
+  BS_DEVICE void run(const Products& products, Compute compute, Results&... results) const {
+    const auto describe_unit = [&](int n) {
+      return describe(kOwner == Owner::kKeys ? sequence_ : anew(sequence_), n);
+    };
+    const auto start_copies = [&](int step, int stage) { start(step, stage); };
+    if constexpr (Tiles::kOnHopper) {
+      // The same steps, but with the copies and the tables' reads in the shadow of the products.
+      BS_NO_UNROLL
+      for (int step = 0; step < steps_; ++step) {
+        const Slice slice{step & 1};
+        const Unit unit = unit_of_quad(step);
+        wait_for_copies();
+        products.publish_copies();
+        sync_threads();
+        if (any_lane(unit.flags != 0)) {
+          typename Products::Dots dots;
+          products.start_dots(dots, slice);
+          pipeline().copy_ahead(step, steps_, start_copies);
+          sync_warp();
+          const View<kUnits> view = look(step, unit);
+          products.finish(dots);
+          compute(slice, view, dots);
+        } else {
+          pipeline().copy_ahead(step, steps_, start_copies);
+        }
+        pipeline().describe_ahead(step, steps_, describe_unit);
+        sync_warp();
+        products.finish(results...);
+      }
+      pipeline().end();
+    } else {
+      pipeline().run(steps_, describe_unit, start_copies, [&](int step, int stage) {
+        const View<kUnits> view = look(step, unit_of_quad(step));
+        BS_NO_UNROLL
+        for (int first = 0; first < kUnits; first += Tiles::kUnits) {
+          const View<Tiles::kUnits> part = view.template part<Tiles::kUnits>(first);
+          if (!part.live) continue;
+          const Slice slice{stage, first * kUnitRows};
+          typename Products::Dots dots;
+          products.add_dots(dots, slice, part);
+          compute(slice, part, dots);
+        }
+      });
+    }
   }
 
  private:
-  using Copier = UnitCopier<typename Tiles::T, Tiles::kSize, kUnits, Tiles::kThreads>;
+  using Copier = UnitCopier<typename Tiles::T, Tiles::kRowBytes / sizeof(typename Tiles::T), kUnits,
+                            Tiles::kThreads, typename Tiles::Order>;
 
   static BS_DEVICE Pipeline<kUnits> pipeline() { return Pipeline<kUnits>(Tiles::kRingOffset); }
   // Of its unit, if below kUnitRows.
@@ -97,11 +130,14 @@ class Walk {
     }
   }
 
-  BS_DEVICE View<kUnits> look(int step) const {
+  static BS_DEVICE Unit unit_of_quad(int step) {
+    return pipeline().unit(step, quad_index() % kUnits);
+  }
+
+  BS_DEVICE View<kUnits> look(int step, Unit unit) const {
     const uint32_t of_warp = Tiles::kPlain ? 0 : 1u << warp_index();
     const uint32_t live_flags = own_.members << kLiveFlags, mixed_flag = of_warp << kMixedFlags;
     const uint32_t telling_flags = live_flags | own_.members << kPartialFlags | mixed_flag;
-    Unit unit = pipeline().unit(step, quad_index() % kUnits);
     const bool is_live = quad_index() < kUnits && (unit.flags & live_flags) &&
                          !(unit.flags & of_warp << kApartFlags);
     const uint32_t live = ballot(is_live);

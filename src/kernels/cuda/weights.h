@@ -6,7 +6,12 @@
 
 namespace blocksparse::cuda {
 
+// For tensors of type T.
+template <class T>
 struct DeviceMath {
+  static BS_DEVICE float tanh(float x) {
+    return sizeof(T) == 2 ? coarse_tanh(x) : tanh_of<DeviceMath>(x);
+  }
   static BS_DEVICE float exp2(float x) { return fast_exp2(x); }
   static BS_DEVICE float quotient(float x, float y) { return fast_quotient(x, y); }
   static BS_DEVICE float real(int x) { return x; }
@@ -20,10 +25,21 @@ class Scoring {
   BS_DEVICE Scoring(const Sequence& sequence, const LaneSlots& own)
       : sequence_(sequence),
         own_(own),
-        plain_factor_(is_plain() ? sequence.score_rule().plain_factor() : 0) {}
+        factor_(!is_plain()   ? 0
+                : is_capped() ? op().scale() * op().scores.softcap_inverse
+                              : sequence.score_rule().plain_factor()) {}
 
-  BS_DEVICE bool is_plain() const { return Tiles::kPlainScores || op().scores.is_plain(); }
-  BS_DEVICE float plain_factor() const { return plain_factor_; }
+  // Whether a score follows from its dot product alone, as plain_factor() times that or its
+  // `capped` value. In float32 the cap is long, and its code stands once, with the other options.
+  BS_DEVICE bool is_plain() const {
+    return Tiles::kPlainScores ||
+           (sizeof(T) == 2 ? !op().scores.has_biases() : op().scores.is_plain());
+  }
+  BS_DEVICE bool is_capped() const { return sizeof(T) == 2 && op().scores.softcap != 0; }
+  BS_DEVICE float capped(float dot) const { return DeviceMath<T>::tanh(dot * factor_); }
+  BS_DEVICE float plain_factor() const {
+    return is_capped() ? op().scores.softcap * kLog2E : factor_;
+  }
 
   // Turns dot products into scores that are not plain, and calls note(cell, its Score's slope).
   template <class Note>
@@ -32,7 +48,7 @@ class Scoring {
     const ScoreRule rules[] = {{op().scale(), op().scores, head_of(0)},
                                {op().scale(), op().scores, head_of(1)}};
     tokens.for_each([&](Cell cell, int i, int j) {
-      const Score<float> score = rules[cell.half].template score<DeviceMath>(x[cell], i, j);
+      const Score<float> score = rules[cell.half].template score<DeviceMath<T>>(x[cell], i, j);
       x[cell] = score.in_bits;
       note(cell, score.slope);
     });
@@ -48,18 +64,19 @@ class Scoring {
 
   // Turns dot products into scores, but for a positive factor that the softmax applies for free.
   BS_DEVICE void apply(Scores& x, const View<Tiles::kUnits>& view) const {
-    if (is_factor_enough()) return;
-    if (is_plain()) return x.scale_rows({{plain_factor_, plain_factor_}});
-    apply_options(x, view, [](Cell, float) {});
+    if (!is_plain()) return apply_options(x, view, [](Cell, float) {});
+    if (is_capped()) return x.map([&](float dot, int) { return capped(dot); });
+    if (!(factor_ > 0)) x.scale_rows({{factor_, factor_}});
   }
-  BS_DEVICE float factor_left() const { return is_factor_enough() ? plain_factor_ : 1; }
+  BS_DEVICE float factor_left() const {
+    return is_plain() && plain_factor() > 0 ? plain_factor() : 1;
+  }
 
  private:
   using T = typename Tiles::T;
   using Tokens = CellTokens<Tiles::kOwner, Tiles::kUnits>;
 
   BS_DEVICE const Attention& op() const { return sequence_.op(); }
-  BS_DEVICE bool is_factor_enough() const { return plain_factor_ > 0; }
   BS_DEVICE int64_t head_of(int half) const {
     return opaque(sequence_.head + own_.at[half].head_step);
   }
@@ -95,7 +112,7 @@ class Scoring {
 
   const Sequence& sequence_;
   const LaneSlots& own_;
-  float plain_factor_;  // 0 if the scores are not plain
+  float factor_;  // of the dot products, if the scores are plain
 };
 
 // For rows that are all of one head.
@@ -171,11 +188,22 @@ BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& d
     dx[cell] *= x[cell];
   };
   if (kThrough == Through::kCap && scoring.is_plain()) {
-    x.for_each_cell([&](Cell cell) {
-      const QueryStatistics query = statistics(cell);
-      centre(cell, query);
-      weigh(cell, x[cell] * scoring.plain_factor(), query);
-    });
+    const auto weigh_plainly = [&](auto cap) {
+      x.for_each_cell([&](Cell cell) {
+        const QueryStatistics query = statistics(cell);
+        centre(cell, query);
+        cap(x[cell], dx[cell]);
+        weigh(cell, x[cell] * scoring.plain_factor(), query);
+      });
+    };
+    if (scoring.is_capped()) {
+      weigh_plainly([&](float& dot, float& gradient) {
+        dot = scoring.capped(dot);
+        gradient *= 1 - dot * dot;
+      });
+    } else {
+      weigh_plainly([](float&, float&) {});
+    }
   } else {
     scoring.apply_options(x, view, [&](Cell cell, float slope) {
       centre(cell, statistics(cell));

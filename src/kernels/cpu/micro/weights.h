@@ -10,6 +10,7 @@ namespace {
 
 struct VectorMath {
   static BS_INLINE Floats exp2(Floats x) { return cpu::exp2(x); }
+  static BS_INLINE Floats tanh(Floats x) { return tanh_of<VectorMath>(x); }
   static BS_INLINE Floats quotient(Floats x, Floats y) { return x / y; }
   static BS_INLINE Floats real(Integers x) { return __builtin_convertvector(x, Floats); }
 };

@@ -66,7 +66,7 @@ T load_shared(int address) {
 }
 template <class T>
 void store_shared(int address, T x) {
-  std::memcpy(emulator::shared_bytes(address, sizeof x), &x, sizeof x);
+  std::memcpy(emulator::writable_shared_bytes(address, sizeof x), &x, sizeof x);
 }
 
 inline void or_shared(int address, uint32_t bits) {
@@ -112,6 +112,10 @@ inline float rounded_product(float x, float y) {
   return product;
 }
 inline float fast_quotient(float x, float y) { return x / y; }
+// With half the error that the instruction may have.
+inline float coarse_tanh(float x) {
+  return std::isnan(x) ? x : float_of_bits((bits_of_float(std::tanh(x)) + 0x800) & ~0xfff);
+}
 inline float fast_log2(float x) { return std::log2(x); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 

@@ -1,0 +1,122 @@
+// The fused forward pass: an online softmax along the keys of a group of queries.
+#pragma once
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/decoding.h"
+#include "kernels/cuda/online_softmax.h"
+#include "kernels/cuda/row_splits.h"
+#include "kernels/cuda/sequences.h"
+#include "kernels/cuda/walk.h"
+#include "kernels/cuda/weights.h"
+
+namespace blocksparse::cuda {
+
+template <class Variant, template <class> class ProductsOf>
+struct ForwardKernel {
+  using Tiles = AttentionTiles<Variant, Pass::kForward>;
+  static constexpr int kThreads = Tiles::kThreads;
+  static constexpr int kResident = Tiles::kRowBytes > 128                     ? 1
+                                   : Tiles::kOnHopper && Tiles::kPlain        ? 4
+                                   : Tiles::kOnHopper && !Tiles::kPlainScores ? 2
+                                                                              : 3;
+
+  Attention op;
+  Schedule schedule;
+  Decoding decoding;
+  bool are_copyable;
+
+  BS_DEVICE void operator()(HeadTask task) const {
+    const int folded_heads = Tiles::kPlain || Tiles::kOnHopper ? 0 : decoding.folded_heads;
+    const uint32_t part = task.part;
+    const Schedule::Item item = schedule.item(task.sample, part / Tiles::kPieces);
+    if (item.sequence < 0) return;
+    const Sequence sequence(op, item.sequence, folded_heads ? task.head * folded_heads : task.head,
+                            !Tiles::kPlain);
+    int line = item.group, piece = part % Tiles::kPieces, split = 0, splits = 1;
+    if (folded_heads) {
+      splits = decoding.splits;
+      split = part % splits;
+      piece = part / splits % decoding.pieces;
+      line = part / splits / decoding.pieces;
+      if (!op.selection.is_given) line += sequence.queries.first / op.block_size();
+      if (line >= op.rows.groups) return;
+    }
+    const Group group{sequence.table(folded_heads ? op.rows : op.row_groups),
+                      line,
+                      piece * Tiles::kOwn,
+                      op.block_size(),
+                      sequence.queries,
+                      folded_heads};
+    if (!group.is_empty()) attend(sequence, group, split, splits);
+  }
+
+  BS_DEVICE void attend(const Sequence& sequence, const Group& group, int split, int splits) const {
+    const bool copies = Tiles::kCopies || are_copyable;
+    const LaneSlots own(sequence, group, Owner::kQueries);
+    Tiles::copy_own(0, own, copies, [&](const Slot& slot) {
+      return sequence.sharer(slot.head_step).query_rows(op.q);
+    });
+    const Walk<Tiles> walk(sequence, group, own,
+                           {sequence.key_rows(op.k), sequence.key_rows(op.v), copies}, split,
+                           splits);
+    const Scoring<Tiles> scoring(sequence, own);
+    const DropoutDraws<Tiles> dropout(sequence, own);
+    const ProductsOf<Tiles> products(op);
+    OnlineSoftmax softmax(scoring.factor_left());
+    Sums<Tiles::kSize> out;
+
+    const auto step = [&](Slice slice, const View<Tiles::kUnits>& view, auto& dots) {
+      auto& [x] = dots;
+      scoring.apply(x, view);
+      view.hide(x, -kInfinity);
+      softmax.weigh(x, out);
+      if (dropout.is_on()) x.keep(dropout.kept_cells(view), 0);
+      products.accumulate(out, x, Tiles::gathered(slice, 1), op.v.size, view);
+    };
+    walk.run(products, step, out);
+
+    const int64_t before = split * op.batch * op.q.axis.length * op.q.heads;  // of other splits
+    const Sequence again = anew(sequence);
+    PerRow totals, factors;
+    Elements rows[2];
+    BS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Slot& slot = own.at[half];
+      const int row = again.queries.row_of(opaque(slot.position));
+      const Sequence of_slot = again.sharer(slot.head_step);
+      totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
+      factors[half] = fast_quotient(dropout.kept_factor(), totals[half]);
+      if (slot.exists && index_in_quad() == 0)
+        store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));
+      rows[half] = of_slot.query_rows(op.out).at(row).plus_bytes(before * op.out.head_bytes);
+    }
+    const int size = op.out.size;
+    Tiles::for_each_piece(out, size, [&](int half, int column, Eight x) {
+      x.scale(factors[half]);
+      if (totals[half] == 0) x = {};
+      if (own.at[half].exists) Tiles::Access::store(rows[half], column, x, size - column);
+    });
+  }
+};
+
+template <bool kOnHopper, template <class> class Products>
+void launch_forward_pass(const Attention& op, const Stream& stream) {
+  with_variant<kOnHopper>(
+      op, {op.q, op.k, op.v, op.out}, is_decoding(op), stream, [&](auto variant, bool copyable) {
+        using Kernel = ForwardKernel<decltype(variant), Products>;
+        using Tiles = typename Kernel::Tiles;
+        const Schedule schedule =
+            prepare_pass(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
+                         {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
+        Kernel kernel{op, schedule, {}, copyable};
+        const Grid grid = is_decoding(op)
+                              ? plan_decoding(op, Tiles::kOwn, kernel.decoding)
+                              : Grid{op.batch, op.q.heads, schedule.slots * Tiles::kPieces};
+        const int splits = kernel.decoding.splits;
+        if (splits > 1) kernel.op = with_stacked_results(op, splits, stream);
+        launch(kernel, grid, Tiles::kBytes, stream);
+        if (splits > 1) merge_splits(kernel.op, splits, op, stream);
+      });
+}
+
+}  // namespace blocksparse::cuda

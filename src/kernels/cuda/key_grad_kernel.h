@@ -1,0 +1,135 @@
+// The second backward pass: a group of keys sums its gradients along the queries of all its heads.
+#pragma once
+
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/sequences.h"
+#include "kernels/cuda/walk.h"
+#include "kernels/cuda/weights.h"
+
+namespace blocksparse::cuda {
+
+template <class Variant, template <class> class ProductsOf>
+struct KeyGradKernel {
+  using Tiles = AttentionTiles<Variant, Pass::kKeyGrad>;
+  using T = typename Tiles::T;
+  static constexpr int kThreads = Tiles::kThreads, kResident = 1;
+  // Two sums of 256 columns would not fit the registers, so two thread blocks share them.
+  static constexpr int kColumns = Tiles::kSize < 128 ? Tiles::kSize : 128;
+  static constexpr int kPerGroup = Tiles::kPieces * (Tiles::kSize / kColumns);
+  // The weights of a long row would be denormal in float16, so they are lifted for their product.
+  static constexpr float kLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
+
+  AttentionGrad grad;
+  Schedule schedule;
+  QueryNotes notes;
+  bool are_copyable;
+
+  static BS_DEVICE bool has_coarse_query(Slice slice) {
+    const int query = 2 * lane_index() % Tiles::kWidth;
+    const uint4 pair = load_shared<uint4>(Tiles::statistics(slice, query));
+    return any_lane(QueryStatistics{float_of_bits(pair.x), 0}.is_coarse() ||
+                    QueryStatistics{float_of_bits(pair.z), 0}.is_coarse());
+  }
+
+  BS_DEVICE void correct(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& dx, const Sequence& sequence,
+                         const View<Tiles::kUnits>& view) const {
+    x.for_each_cell([&](Cell cell) {
+      if (cell.half != 0) return;
+      const int position = view.position_of(cell.unit) + cell.column_in_unit();
+      if (!view.is_live(cell.unit) || !sequence.queries.contains(position)) return;
+      const int64_t index = sequence.workspace_index(sequence.queries.row_of(position));
+      const float correction = load_global<float>(notes.corrections + index);
+      for (const Cell at : {cell, Cell{cell.unit, 1, cell.odd}}) {
+        x[at] *= correction;
+        dx[at] *= correction;
+      }
+    });
+  }
+
+  BS_DEVICE void operator()(HeadTask task) const {
+    const Attention& op = grad.forward;
+    const int part = task.part, first_column = part % kPerGroup / Tiles::kPieces * kColumns;
+    const Schedule::Item item = schedule.item(task.sample, part / kPerGroup);
+    if (item.sequence < 0) return;
+    const Sequence first_head(op, item.sequence, task.head * op.heads_per_key_head,
+                              /*may_be_paged=*/false);
+    // Groups have the same members in every head.
+    const auto group_in = [&](const Sequence& sequence) {
+      return Group{sequence.table(op.column_groups), item.group,
+                   part % Tiles::kPieces * Tiles::kOwn, op.keys.block_size, sequence.keys};
+    };
+    if (group_in(first_head).is_empty()) return;
+
+    const bool copies = Tiles::kCopies || are_copyable;
+    const LaneSlots own(first_head, group_in(first_head), Owner::kKeys);
+    Tiles::copy_own(0, own, copies, [&](const Slot&) { return first_head.key_rows(op.k); });
+    Tiles::copy_own(1, own, copies, [&](const Slot&) { return first_head.key_rows(op.v); });
+    const ProductsOf<Tiles> products(op);
+    Sums<kColumns> dk, dv;
+
+    BS_NO_UNROLL
+    for (int64_t step = 0; step < op.heads_per_key_head; ++step) {
+      const Sequence sequence = first_head.sharer(step);
+      const Group group = group_in(sequence);
+      const Walk<Tiles> walk(sequence, group, own,
+                             {sequence.query_rows(op.q), sequence.query_rows(grad.d_out), copies,
+                              notes.statistics + sequence.workspace_index(0)});
+      const Scoring<Tiles> scoring(sequence, own);
+      const DropoutDraws<Tiles> dropout(sequence, own);
+      const auto add_step = [&](Slice slice, const View<Tiles::kUnits>& view, auto& dots) {
+        auto& [x, dx] = dots;
+        uint4 pair{};  // of the lane's two queries in a unit
+        to_score_gradients(x, dx, view, scoring, dropout, [&](Cell cell) {
+          const int query = kUnitRows * cell.unit + cell.column_in_unit();
+          if (cell.bit() % 4 == 0) pair = load_shared<uint4>(Tiles::statistics(slice, query));
+          return QueryStatistics{float_of_bits(cell.odd ? pair.z : pair.x),
+                                 float_of_bits(cell.odd ? pair.w : pair.y)};
+        });
+        if (has_coarse_query(slice)) correct(x, dx, sequence, view);
+        x.scale_rows({{kLift, kLift}});
+        const auto columns_of = [&](int which) {
+          return Tiles::gathered(slice, which).from(0, first_column * sizeof(T));
+        };
+        products.accumulate(dv, x, columns_of(1), op.v.size - first_column, view);
+        products.accumulate(dk, dx, columns_of(0), op.k.size - first_column, view);
+      };
+      walk.run(products, add_step, dk, dv);
+    }
+
+    const Sequence sequence = anew(first_head);
+    // A key that key_mask hides has a row too, which gets 0.
+    const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense) {
+      const auto row = [&](const Slot& slot) {
+        return sequence.key_rows(dense).at(sequence.keys.row_of(slot.position));
+      };
+      const RowPair rows{{row(own.at[0]), row(own.at[1])}};
+      const int size = dense.size - first_column;
+      Tiles::for_each_piece(sums, size, [&](int half, int column, Eight x) {
+        const Slot& slot = own.at[half];
+        x.scale(factor);
+        if (!slot.exists) x = {};
+        if (sequence.keys.contains(slot.position))
+          Tiles::Access::store(rows.at[half], first_column + column, x, size - column);
+      });
+    };
+    write(dk, op.scale(), grad.dk);
+    write(dv, Tiles::kPlain ? 1 / kLift : 1 / kLift / (1 - op.dropout_rate), grad.dv);
+  }
+};
+
+template <bool kOnHopper, template <class> class Products>
+void launch_key_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
+  const Attention& op = grad.forward;
+  with_variant<kOnHopper>(op, {op.q, op.k, op.v, grad.d_out, grad.dk, grad.dv}, false, stream,
+                          [&](auto variant, bool copyable) {
+                            using Kernel = KeyGradKernel<decltype(variant), Products>;
+                            const Schedule schedule = prepare_pass(
+                                op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
+                                {grad.dv.elements, op.k.heads * op.v.size}, stream);
+                            launch(Kernel{grad, schedule, notes, copyable},
+                                   {op.batch, op.k.heads, schedule.slots * Kernel::kPerGroup},
+                                   Kernel::Tiles::kBytes, stream);
+                          });
+}
+
+}  // namespace blocksparse::cuda

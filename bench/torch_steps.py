@@ -67,9 +67,9 @@ def block_lookup(layout: Layout, device: str) -> Callable[..., Any]:
     return visible
 
 
-def compiled_flex(mode: str | None = None) -> Callable[..., Any]:
+def compiled_flex() -> Callable[..., Any]:
     torch._dynamo.config.cache_size_limit = 1000  # past it, FlexAttention would run uncompiled
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
 def flex(rule: Callable[..., Any], lengths: Sequence[int], block_size: int) -> Attend:

@@ -1,40 +1,14 @@
 """FlexAttention for a problem, as its own users would set it up for speed."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import and_masks, create_block_mask, create_mask
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from bench import torch_steps
 from bench.gpu.device import DEVICE, DRY_RUN
 from bench.gpu.problem import Problem
-
-
-def _causal(sample: Any, head: Any, i: Any, j: Any) -> Any:
-    return j <= i
-
-
-def _fixed(sample: Any, head: Any, i: Any, j: Any) -> Any:
-    return (j <= i) & ((i // 128 == j // 128) | (j % 128 >= 96))
-
-
-def _window(sample: Any, head: Any, i: Any, j: Any) -> Any:
-    return (j <= i) & (i // 64 - j // 64 <= 8)
-
-
-# Arithmetic costs it less than a look-up in the layout's blocks.
-_RULES = {"causal": _causal, "enwik8": _fixed, "fixed": _fixed, "window": _window}
-
-
-def _rule(problem: Problem) -> Any:
-    real, ids = problem.key_mask, problem.segment_ids
-    rule = _RULES.get(problem.case.workload) or torch_steps.block_lookup(problem.layout, DEVICE)
-    if real is not None:
-        rule = and_masks(rule, lambda sample, head, i, j: real[sample, j])
-    if ids is not None:
-        rule = and_masks(rule, lambda sample, head, i, j: ids[sample, i] == ids[sample, j])
-    return rule
 
 
 def _tiles(queries: int, keys: int) -> dict[str, int]:
@@ -45,17 +19,39 @@ def _tiles(queries: int, keys: int) -> dict[str, int]:
     return {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": keys, **backward}
 
 
-def attention(problem: Problem, block: tuple[int, int]) -> torch_steps.Attend:
-    case, options = problem.case, dict[str, Any]()
-    if case.decoding:  # the query sees the whole cache
-        options["enable_gqa"] = True
-    else:
-        samples = len(problem.q) if case.padding or case.segments else None
-        grid = _rule(problem), samples, None, problem.length, problem.length, DEVICE
-        options["block_mask"] = create_block_mask(*grid, BLOCK_SIZE=block)
-    if DRY_RUN:  # on a CPU it has no backward pass, so dense attention follows its rule
-        mask = None if case.decoding else create_mask(*grid)
-        dense = torch.nn.functional.scaled_dot_product_attention
-        return partial(dense, attn_mask=mask, enable_gqa=case.decoding)
-    compiled = torch_steps.compiled_flex("max-autotune-no-cudagraphs")
-    return partial(compiled, kernel_options=_tiles(*block), **options)
+def _capped(cap: float) -> Callable[..., Any]:
+    return lambda score, sample, head, i, j: cap * torch.tanh(score / cap)
+
+
+def _uncompiled(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    """On a CPU it has no backward pass, so a dry run writes out what its arguments mean."""
+    q, k, v = (x.float().repeat_interleave(tensors[0].shape[1] // x.shape[1], 1) for x in tensors)
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    if "score_mod" in options:
+        scores = options["score_mod"](scores, *[None] * 4)
+    if "block_mask" in options:
+        mask, j = options["block_mask"], torch.arange(k.shape[2])
+        seen = mask.mask_mod(torch.arange(len(q))[:, None, None, None], 0, j[:, None], j)
+        scores = scores.masked_fill(~seen, -torch.inf)
+    return (scores.softmax(-1) @ v).to(tensors[0].dtype)
+
+
+def tensors(problem: Problem) -> list[torch.Tensor]:
+    return [x.transpose(1, 2).contiguous() for x in problem.tensors]
+
+
+def attention(problem: Problem, block: tuple[int, int]) -> Callable[..., torch.Tensor]:
+    case = problem.case
+    options: dict[str, Any] = {"enable_gqa": case.group > 1, "kernel_options": _tiles(*block)}
+    if case.softcap:
+        options["score_mod"] = _capped(case.softcap)
+    if not case.decoding:  # where the query sees the whole cache
+        samples = case.batch if case.padding or case.segments else None
+        grid = samples, None, case.tokens, case.tokens
+        options["block_mask"] = create_block_mask(problem.rule, *grid, DEVICE, BLOCK_SIZE=block)
+    if DRY_RUN:
+        return partial(_uncompiled, **options)
+    torch.compiler.reset()  # it would refuse to compile one function more than eight times
+    mode = "max-autotune-no-cudagraphs"
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode=mode)
+    return partial(compiled, **options)

@@ -11,16 +11,13 @@ from bench.gpu.cases import Case
 from bench.gpu.clock import Timing, time_passes
 from bench.gpu.contenders import Contender
 from bench.gpu.device import DRY_RUN
+from bench.gpu.layouts import problem_of
 from bench.gpu.problem import Problem
+from bench.gpu.summary import THE_CASE
+from bench.isolation import checked
 from bench.report import Row
 
 Enter = Callable[[Problem], AbstractContextManager[Contender]]
-
-
-def _problem(case: Case) -> Problem:
-    torch.set_float32_matmul_precision("high" if case.tf32 else "highest")
-    torch.manual_seed(0)  # for the peers' dropout
-    return Problem(case)
 
 
 def _leaves(contender: Contender, case: Case) -> list[torch.Tensor]:
@@ -39,8 +36,16 @@ def _columns(name: str, timing: Timing) -> Row:
     return {f"{name}, ms": 1e3 * timing.device, f"{name} on the host, µs": 1e6 * timing.host}
 
 
+def _computed(problem: Problem, contender: Contender, scores: int) -> str:
+    if contender.dense_rule is None:
+        return THE_CASE
+    if problem.count(contender.dense_rule) > scores:
+        return "dense"
+    return "uncapped" if problem.case.softcap else THE_CASE
+
+
 def measure(case: Case, enter: Enter) -> Row:
-    problem = _problem(case)
+    problem = problem_of(case)
     with enter(problem) as contender:
         inputs = _leaves(contender, case)
         backward = partial(torch.autograd.grad, inputs=inputs, grad_outputs=contender.tensors[3])
@@ -49,17 +54,15 @@ def measure(case: Case, enter: Enter) -> Row:
     results = [out.detach(), *(gradients[0] if gradients else ())]
     results = [x.transpose(1, 2) if contender.heads_first else x for x in results]
 
-    scores = sum(int(problem.visible(sample).sum()) for sample in range(len(problem.q)))
-    visible = problem.densely_visible() if contender.dense else problem.visible(-1)
-    does_more = contender.dense and len(problem.q) * int(visible.sum()) > scores
+    scores = problem.count(problem.rule)
     # Two products forward, and five backward.
     flops = (4 if case.decoding else 14) * scores * problem.q.shape[2] * case.head_size
     total = Timing(sum(x.device for x in timings), sum(x.host for x in timings))
-    row = {"computes": "dense" if does_more else "the case", **_columns("total", total)}
+    row = {"computes": _computed(problem, contender, scores), **_columns("total", total)}
     for name, timing in zip(("forward", "backward"), timings, strict=False):
         row |= _columns(name, timing)
-    error = reference.check(problem, visible, results)
-    return row | {"TFLOP/s": 1e-12 * flops / total.device, "error": error}
+    verdict = checked(partial(reference.check, problem, results, contender.dense_rule))
+    return {**row, "TFLOP/s": 1e-12 * flops / total.device, **verdict}
 
 
 def _captured(
@@ -77,13 +80,10 @@ def _captured(
 
 def measure_graph(case: Case) -> Row:
     """Our forward and backward passes as one CUDA graph."""
-    problem = _problem(case)
+    problem = problem_of(case)
     with contenders.ours(problem) as contender:
         replay, results = _captured(partial(whole_step, contender, case))
-        for x in results:
-            x.fill_(
-                torch.nan
-            )  # shows a kernel that ran during the capture, and is not in the graph
+        for x in results:  # shows a kernel that ran during the capture, and is not in the graph
+            x.fill_(torch.nan)
         (timing,), _ = time_passes(replay)
-    error = reference.check(problem, problem.visible(-1), results)
-    return {**_columns("total", timing), "error": error}
+    return {**_columns("total", timing), **checked(partial(reference.check, problem, results))}

@@ -1,53 +1,72 @@
 """The cells of the timing tables, in the order in which they are measured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from bench.gpu import chain, contenders, fused, selections
-from bench.gpu.cases import Case
+from bench.gpu.cases import AIMED, COMMON, OTHERS, Case
 from bench.gpu.device import DRY_RUN
+from bench.gpu.kinds import on_each_kind
 from bench.gpu.summary import CHAIN, CUDNN, FLASH, FLEX, FUSED, GRAPH, OURS, PYTORCH, SELECTIONS
 from bench.isolation import Cell
 from bench.report import Row
 
-_SECONDS, _COMPILING_SECONDS = (300, 300) if DRY_RUN else (40, 100)
-_CHAIN_WORKLOADS = (
+_SECONDS = {OURS: 20, GRAPH: 20, FLASH: 40, CUDNN: 40, PYTORCH: 40, FLEX: 120}
+_DRY_RUN_SECONDS = 300
+_CHAINED = (
     {"enwik8"} if DRY_RUN else {"fixed", "window", "bigbird", "causal", "random16", "random8"}
 )
 
 
-def _cell(
-    table: str,
-    case: Case | selections.Choosing,
-    contender: str,
-    measure: Callable[[], Row],
-    **more: str,
-) -> Cell:
-    labels = {"table": table, "case": case.name, "contender": contender, **more}
-    seconds = _COMPILING_SECONDS if contender == FLEX else _SECONDS
-    return Cell(labels, measure, seconds, "" if contender in (OURS, GRAPH) else contender)
+def _cell(table: str, case: str, contender: str, measure: Callable[[], Row], **more: str) -> Cell:
+    labels = {"table": table, "case": case, "contender": contender, **more}
+    return Cell(labels, measure, _DRY_RUN_SECONDS if DRY_RUN else _SECONDS[contender], contender)
 
 
 def _fused(case: Case, contender: str, enter: fused.Enter, **more: str) -> Cell:
-    return _cell(FUSED, case, contender, partial(fused.measure, case, enter), **more)
+    return _cell(FUSED, case.name, contender, partial(fused.measure, case, enter), **more)
 
 
-def cells(cases: Sequence[Case], choosing: Sequence[selections.Choosing]) -> list[Cell]:
-    """Ours come first, and last FlexAttention, which compiles and tunes itself for each cell."""
-    in_16_bits = [case for case in cases if case.dtype != "float32"]  # all that these peers take
-    chained = [case for case in cases if case.name in _CHAIN_WORKLOADS]
-    return [
-        *(_fused(case, OURS, contenders.ours) for case in cases),
-        *(_cell(SELECTIONS, x, OURS, partial(selections.measure, x)) for x in choosing),
-        *(_fused(case, FLASH, contenders.flash) for case in in_16_bits),
-        *(_cell(SELECTIONS, x, FLASH, partial(selections.measure_flash, x)) for x in choosing),
-        *(_cell(CHAIN, case, OURS, partial(chain.measure, case.workload)) for case in chained),
-        *(_cell(FUSED, case, GRAPH, partial(fused.measure_graph, case)) for case in cases),
-        *(_cell(CHAIN, x, PYTORCH, partial(chain.measure_pytorch, x.workload)) for x in chained),
-        *(_fused(case, CUDNN, contenders.cudnn) for case in in_16_bits),
-        *(
-            _fused(case, FLEX, partial(contenders.flex_at, block), block=f"{block[0]}x{block[1]}")
-            for case in cases
-            for block in case.flex_blocks
-        ),
-    ]
+def _uncompiled(cases: Sequence[Case]) -> Iterator[Cell]:
+    for case in cases:
+        yield _fused(case, OURS, contenders.ours)
+        if case.dtype != "float32":  # which these peers do not take
+            yield _fused(case, CUDNN, contenders.cudnn)
+            yield _fused(case, FLASH, contenders.flash)
+
+
+def _flex(cases: Sequence[Case]) -> Iterator[Cell]:
+    for case in cases:
+        for block in case.flex_blocks:
+            enter = partial(contenders.flex_at, block)
+            yield _fused(case, FLEX, enter, block=f"{block[0]}x{block[1]}")
+
+
+def _graphs(cases: Sequence[Case]) -> Iterator[Cell]:
+    return (_cell(FUSED, x.name, GRAPH, partial(fused.measure_graph, x)) for x in cases)
+
+
+def _every_cell() -> Iterator[Cell]:
+    """The most telling cases get all their contenders first."""
+    for cases in (AIMED, COMMON):  # for which `flex_ahead` may have compiled
+        yield from _uncompiled(cases)
+        yield from _flex(cases)
+    for x in selections.CASES:
+        yield _cell(SELECTIONS, x.name, OURS, partial(selections.measure, x))
+        yield _cell(SELECTIONS, x.name, FLASH, partial(selections.measure_flash, x))
+    yield from _graphs(COMMON)
+    yield from _uncompiled(OTHERS)
+    for case in (*AIMED, *OTHERS):
+        if case.name in _CHAINED:
+            yield _cell(CHAIN, case.name, OURS, partial(chain.measure, case))
+            yield _cell(CHAIN, case.name, PYTORCH, partial(chain.measure_pytorch, case))
+    yield from _graphs([*AIMED, *OTHERS])
+    yield from _flex(OTHERS)
+
+
+def cells(cases: Collection[str], contenders: Collection[str], kinds: Sequence[str]) -> list[Cell]:
+    chosen = []
+    for cell in _every_cell():
+        if cell.labels["case"] in cases and cell.family in contenders:
+            chosen += on_each_kind(cell, kinds) if cell.family in (OURS, GRAPH) else [cell]
+    return chosen

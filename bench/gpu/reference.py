@@ -6,20 +6,29 @@ from collections.abc import Sequence
 import torch
 
 from bench.gpu.problem import Problem
+from bench.gpu.rules import Rule
 
 _NAMES = "out", "dq", "dk", "dv"
 
 
-def _expected(problem: Problem, visible: torch.Tensor) -> list[torch.Tensor]:
-    q, k, v = (x[-1].double().requires_grad_() for x in (problem.q, problem.k, problem.v))
-    (_, heads, size), outs = q.shape, []
-    for head in range(heads):  # one at a time, since its scores may take a gigabyte
-        key_head = head // (heads // k.shape[1])
-        scores = q[:, head] @ k[:, key_head].T * size**-0.5
-        out = scores.masked_fill(~visible, -math.inf).softmax(-1) @ v[:, key_head]
-        out.backward(problem.d_out[-1, :, head].double())
-        outs.append(out.detach())
-    return [torch.stack(outs, 1), q.grad, k.grad, v.grad]
+def _expected(problem: Problem, rule: Rule, softcap: float | None) -> list[torch.Tensor]:
+    q, k, v, d_out = (x[-1].double().transpose(0, 1) for x in problem.tensors)
+    out, dq, dk, dv = results = [torch.zeros_like(x) for x in (q, q, k, v)]
+    for rows, visible in problem.visible(rule, -1):
+        keys = visible.any(0).nonzero()[:, 0]  # under a window, few of a long sequence's
+        hidden = ~visible[:, keys]
+        for head in range(len(q)):
+            key_head = head // problem.case.group
+            pieces = q[head, rows], k[key_head, keys], v[key_head, keys]
+            some_q, some_k, some_v = pieces = tuple(x.detach().requires_grad_() for x in pieces)
+            scores = some_q * q.shape[2] ** -0.5 @ some_k.T
+            scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+            some_out = scores.masked_fill(hidden, -math.inf).softmax(-1) @ some_v
+            gradients = torch.autograd.grad(some_out, pieces, d_out[head, rows])
+            out[head, rows], dq[head, rows] = some_out.detach(), gradients[0]
+            dk[key_head, keys] += gradients[1]
+            dv[key_head, keys] += gradients[2]
+    return [x.transpose(0, 1) for x in results]
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -35,11 +44,17 @@ def _check_dropout(name: str, got: torch.Tensor, want: torch.Tensor, rate: float
         raise AssertionError(f"{name} is {factor:.3g} × float64, with {noise:.2g} × its due noise")
 
 
-def check(problem: Problem, visible: torch.Tensor, results: Sequence[torch.Tensor]) -> float:
-    """The largest relative error of `[out]` or `[out, dq, dk, dv]`."""
+def check(
+    problem: Problem, results: Sequence[torch.Tensor], dense_rule: Rule | None = None
+) -> float:
+    """The largest relative error of `[out]` or `[out, dq, dk, dv]`.
+
+    With `dense_rule`, they are a peer's that takes no mask and no softcap.
+    """
     case, errors = problem.case, []
+    expected = _expected(problem, dense_rule or problem.rule, None if dense_rule else case.softcap)
     tolerance = 1.5e-2 if case.dtype == "bfloat16" else 5e-3 if case.tf32 else 1e-4
-    for name, got, want in zip(_NAMES, results, _expected(problem, visible), strict=False):
+    for name, got, want in zip(_NAMES, results, expected, strict=False):
         errors.append(relative_error(got[-1], want))
         if not got.isfinite().all():
             raise AssertionError(f"{name} is not finite")

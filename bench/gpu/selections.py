@@ -12,6 +12,7 @@ from bench.gpu.cases import DRY_RUN_LENGTH
 from bench.gpu.clock import time_passes
 from bench.gpu.device import DEVICE, DRY_RUN
 from bench.gpu.reference import relative_error
+from bench.isolation import checked
 from bench.report import Row
 from bench.workloads import HEAD_SIZE
 
@@ -77,7 +78,7 @@ def measure(case: Choosing) -> Row:
     )
     timings = {"top_blocks": choosing, "forward": forward, "backward": backward}
     row = {f"{name}, ms": 1e3 * x.device for name, x in timings.items()}
-    return {**row, "error": check(chosen, tensors, [out.detach(), *gradients])}
+    return {**row, **checked(partial(check, chosen, tensors, [out.detach(), *gradients]))}
 
 
 def measure_flash(case: Choosing) -> Row:

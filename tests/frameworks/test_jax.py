@@ -1,6 +1,7 @@
 """On a machine with a GPU these run there, through the FFI handler."""
 
 import re
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -154,6 +155,7 @@ def test_symbolic_shapes():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not find_spec("keras"), reason="needs Keras")
 def test_keras_can_infer_the_shapes_of_a_block_around_the_layer():
     python(
         """

@@ -4,14 +4,12 @@ import os
 import runpy
 import sys
 
-import torch
+from tests.gpu_check.gpus import installed_gpus
 
-if not torch.cuda.is_available():
-    sys.exit("PyTorch sees no GPU. `make gpu-check-dry-run` needs none.")
-major, minor = torch.cuda.get_device_capability()
-if major < 8:
-    sys.exit(f"The kernels need compute capability 8.0 or later, but this GPU has {major}.{minor}.")
+chips = sorted({gpu.chip for gpu in installed_gpus() if gpu.chip >= 80})
+if not chips:
+    sys.exit("The kernels need compute capability 8.0 or later, which no GPU here has.")
 os.environ["BLOCKSPARSE_CUDA"] = "1"
 if not os.environ.get("BLOCKSPARSE_CUDA_ARCHS"):
-    os.environ["BLOCKSPARSE_CUDA_ARCHS"] = f"{major}{minor}"
+    os.environ["BLOCKSPARSE_CUDA_ARCHS"] = ",".join(map(str, chips))
 runpy.run_module("buildtools", run_name="__main__")

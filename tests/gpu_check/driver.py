@@ -1,28 +1,53 @@
-"""Runs commands one after another, and records how each ended."""
+"""Runs commands one after another or side by side, and records how each ended."""
 
-import time
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
 from bench.journal import record
 from bench.report import Row
 from tests.gpu_check import limited
-from tests.gpu_check.steps import Command
+from tests.gpu_check.steps import WAIT, Command
+
+_UNFINISHED = "unfinished"
 
 
 def has_failed(row: Row) -> bool:
-    return row["status"] not in (limited.PASSED, limited.SKIPPED)
+    return row["status"] not in (limited.PASSED, limited.SKIPPED, _UNFINISHED)
 
 
-def run_all(commands: Iterable[Command], results: Path) -> list[Row]:
+def _finish(running: limited.Running, results: Path) -> Row:
+    running.wait()
+    command = running.command
+    row = {"step": command.step, "command": command.name, "status": running.status}
+    if command.optional and has_failed(row):
+        row["status"] = _UNFINISHED
+    row["seconds"] = round(running.seconds)
+    record(results, {"table": "steps", **row})
+    return row
+
+
+def run_all(commands: Iterable[Command | None], results: Path) -> list[Row]:
     """Goes on after a failure, unless it is the build's."""
     rows: list[Row] = []
-    for command in commands:
-        start = time.monotonic()
-        status = limited.run(command, results.with_name("log.txt"))
-        row = {"step": command.step, "command": command.name, "status": status}
-        rows.append(row | {"seconds": round(time.monotonic() - start)})
-        record(results, {"table": "steps", **rows[-1]})
-        if command.step == "build" and has_failed(rows[-1]):
-            break
+    started: list[limited.Running] = []
+
+    def finish_last() -> None:
+        rows.append(_finish(started[-1], results))
+        started.pop()
+
+    try:
+        for command in itertools.chain(commands, [WAIT]):
+            if command is WAIT:
+                while started:
+                    finish_last()
+                continue
+            started.append(limited.Running(command, results.with_name("log.txt")))
+            if not command.beside:
+                finish_last()
+                if command.step == "build" and has_failed(rows[-1]):
+                    break
+    finally:
+        for running in started:
+            running.kill()
     return rows

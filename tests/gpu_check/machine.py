@@ -2,20 +2,22 @@
 
 import sys
 from datetime import datetime, timezone
+from importlib import metadata
 from pathlib import Path
-
-import torch
 
 from bench.gpu.device import DRY_RUN
 from bench.journal import record
 from blocksparse import _kernels
+from tests.gpu_check.gpus import installed_gpus
 
+_PACKAGES = "torch", "triton", "jax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
+
+gpus = ["the emulator"] if DRY_RUN else [f"{x.name}, driver {x.driver}" for x in installed_gpus()]
 row = {
     "table": "machine",
     "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-    "GPU": "the emulator" if DRY_RUN else torch.cuda.get_device_name(),
-    "PyTorch": str(torch.__version__),
-    "cuDNN": str(torch.backends.cudnn.version()),
+    "GPU": "; ".join(gpus),
+    **{name: x.version for name in _PACKAGES for x in metadata.distributions(name=name)},
 }
 record(Path(sys.argv[1]), row)
 sys.exit(_kernels.cuda_obstacle() or None)

@@ -1,13 +1,12 @@
 """Runs each kind of kernel once, forward and backward, against dense attention in float64."""
 
-import sys
 from functools import partial
-from pathlib import Path
 
 from bench.gpu.device import DEVICE, DRY_RUN
-from bench.isolation import OK, Cell, measure_cells
-from bench.journal import record
-from bench.report import Row
+from bench.gpu.kinds import on_each_kind
+from bench.isolation import Cell, checked
+from blocksparse import patterns
+from tests.gpu_check.verdict import check_cells
 from tests.support.attention_cases import EVERY_OPTION, AttentionCase
 from tests.support.biases import Biases
 from tests.support.chain_cases import ChainCase
@@ -15,7 +14,14 @@ from tests.support.placements import Packed, Paged
 from tests.support.selection_cases import SelectionCase
 from tests.support.through_torch import through_torch
 
+_CAUSAL = patterns.causal()
+_SINKS = _CAUSAL & (patterns.window(100, 0) | patterns.sinks(4))
 CASES = {
+    "causal, size 64": AttentionCase(64, 320, 320, 64, 64, "bfloat16", pattern=_CAUSAL),
+    "causal, size 128": AttentionCase(64, 300, 300, 128, 128, "bfloat16", pattern=_CAUSAL),
+    "softcap, size 96": AttentionCase(64, 200, 200, 96, 96, "bfloat16", softcap=3.0),
+    "size 256": AttentionCase(64, 130, 130, 256, 256, "bfloat16", pattern=_CAUSAL),
+    "sinks": AttentionCase(64, 700, 700, 64, 64, "bfloat16", pattern=_SINKS),
     "bfloat16, size 64": AttentionCase(64, 256, 256, 64, 64, "bfloat16"),
     "float16, size 128": AttentionCase(32, 200, 200, 128, 128, "float16"),
     "float32": AttentionCase(16, 130, 200, 64, 64),
@@ -33,19 +39,17 @@ CASES = {
 }
 
 
-def check(name: str) -> Row:
+def check(name: str) -> None:
     CASES[name].check(partial(through_torch, DEVICE))
-    return {}
 
 
 def main() -> None:
-    seconds, wrong = 300 if DRY_RUN else 25, []
-    cells = [Cell({"table": "smoke", "case": x}, partial(check, x), seconds) for x in CASES]
-    for row in measure_cells(cells):
-        record(Path(sys.argv[1]), row)
-        if row["status"] != OK:
-            wrong.append(row["case"])
-    sys.exit(f"These cases failed: {'; '.join(wrong)}" if wrong else None)
+    seconds = 300 if DRY_RUN else 15
+    cells = [
+        Cell({"table": "smoke", "case": x}, partial(checked, partial(check, x)), seconds)
+        for x in CASES
+    ]
+    check_cells([each for cell in cells for each in on_each_kind(cell)])
 
 
 if __name__ == "__main__":

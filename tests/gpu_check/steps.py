@@ -9,19 +9,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildtools.sources import ROOT
+from tests.gpu_check.gpus import installed_gpus
 
 STEPS = ["build", "smoke", "timing", "training", "tests", "sanitizers", "profile"]
 _SANITIZERS = ["memcheck", "racecheck", "synccheck", "initcheck"]
-# In seconds. The timing's counts from the start of the build, so that the first three steps fit a
-# command of ten minutes, and FlexAttention gets the time that a quick build leaves.
+# In seconds. The timing's counts from the start of the check, so that the first three steps take
+# five minutes. The others are there to end a hang, and leave room for a slow first import.
 LIMITS = {
-    **{"compile": 280, "machine": 20, "smoke": 50, "timing": 580, "training": 120},
-    **{"kernels": 300, "jax-device": 30, "bindings": 180, **dict.fromkeys(_SANITIZERS, 240)},
-    **{"ncu": 120, "ncu-report": 20},
+    **{"compile": 600, "machine": 120, "flex-ahead": 130, "smoke": 240, "smoke-jax": 240},
+    **{"timing": 295, "training": 180, "jax-device": 120, "bindings": 300},
+    **{"kernels": 300, "kernels-mma.sync": 300, **dict.fromkeys(_SANITIZERS, 240)},
+    **{"ncu": 180, "ncu-report": 20},
 }
+_LEAST_TIMING = 100  # for the cases of the aims, however slow the steps before were
 _DRY_RUN_LIMIT = 900
 _BINDINGS = ["torch", "torch_eager", "torch_selections", "torch_sequences", "torch_tracers", "jax"]
-_TIMING_RESERVE = 20  # for its start and its tables
+_TIMING_RESERVE = 8  # for its tables
 _SECTIONS = ["SpeedOfLight", "LaunchStats", "Occupancy", "SchedulerStats", "WarpStateStats"]
 
 
@@ -31,6 +34,11 @@ class Command(NamedTuple):
     words: Sequence[object] | None  # None for what needs a real GPU, in a dry run
     seconds: float
     environment: Mapping[str, str]
+    beside: bool = False  # the commands after it start at once
+    optional: bool = False  # it only saves time, so it cannot fail the check
+
+
+WAIT = None  # among commands: until those that run beside the others have ended
 
 
 def _tool(name: str) -> str:
@@ -54,8 +62,15 @@ def _profiler(report: Path) -> list[object]:
     return [*words, *(word for section in _SECTIONS for word in ("--section", section))]
 
 
-def commands(results: Path, dry_run: bool, time_limit: float | None) -> Iterator[Command]:
-    """Draw each when the one before it has ended. `time_limit` replaces each command's own."""
+def _processes(share: float) -> list[object]:
+    """pytest's options. Most of a test's time goes to its float64 reference, on one core."""
+    return ["--numprocesses", min(16, max(1, round(share * len(os.sched_getaffinity(0)))))]
+
+
+def commands(
+    results: Path, dry_run: bool, time_limit: float | None, builds: bool = True
+) -> Iterator[Command | None]:
+    """Draw each when it is due. `time_limit` replaces each command's own."""
     start = time.monotonic()
     limits = {name: time_limit or (_DRY_RUN_LIMIT if dry_run else x) for name, x in LIMITS.items()}
     path = filter(None, [str(ROOT / "examples"), os.environ.get("PYTHONPATH")])
@@ -74,10 +89,16 @@ def commands(results: Path, dry_run: bool, time_limit: float | None) -> Iterator
 
     python = [sys.executable, *(["-m", "tests.emulator"] if dry_run else [])]
     pytest = [*python, "-m", "pytest", "-q", f"--torch-device={'cpu' if dry_run else 'cuda'}"]
-    kernels = [*pytest, "tests/kernels", *(["-m", "sanitized"] if dry_run else []), "-k", "torch"]
+    # A CUDA error fails all later tests of its process, and a test that hangs must be named.
+    pytest += ["--tb=short", "--maxfail=30"]
+    ends_hangs = ["-o", "faulthandler_timeout=120", "-o", "faulthandler_exit_on_timeout=true"]
+    parallel = [*pytest, *([] if dry_run else ends_hangs)]
+    kernels = [*parallel, *_processes(0.7), "tests/kernels", "-k", "torch"]
+    kernels += ["-m", "sanitized"] if dry_run else []
     # `make test` has run the others, which take minutes on the emulator.
-    frameworks = ["torch"] if dry_run else _BINDINGS
-    bindings = [*pytest, *(f"tests/frameworks/test_{name}.py" for name in frameworks)]
+    files = [f"tests/frameworks/test_{x}.py" for x in (["torch"] if dry_run else _BINDINGS)]
+    bindings = [*parallel, *_processes(0.3), *files]
+    one_thread = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     jax_device = "import jax; assert jax.default_backend() == 'gpu', 'JAX sees no GPU'"
     report = results.with_name("profile.ncu-rep")
     profiled = [*([] if dry_run else _profiler(report)), *python, "-m", "bench.gpu.once"]
@@ -92,20 +113,27 @@ def commands(results: Path, dry_run: bool, time_limit: float | None) -> Iterator
         # PyTorch's allocator would hide an overrun inside its own large blocks.
         return command("sanitizers", tool, words, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    # A dry run's Python builds the emulator as it starts.
-    build = ["-c", ""] if dry_run else ["-m", "tests.gpu_check.build"]
-    yield command("build", "compile", [*python, *build])
+    flex = command("timing", "flex-ahead", [sys.executable, "-m", "bench.gpu.flex_ahead"])
+    yield flex._replace(beside=True, optional=True)
+    if builds:  # a dry run's Python builds the emulator as it starts
+        build = ["-c", ""] if dry_run else ["-m", "tests.gpu_check.build"]
+        yield command("build", "compile", [*python, *build])
     yield command("build", "machine", module("machine"))
-    yield command("smoke", "smoke", module("smoke"))
+    yield command("smoke", "smoke-jax", module("smoke_jax"), **one_thread)._replace(beside=True)
+    yield command("smoke", "smoke", module("smoke"), **one_thread)
+    yield WAIT  # the timing must have the GPU to itself
     if not (time_limit or dry_run):
-        limits["timing"] -= round(time.monotonic() - start)
+        limits["timing"] = max(limits["timing"] - round(time.monotonic() - start), _LEAST_TIMING)
     seconds = max(limits["timing"] - _TIMING_RESERVE, limits["timing"] / 2)
     timing = [*python, "-m", "bench.gpu", "--results", results, "--seconds", seconds]
     yield command("timing", "timing", timing)
     yield command("training", "training", module("training"))
-    yield command("tests", "kernels", kernels)
-    yield command("tests", "jax-device", on_gpu(*python, "-c", jax_device))
-    yield command("tests", "bindings", bindings)
+    yield command("tests", "jax-device", on_gpu(*python, "-c", jax_device))._replace(beside=True)
+    yield command("tests", "bindings", bindings, **one_thread)._replace(beside=True)
+    yield command("tests", "kernels", kernels, **one_thread)
+    if dry_run or any(gpu.chip // 10 == 9 for gpu in installed_gpus()):
+        yield command("tests", "kernels-mma.sync", [*kernels, "--no-hopper-kernels"], **one_thread)
+    yield WAIT
     yield from map(sanitized, _SANITIZERS)
     yield command("profile", "ncu", profiled)
     # This fails if ncu, without an error, profiled no kernel.

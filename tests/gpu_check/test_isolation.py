@@ -1,16 +1,17 @@
+import importlib
 import os
 import time
 from functools import partial
 
-from bench.isolation import Cell, measure_cells
+from bench.isolation import Cell, checked, measure_cells
 
 
 def process():
     return {"process": os.getpid()}
 
 
-def cell(name, measure=process, seconds=60, peer=""):
-    return Cell({"name": name}, measure, seconds, peer)
+def cell(name, measure=process, seconds=60, family=""):
+    return Cell({"name": name}, measure, seconds, family)
 
 
 def test_an_error_a_crash_or_a_hang_costs_one_cell_and_its_process():
@@ -26,11 +27,32 @@ def test_an_error_a_crash_or_a_hang_costs_one_cell_and_its_process():
     assert first == later[0] and len(set(later)) == 3
 
 
-def test_a_peer_that_keeps_hanging_goes_last():
-    hangs = [cell(name, partial(time.sleep, 100), 0.1, "stuck") for name in "abc"]
-    assert [row["name"] for row in measure_cells([*hangs, cell("d")])] == list("abdc")
+def refuse():
+    raise AssertionError("dq differs")
+
+
+def timed_and_wrong():
+    return {**process(), "ms": 3, **checked(refuse)}
+
+
+def test_a_wrong_result_keeps_its_time_and_its_process():
+    wrong, later = measure_cells([cell("a", timed_and_wrong), cell("b")])
+    assert (wrong["status"], wrong["ms"]) == ("wrong", 3) and "dq differs" in wrong["reason"]
+    assert wrong["process"] == later["process"]
+
+
+def test_after_one_hang_the_others_of_its_family_go_last():
+    hangs = [cell(name, partial(time.sleep, 100), 0.1, "stuck") for name in "ab"]
+    assert [row["name"] for row in measure_cells([*hangs, cell("c")])] == list("acb")
+
+
+def test_a_slow_import_is_no_hang(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(2)\ndef measure(): return {}")
+    monkeypatch.syspath_prepend(tmp_path)
+    (row,) = measure_cells([cell("a", importlib.import_module("slow").measure, 1)])
+    assert row["status"] == "ok"
 
 
 def test_cells_past_the_deadline_are_named():
     rows = measure_cells([cell("a", partial(time.sleep, 100)), cell("b")], seconds=0.5)
-    assert [row["status"] for row in rows] == ["timed out", "not reached"]
+    assert [row["status"] for row in rows] == ["not reached"] * 2

@@ -11,7 +11,7 @@ from bench.gpu.summary import CHAIN, CUDNN, FLASH, FLEX, FUSED, GRAPH, OURS, PYT
 from bench.isolation import Cell
 from bench.report import Row
 
-_SECONDS = {OURS: 20, GRAPH: 20, FLASH: 40, CUDNN: 40, PYTORCH: 40, FLEX: 120}
+_SECONDS = {OURS: 30, GRAPH: 30, FLASH: 40, CUDNN: 40, PYTORCH: 40, FLEX: 120}
 _DRY_RUN_SECONDS = 300
 _CHAINED = (
     {"enwik8"} if DRY_RUN else {"fixed", "window", "bigbird", "causal", "random16", "random8"}

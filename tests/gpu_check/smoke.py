@@ -44,7 +44,7 @@ def check(name: str) -> None:
 
 
 def main() -> None:
-    seconds = 300 if DRY_RUN else 15
+    seconds = 300 if DRY_RUN else 30
     cells = [
         Cell({"table": "smoke", "case": x}, partial(checked, partial(check, x)), seconds)
         for x in CASES

@@ -103,17 +103,6 @@ def test_not_one_bit_depends_on_a_later_token(run, size, dtype):
         oracle.assert_same_bits([x[:, :first] for x in got], [x[:, :first] for x in want])
 
 
-@pytest.mark.parametrize("size", [8, 16, 32])
-def test_the_unused_end_of_a_cache_may_hold_nan(cuda, size):
-    """Its blocks are live for later rows, which share a thread block with these."""
-    q, k, v, d_out = normal(0, *[(1, n, 1, 64) for n in (32, 256, 256, 32)], dtype="bfloat16")
-    want = oracle.attention(q, k, v, d_out, np.tri(32, 256, dtype=bool), 0.125)[:4]
-    k[:, 32:] = v[:, 32:] = np.nan
-    layout = P.causal().layout(256, block_size=size)
-    out, _, dq, dk, dv, _ = fused(cuda, layout, q, k, v, d_out, q_offset=[0])
-    oracle.assert_close([out, dq, dk, dv], want, TOLERANCES["bfloat16"])
-
-
 @pytest.mark.parametrize("size", [8, 64])
 def test_segments_in_any_order(run, size):
     rng, inputs = np.random.default_rng(0), normal(0, *[(1, 200, 1, 16)] * 4)

@@ -85,6 +85,10 @@ class Sequence : public Placement {
     return (unmasked & first_bits(part.count)) << (part.first - start);
   }
 
+  // The position of the first key that comes after the last query. Under a causal rule no query
+  // sees those, and they may hold anything, as the unwritten end of a cache does.
+  BS_INLINE int first_late_key() const { return queries.end() + q_shift - k_shift; }
+
   BS_INLINE bool has_segments() const { return op_->q_segments; }
   BS_INLINE int64_t query_segment(int row) const {
     return op_->q_segments[sample * op_->q_side.rows + row];

@@ -26,11 +26,13 @@ class KeyTiles {
   // Whether the tiles outgrow the processor's caches.
   bool are_far() const { return are_far_; }
 
-  // For a block that has a real key.
-  const float* tile(const Sequence& sequence, uint32_t block) {
-    return slots_.tile(identity(sequence, block), block, [&] {
+  // Of the run's block.
+  const float* tile(const RowWalk& walk, const KeyRun& run) {
+    const Sequence& sequence = walk.tile().sequence;
+    const uint32_t block = walk.block_of(run);
+    return slots_.tile(identity(sequence, block) + walk.is_cut(run), block, [&] {
       has_missed_ = true;
-      return patch(sequence, block);
+      return patch(sequence, block, walk.is_cut(run));
     });
   }
 
@@ -85,13 +87,15 @@ class KeyTiles {
 
   int64_t bytes() const { return 4 * slots() * slots_.shape().area; }
 
+  // Even, which leaves the next number for the same block without its late keys.
   int64_t identity(const Sequence& sequence, uint32_t block) const {
-    return (sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block;
+    return 2 * ((sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block);
   }
 
-  Patch patch(const Sequence& sequence, uint32_t block) const {
+  Patch patch(const Sequence& sequence, uint32_t block, bool is_cut) const {
     const int start = block * size_;
-    return key_patch(sequence, source_, start, real_keys_in_block(sequence, start));
+    const uint64_t kept = first_bits(is_cut ? sequence.first_late_key() - start : size_);
+    return key_patch(sequence, source_, start, real_keys_in_block(sequence, start) & kept);
   }
 
   const Dense& source_;

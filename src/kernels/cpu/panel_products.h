@@ -183,8 +183,7 @@ class PanelProducts {
   // A run's part of its block's tile, a row of which holds `keys_per_row` keys.
   BS_INLINE const float* rows_of(const RowWalk& walk, const KeyRun& run, KeyTiles& keys,
                                  int keys_per_row) const {
-    return keys.tile(walk.tile().sequence, walk.block_of(run)) +
-           offset_of(walk, run, keys, keys_per_row);
+    return keys.tile(walk, run) + offset_of(walk, run, keys, keys_per_row);
   }
   // The same part of the tile a panel later, if that is worth prefetching.
   BS_INLINE const float* rows_after(const RowWalk& walk, const KeyRun& run, const KeyTiles& keys,

@@ -84,7 +84,9 @@ void Choosers::find(const Chunk& chunk) {
   lists_.clear();
   for (uint32_t block = 0, start = 0; block < buckets_.size(); ++block) {
     const int count = std::exchange(buckets_[block].end, start);
-    const uint64_t real_keys = count == 0 ? 0 : chunk.sequence.real_keys(block * size, size);
+    uint64_t real_keys = count == 0 ? 0 : chunk.sequence.real_keys(block * size, size);
+    if (chunk.sequence.op().selection.is_causal)
+      real_keys &= first_bits(chunk.sequence.first_late_key() - int64_t{block} * size);
     if (real_keys != 0) lists_.push_back({block, real_keys, members_ + start, count});
     start += count;
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -105,12 +106,23 @@ void RowWalk::add_block(uint32_t entry, int key) {
   if (real == 0) return;
   const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
   if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
-    add_visible_runs(key + k_shift_, with_word(size_, [&](auto word) {
-                       return find_visible<decltype(word)>(entry, key, real);
-                     }));
+    const Sight sight =
+        with_word(size_, [&](auto word) { return find_visible<decltype(word)>(entry, key, real); });
+    note_late_keys(key, real, sight);
+    add_visible_runs(key + k_shift_, sight);
   } else {
     add_run({key + k_shift_, size_, having});
   }
+}
+
+// Runs leave out whole units of keys, so only the unit in which the late keys begin is at stake.
+void RowWalk::note_late_keys(int key, uint64_t real, const Sight& sight) {
+  const int early = tile_.sequence.first_late_key() - key;
+  if (early <= 0 || early >= size_ || early % kUnit == 0 || tile_.sequence.op().is_reordered())
+    return;
+  const uint64_t seen =
+      std::reduce(sight.some, sight.some + panel_.width / kUnit, uint64_t{0}, std::bit_or());
+  if (real >> early != 0 && seen >> early == 0) cut_block_ = key >> shift_;
 }
 
 void RowWalk::add_run(const KeyRun& run) {

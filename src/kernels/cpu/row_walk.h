@@ -66,6 +66,8 @@ class RowWalk {
   const KeyRun* begin() const { return runs_; }
   const KeyRun* end() const { return runs_ + panel_.run_count; }
   uint32_t block_of(const KeyRun& run) const { return (run.first_key - k_shift_) >> shift_; }
+  // Whether its block has late keys, none of which the tile sees. Those must be copied as zeros.
+  bool is_cut(const KeyRun& run) const { return block_of(run) == cut_block_; }
   int row_in_block(const KeyRun& run) const { return run.first_key & (size_ - 1); }
 
  private:
@@ -75,6 +77,7 @@ class RowWalk {
   };
 
   void add_block(uint32_t entry, int key);
+  void note_late_keys(int key, uint64_t real, const Sight& sight);
   void add_run(const KeyRun& run);
   void add_visible_runs(int key, const Sight& sight);
   template <class Word>
@@ -86,6 +89,7 @@ class RowWalk {
   const int lanes_, size_, shift_, k_shift_;
   const int64_t reach_, end_;
   int64_t next_;
+  uint32_t cut_block_ = kSpare;
   Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;
   ScorePanel panel_;
   KeyRun runs_[kPanelRuns];

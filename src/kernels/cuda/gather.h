@@ -64,7 +64,7 @@ class Gather {
   // that only absent queries have, or past the last query, as the unwritten end of a cache does.
   BS_DEVICE uint32_t wanted_keys(const Sequence& sequence, uint32_t entry, int position) const {
     const Extent queries = sequence.queries;
-    const bool is_late = position + kUnitRows + sequence.k_shift > queries.end() + sequence.q_shift;
+    const bool is_late = position + kUnitRows > sequence.first_late_key();
     if (!is_late && queries.covers(0, op_.queries.length)) return 0xff;
     uint32_t seen = 0;
     BS_NO_UNROLL

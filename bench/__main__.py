@@ -10,7 +10,7 @@ from bench.report import Tables, markdown
 
 PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
 PARTS += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections"]
-PARTS += ["models", "keras_cache", "counts"]
+PARTS += ["models", "keras_cache", "counts", "schedule"]
 
 
 def main() -> None:

@@ -4,6 +4,8 @@
 
 #include "emulator/device.h"
 #include "emulator/planted.h"
+#include "emulator/task_steps.h"
+#include "ops/python_calls.h"
 
 namespace emulator {
 
@@ -29,6 +31,10 @@ PYBIND11_MODULE(_emulator, module) {
   module.def("take_counters", [] { return std::exchange(counters(), {}); });
   module.def("run_planted", run_planted);
   module.def("sliced_tasks", sliced_tasks);
+  module.def("task_steps", [](std::string_view op, const py::dict& inputs,
+                              const py::dict& attributes, bool is_key_pass) {
+    return task_steps(blocksparse::python::call_of(op, inputs, attributes), is_key_pass);
+  });
   module.def("can_launch", can_launch);
 }
 

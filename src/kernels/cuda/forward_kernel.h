@@ -111,7 +111,7 @@ void launch_forward_pass(const Attention& op, const Stream& stream) {
         Kernel kernel{op, schedule, {}, copyable};
         const Grid grid = is_decoding(op)
                               ? plan_decoding(op, Tiles::kOwn, kernel.decoding)
-                              : Grid{op.batch, op.q.heads, schedule.slots * Tiles::kPieces};
+                              : grid_of_pass(op, Owner::kQueries, schedule.slots * Tiles::kPieces);
         const int splits = kernel.decoding.splits;
         if (splits > 1) kernel.op = with_stacked_results(op, splits, stream);
         launch(kernel, grid, Tiles::kBytes, stream);

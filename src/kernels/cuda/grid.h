@@ -28,17 +28,25 @@ class Divisor {
 
 struct Grid {
   int64_t samples, heads, parts;
+  // Heads go one after the other, which suits the caches. But so many last ones, counted over all
+  // samples, take each part side by side, so that none begins a long first part at the very end.
+  int64_t last_together = 1;
 };
 
 // The tasks of one launch.
 struct GridSlice {
   int64_t first_sample, first_head;
-  Divisor heads, parts;
+  Divisor heads, parts, together;
+  uint32_t alone;  // pairs of a sample and a head, before those
 
   BS_INLINE HeadTask task(uint32_t index) const {
-    const uint32_t pair = parts.quotient(index);
-    return {first_sample + heads.quotient(pair), first_head + heads.remainder(pair),
-            parts.remainder(index)};
+    uint32_t pair = parts.quotient(index), part = parts.remainder(index);
+    if (pair >= alone) {
+      index -= alone * parts.value();
+      pair = alone + together.remainder(index);
+      part = together.quotient(index);
+    }
+    return {first_sample + heads.quotient(pair), first_head + heads.remainder(pair), part};
   }
 };
 
@@ -52,8 +60,11 @@ void for_each_slice(Grid grid, int64_t most, Launch launch) {
   for (int64_t sample = 0; sample < grid.samples; sample += most_samples) {
     for (int64_t head = 0; head < grid.heads; head += most_heads) {
       const int64_t heads = std::min(most_heads, grid.heads - head);
-      launch(GridSlice{sample, head, Divisor(heads), Divisor(grid.parts)},
-             std::min(most_samples, grid.samples - sample) * heads * grid.parts);
+      const int64_t pairs = std::min(most_samples, grid.samples - sample) * heads;
+      const int64_t together = std::min(grid.last_together, pairs);
+      launch(GridSlice{sample, head, Divisor(heads), Divisor(grid.parts), Divisor(together),
+                       static_cast<uint32_t>(pairs - together)},
+             pairs * grid.parts);
     }
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention.h"
-#include "kernels/cuda/sequences.h"
+#include "kernels/cuda/column_splits.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -21,6 +21,7 @@ struct KeyGradKernel {
 
   AttentionGrad grad;
   Schedule schedule;
+  ColumnSplits splits;
   QueryNotes notes;
   bool are_copyable;
 
@@ -49,7 +50,8 @@ struct KeyGradKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
     const int part = task.part, first_column = part % kPerGroup / Tiles::kPieces * kColumns;
-    const Schedule::Item item = schedule.item(task.sample, part / kPerGroup);
+    const Share share = splits.share(op, schedule, task.sample, task.head, part / kPerGroup);
+    const Schedule::Item item = share.item;
     if (item.sequence < 0) return;
     const Sequence first_head(op, item.sequence, task.head * op.heads_per_key_head,
                               /*may_be_paged=*/false);
@@ -73,7 +75,8 @@ struct KeyGradKernel {
       const Group group = group_in(sequence);
       const Walk<Tiles> walk(sequence, group, own,
                              {sequence.query_rows(op.q), sequence.query_rows(grad.d_out), copies,
-                              notes.statistics + sequence.workspace_index(0)});
+                              notes.statistics + sequence.workspace_index(0)},
+                             share.split, share.splits);
       const Scoring<Tiles> scoring(sequence, own);
       const DropoutDraws<Tiles> dropout(sequence, own);
       const auto add_step = [&](Slice slice, const View<Tiles::kUnits>& view, auto& dots) {
@@ -98,38 +101,51 @@ struct KeyGradKernel {
 
     const Sequence sequence = anew(first_head);
     // A key that key_mask hides has a row too, which gets 0.
-    const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense) {
-      const auto row = [&](const Slot& slot) {
-        return sequence.key_rows(dense).at(sequence.keys.row_of(slot.position));
+    const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense,
+                           int column_of_split) {
+      const auto row = [&](int half) {
+        if (share.splits == 1)
+          return sequence.key_rows(dense).at(sequence.keys.row_of(own.at[half].position));
+        const int key =
+            part % Tiles::kPieces * Tiles::kOwn + 16 * warp_index() + 8 * half + quad_index();
+        return splits.sums_of(op, sequence.sample, sequence.key_head, part / kPerGroup, key) +
+               column_of_split;
       };
-      const RowPair rows{{row(own.at[0]), row(own.at[1])}};
+      const RowPair rows{{row(0), row(1)}};
       const int size = dense.size - first_column;
       Tiles::for_each_piece(sums, size, [&](int half, int column, Eight x) {
         const Slot& slot = own.at[half];
         x.scale(factor);
         if (!slot.exists) x = {};
-        if (sequence.keys.contains(slot.position))
+        if (share.splits > 1) {
+          WideAccess<float>::store(rows.at[half], first_column + column, x);
+        } else if (sequence.keys.contains(slot.position)) {
           Tiles::Access::store(rows.at[half], first_column + column, x, size - column);
+        }
       });
     };
-    write(dk, op.scale(), grad.dk);
-    write(dv, Tiles::kPlain ? 1 / kLift : 1 / kLift / (1 - op.dropout_rate), grad.dv);
+    write(dk, op.scale(), grad.dk, 0);
+    write(dv, Tiles::kPlain ? 1 / kLift : 1 / kLift / (1 - op.dropout_rate), grad.dv,
+          splits.dv_column(op));
   }
 };
 
 template <bool kOnHopper, template <class> class Products>
 void launch_key_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
+  const Schedule schedule =
+      prepare_pass(op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
+                   {grad.dv.elements, op.k.heads * op.v.size}, stream);
+  const ColumnSplits splits = begin_column_splits(op, stream);
+  const auto launch_variant = [&](auto variant, bool copyable) {
+    using Kernel = KeyGradKernel<decltype(variant), Products>;
+    const int64_t tasks = (splits.tasks(op) + schedule.slots) * Kernel::kPerGroup;
+    launch(Kernel{grad, schedule, splits, notes, copyable}, grid_of_pass(op, Owner::kKeys, tasks),
+           Kernel::Tiles::kBytes, stream);
+  };
   with_variant<kOnHopper>(op, {op.q, op.k, op.v, grad.d_out, grad.dk, grad.dv}, false, stream,
-                          [&](auto variant, bool copyable) {
-                            using Kernel = KeyGradKernel<decltype(variant), Products>;
-                            const Schedule schedule = prepare_pass(
-                                op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
-                                {grad.dv.elements, op.k.heads * op.v.size}, stream);
-                            launch(Kernel{grad, schedule, notes, copyable},
-                                   {op.batch, op.k.heads, schedule.slots * Kernel::kPerGroup},
-                                   Kernel::Tiles::kBytes, stream);
-                          });
+                          launch_variant);
+  finish_column_splits(splits, grad, stream);
 }
 
 }  // namespace blocksparse::cuda

@@ -109,16 +109,17 @@ struct QueryGradKernel {
 template <bool kOnHopper, template <class> class Products>
 void launch_query_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
-  with_variant<kOnHopper>(op, {op.q, op.k, op.v, op.out, grad.d_out, grad.dq}, false, stream,
-                          [&](auto variant, bool copyable) {
-                            using Kernel = QueryGradKernel<decltype(variant), Products>;
-                            const Schedule schedule = prepare_pass(
-                                op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
-                                {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
-                            launch(Kernel{grad, schedule, notes, copyable},
-                                   {op.batch, op.q.heads, schedule.slots * Kernel::Tiles::kPieces},
-                                   Kernel::Tiles::kBytes, stream);
-                          });
+  with_variant<kOnHopper>(
+      op, {op.q, op.k, op.v, op.out, grad.d_out, grad.dq}, false, stream,
+      [&](auto variant, bool copyable) {
+        using Kernel = QueryGradKernel<decltype(variant), Products>;
+        const Schedule schedule =
+            prepare_pass(op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
+                         {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
+        launch(Kernel{grad, schedule, notes, copyable},
+               grid_of_pass(op, Owner::kQueries, schedule.slots * Kernel::Tiles::kPieces),
+               Kernel::Tiles::kBytes, stream);
+      });
 }
 
 }  // namespace blocksparse::cuda

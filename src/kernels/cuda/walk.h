@@ -28,11 +28,7 @@ class Walk {
         first_(sources.first, sources.are_copyable),
         second_(sources.second, sources.are_copyable),
         statistics_(advance(sources.statistics, copied_statistic(), sizeof(QueryStatistics))),
-        steps_(pipeline().steps_for(gather_.units())) {
-    if (splits > 1) {
-      first_step_ = steps_ * split / splits;
-      steps_ = steps_ * (split + 1) / splits - first_step_;
-    }
+        steps_(Steps::of_split(pipeline().steps_for(gather_.units()), split, splits)) {
     if (has_segments()) segments().publish_ranges();
     pipeline().begin([&](int n) { return describe(sequence, n); },
                      [&](int step, int stage) { start(step, stage); });
@@ -49,7 +45,7 @@ class Walk {
     if constexpr (Tiles::kOnHopper) {
       // The same steps, but with the copies and the tables' reads in the shadow of the products.
       BS_NO_UNROLL
-      for (int step = 0; step < steps_; ++step) {
+      for (int step = 0; step < steps_.count; ++step) {
         const Slice slice{step & 1};
         const Unit unit = unit_of_quad(step);
         wait_for_copies();
@@ -58,21 +54,21 @@ class Walk {
         if (any_lane(unit.flags != 0)) {
           typename Products::Dots dots;
           products.start_dots(dots, slice);
-          pipeline().copy_ahead(step, steps_, start_copies);
+          pipeline().copy_ahead(step, steps_.count, start_copies);
           sync_warp();
           const View<kUnits> view = look(step, unit);
           products.finish(dots);
           compute(slice, view, dots);
         } else {
-          pipeline().copy_ahead(step, steps_, start_copies);
+          pipeline().copy_ahead(step, steps_.count, start_copies);
         }
-        pipeline().describe_ahead(step, steps_, describe_unit);
+        pipeline().describe_ahead(step, steps_.count, describe_unit);
         sync_warp();
         products.finish(results...);
       }
       pipeline().end();
     } else {
-      pipeline().run(steps_, describe_unit, start_copies, [&](int step, int stage) {
+      pipeline().run(steps_.count, describe_unit, start_copies, [&](int step, int stage) {
         const View<kUnits> view = look(step, unit_of_quad(step));
         BS_NO_UNROLL
         for (int first = 0; first < kUnits; first += Tiles::kUnits) {
@@ -100,7 +96,7 @@ class Walk {
   }
 
   BS_DEVICE Unit describe(const Sequence& sequence, int n) const {
-    const Unit unit = gather_.unit(sequence, first_step_ * kUnits + n);
+    const Unit unit = gather_.unit(sequence, steps_.first * kUnits + n);
     return has_segments() ? segments().flagged(unit) : unit;
   }
 
@@ -158,7 +154,7 @@ class Walk {
   Gather<kOwner> gather_;
   Copier first_, second_;
   const void* statistics_;
-  int steps_, first_step_ = 0;
+  Steps steps_;
 };
 
 }  // namespace blocksparse::cuda

@@ -191,6 +191,23 @@ def test_the_backward_pass_has_the_precision_of_the_forward_pass(around, inside,
     assert re.findall(r"allow_tf32 = (\d)", text) == [str(tf32)] * 2
 
 
+def _allows_tf32_under(precision):
+    with jax.default_matmul_precision(precision):
+        text = program(lambda x: attention(x, x, x, problem.LAYOUT), np.ones((1, 8, 1, 4), "f4"))
+    return {"0": False, "1": True}[re.search(r"allow_tf32 = (\d)", text)[1]]
+
+
+def test_tf32_serves_only_the_precisions_that_are_no_finer():
+    for precision in (None, "default", "bfloat16", "high", "tensorfloat32"):
+        assert _allows_tf32_under(precision), precision
+    for precision in ("highest", "float32"):
+        assert not _allows_tf32_under(precision), precision
+    presets = getattr(jax.lax, "DotAlgorithmPreset", ())
+    for name in {x.name for x in presets} - {"DEFAULT"}:
+        is_finer = name.startswith(("F32", "F64")) or re.search(r"_X\d$", name) is not None
+        assert _allows_tf32_under(name) != is_finer, name
+
+
 def test_without_jit():
     (x,) = normal(0, (2, 1, 20, 2, 8))
     want = oracle.attention(*[x[:, 0]] * 4, problem.LAYOUT.to_mask()[0, :20, :20], 8**-0.5)[0]

@@ -99,9 +99,17 @@ def _in_order(op: str, inputs: Arrays) -> tuple[str, ...]:
     return tuple(name for name in OPS[op].inputs if name in inputs)
 
 
+# The precisions that keep at most TF32's 11 bits of a factor. Any other gets float32's accuracy.
+_NO_FINER_THAN_TF32 = (
+    *(None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"),
+    *("F16_F16_F16", "F16_F16_F32", "BF16_BF16_BF16", "BF16_BF16_F32"),
+    *("ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32_FAST_ACCUM"),
+    *("ANY_F8_ANY_F8_ANY", "ANY_F8_ANY_F8_ANY_FAST_ACCUM"),
+)
+
+
 def _allows_tf32() -> bool:
-    precision = getattr(jax.config, "jax_default_matmul_precision", None)
-    return precision not in ("highest", "float32", "F32_F32_F32")
+    return getattr(jax.config, "jax_default_matmul_precision", None) in _NO_FINER_THAN_TF32
 
 
 def _tables(layout: Layout, tables: Tables) -> Arrays:

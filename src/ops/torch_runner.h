@@ -11,7 +11,7 @@
 
 namespace blocksparse::python {
 
-// On the CPU, a float may stand for a float32 scalar, and an int for an int64 vector of one.
+// A float may stand for the scale, and an int for an offset or a seed.
 inline bool is_number(py::handle x) {
   return PyLong_CheckExact(x.ptr()) || PyFloat_CheckExact(x.ptr());
 }
@@ -94,7 +94,6 @@ class TorchRunner {
                    bool allow_tf32) const {
     Temporaries temporaries;
     Call call = checked(inputs, attributes, temporaries);
-    require(temporaries.numbers.empty(), "on a GPU, every input must be a tensor");
     py::list outputs;
     for (Tensor& output : call.outputs) outputs.append(Torch::get().allocate(output, device_));
     cuda::set_device(device);
@@ -111,13 +110,15 @@ class TorchRunner {
     int64_t integer;
     float real;
 
-    Tensor holding(py::handle value) {
+    Tensor holding(std::string_view name, py::handle value) {
+      require(name == "scale" || name == "q_offset" || name == "k_offset" || name == "seed", name,
+              " must be a tensor");
       if (PyFloat_CheckExact(value.ptr())) {
         real = PyFloat_AS_DOUBLE(value.ptr());
-        return {DType::kFloat32, {}, &real};
+        return {DType::kFloat32, {}, &real, {}, true};
       }
       integer = integer_of(value);
-      return {DType::kInt64, {1}, &integer};
+      return {DType::kInt64, {1}, &integer, {}, true};
     }
   };
 
@@ -145,7 +146,7 @@ class TorchRunner {
     for (const auto& [key, x] : inputs) {
       const std::string_view name = text_of(key);
       Tensor& input = call.inputs[name];
-      input = is_number(x) ? temporaries.numbers.emplace_front().holding(x)
+      input = is_number(x) ? temporaries.numbers.emplace_front().holding(name, x)
                            : Torch::get().read(x, operand_named(name), temporaries.tensors);
     }
     require_memory(call);

@@ -29,7 +29,9 @@ void run(const Call& host, const InstructionSet&, Executor&) {
     place(call.op->outputs[index].name, output, in_place && index == 0 ? output.data : nullptr,
           true);
   }
-  for (auto& [name, input] : call.inputs) place(name, input, input.data, false);
+  for (auto& [name, input] : call.inputs) {
+    if (!input.is_number) place(name, input, input.data, false);
+  }
   if (in_place) call.inputs[reusable].data = call.outputs[0].data;
 
   cuda::run(call, {nullptr, emulator::settings().allow_tf32, [&](int64_t bytes) {

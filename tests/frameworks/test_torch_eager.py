@@ -127,6 +127,14 @@ def test_a_checkpoint_may_be_recomputed_under_an_observer(tensor):
     assert_close([x.grad], [step_gradient()])
 
 
+def test_an_observed_checkpoint_may_be_recomputed_without_the_observer(tensor):
+    x = tensor(X, requires_grad=True)
+    with Watching():
+        out = checkpoint(step, x, use_reentrant=False)
+    out.backward(x[:, -1:].detach())
+    assert_close([x.grad], [step_gradient()])
+
+
 def test_options_on_the_host_reach_a_gpu_without_a_wait(monkeypatch):
     """From pinned memory that the caller cannot change, and never into a captured graph."""
     to, moves, gpu = torch.Tensor.to, [], torch.device("cuda", 0)

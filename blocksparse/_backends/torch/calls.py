@@ -9,6 +9,7 @@ import torch
 
 from blocksparse import _kernels
 from blocksparse._backends.ops import OPS, Op
+from blocksparse._backends.torch import lifetimes
 
 Attributes = Mapping[str, float | str]
 CPU = torch.device("cpu")
@@ -68,11 +69,17 @@ def _allows_tf32() -> bool:
 
 
 def on_cuda(
-    runner: _kernels.TorchRunner, inputs: Mapping[str, Any], attributes: Attributes, index: int
+    runner: _kernels.TorchRunner,
+    inputs: Mapping[str, Any],
+    attributes: Attributes,
+    index: int,
+    tables: Mapping[str, torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
+    """`tables` are those that the runner keeps, if it does."""
     with torch.cuda.device(index):
-        stream = torch.cuda.current_stream(index).cuda_stream
-        return runner.on_cuda(inputs, attributes, index, stream, _allows_tf32())
+        stream = torch.cuda.current_stream(index)
+        lifetimes.note_use(tables or inputs, stream)
+        return runner.on_cuda(inputs, attributes, index, stream.cuda_stream, _allows_tf32())
 
 
 def has_stand_in() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from blocksparse._backends.interface import Tables
-from blocksparse._backends.torch import calls, tracers
+from blocksparse._backends.torch import calls, lifetimes, tracers
 from blocksparse._layout.layout import BY_KEY, Layout
 
 _CU_STREAM_CAPTURE_MODE_RELAXED = 2
@@ -40,7 +40,9 @@ def _make(key: str, tables: Tables, device: torch.device) -> list[torch.Tensor]:
 
     def copy() -> list[torch.Tensor]:
         with torch.inference_mode(False):  # or a later training step could not keep them
-            return [calls.from_numpy(x, device) for x in arrays]
+            tensors = [calls.from_numpy(x, device) for x in arrays]  # which waits for each copy
+        lifetimes.watch(tensors)
+        return tensors
 
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     return _on_new_thread(copy, capturing) if capturing or tracers.any_active() else copy()

@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
 
 class Direct(torch.autograd.Function):
-    """It saves what the operator saves, since a checkpoint may be recomputed by either."""
+    """In a checkpoint it saves what the operator saves, since either may recompute that."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:

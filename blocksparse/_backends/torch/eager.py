@@ -11,6 +11,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
@@ -28,8 +29,14 @@ from blocksparse._layout import Layout
 _FLOAT_TYPES = frozenset(getattr(torch, name) for name in _checks.FLOAT_TYPES)
 
 
+def _apart(inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """The tensors, and the numbers."""
+    numbers = {name: x for name, x in inputs.items() if type(x) in (int, float)}
+    return {name: x for name, x in inputs.items() if name not in numbers}, numbers
+
+
 class _Eager(PyTorch):
-    """Plain tensors need no operator. On the CPU and without a gradient, numbers stay numbers."""
+    """Plain tensors need no operator. Numbers stay numbers, which kernels take by value."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -51,13 +58,15 @@ class _Eager(PyTorch):
         return super().dense_inputs(q, k, v)
 
     def scalar(self, name: str, value: Any) -> Any:
-        if self._is_cpu and type(value) is float:
+        if type(value) in (float, int) or isinstance(value, (np.floating, np.integer)):
             return _checks.finite_number(name, value)
         return super().scalar(name, value)
 
     def vector(self, name: str, value: Any) -> Any:
-        if self._is_cpu and type(value) is int and value.bit_length() < 64:
+        if type(value) is int and value.bit_length() < 64:
             return value
+        if isinstance(value, np.signedinteger):
+            return int(value)
         return super().vector(name, value)
 
     def block_ids(self, name: str, value: Any) -> Tensor:
@@ -71,6 +80,12 @@ class _Eager(PyTorch):
             return WeightedSum.apply(*outs, *weights)
         return super().weighted_sum(outs, weights)
 
+    def tables(self, layout: Layout, tables: Tables) -> dict[str, Tensor]:
+        key = self, tables
+        return layout._derived.get(key) or layout._once(
+            key, functools.partial(super().tables, layout, tables)
+        )
+
     def run(
         self,
         op: str,
@@ -81,11 +96,12 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if self._can_run(inputs, not is_grad_enabled()):
             return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
-        inputs = self._as_tensors(inputs)
         if calls.has_stand_in() or not self._can_run(inputs, True):
-            return super().run(op, inputs, attributes, labels, wanted)
-        run = functools.partial(self._run_in_step, attributes, labels)
-        return direct.Direct.apply(direct.Call(OPS[op], list(inputs), run), *inputs.values())
+            return super().run(op, self._as_tensors(inputs), attributes, labels, wanted)
+        # An operator may use what a checkpoint recomputes here, and needs its numbers as tensors.
+        tensors, numbers = _apart(self._as_tensors(inputs) if tracers.may_recompute() else inputs)
+        run = functools.partial(self._run_in_step, numbers, attributes, labels)
+        return direct.Direct.apply(direct.Call(OPS[op], list(tensors), run), *tensors.values())
 
     def run_layout(
         self,
@@ -99,7 +115,11 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if not self._can_run(inputs, not is_grad_enabled()):
             return super().run_layout(op, inputs, attributes, layout, tables, labels, wanted)
-        return self._call(self._runner(op, layout, tables, labels), inputs, attributes, wanted)
+        runner = self._runner(op, layout, tables, labels)
+        if self._is_cpu:
+            return self._call(runner, inputs, attributes, wanted)
+        kept = self.tables(layout, tables)
+        return calls.on_cuda(runner, inputs, attributes, self._device.index, kept)
 
     def run_passes(
         self,
@@ -112,21 +132,47 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if not _kernels.are_plain(inputs.values(), self._device, True):
             return super().run_passes(op, inputs, attributes, passes, tables, labels)
-        call = Passes(self, self._runner, OPS[op], list(inputs), passes, tables, attributes, labels)
-        return JoinedPasses.apply(call, *self._as_tensors(inputs).values())
+        tensors, numbers = _apart(inputs)
+        call = Passes(
+            self,
+            self._runner,
+            self._run_pass,
+            OPS[op],
+            list(tensors),
+            numbers,
+            passes,
+            tables,
+            attributes,
+            labels,
+        )
+        return JoinedPasses.apply(call, *tensors.values())
+
+    def _run_pass(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        labels: Mapping[str, str],
+    ) -> Sequence[Tensor]:
+        wanted = len(OPS[op].outputs)
+        if self._is_cpu:  # where `TorchRunner.on_cpu` would take a joined `out` for its own
+            return super().run(op, self._as_tensors(inputs), attributes, labels, wanted)
+        return self._run_in_step({}, attributes, labels, op, inputs, wanted)
 
     def _run_in_step(
         self,
+        numbers: Mapping[str, float],
         attributes: Mapping[str, Any],
         labels: Mapping[str, str],
         op: str,
-        inputs: Mapping[str, Tensor],
+        inputs: Mapping[str, Any],
         wanted: int,
     ) -> Sequence[Tensor]:
         """A backward pass may have observers that its forward pass had not."""
+        inputs = {**inputs, **numbers}
         if not tracers.is_intercepted() and self._can_run(inputs, not is_grad_enabled()):
             return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
-        return super().run(op, inputs, attributes, labels, wanted)
+        return super().run(op, self._as_tensors(inputs), attributes, labels, wanted)
 
     def _bare_runner(self, op: str, labels: Mapping[str, str]) -> _kernels.TorchRunner:
         if op not in self._runners:

@@ -35,18 +35,20 @@ class Passes:
 
     to: Backend
     runner: Callable[[str, Layout, Tables, Mapping[str, str]], _kernels.TorchRunner]
+    run: Callable[..., Sequence[Tensor]]  # as `operators.call`, but it takes numbers too
     op: Op
     names: Sequence[str]  # of those tensors
+    numbers: Mapping[str, float]  # the other inputs
     layouts: Sequence[Layout]
     tables: Tables
     attributes: Mapping[str, Any]
     labels: Mapping[str, str]
 
     def call(self, layout: Layout, inputs: Mapping[str, Tensor], op: str) -> Sequence[Tensor]:
-        """One pass, as an operator. `TorchRunner.on_cpu` would take a joined `out` for its own."""
-        inputs = {**inputs, **self.to.tables(layout, self.tables)}
+        """One pass."""
+        inputs = {**inputs, **self.numbers, **self.to.tables(layout, self.tables)}
         attributes = {**layout_attributes(layout), **self.attributes}
-        return operators.call(op, inputs, attributes, self.labels)
+        return self.run(op, inputs, attributes, self.labels)
 
     def call_all(self, inputs: Mapping[str, Tensor], op: str, wanted: int) -> Sequence[Tensor]:
         """All passes, joined in place. Outputs after the first `wanted` may hold anything."""
@@ -54,7 +56,7 @@ class Passes:
         layouts = sorted(self.layouts, key=lambda x: x._orders is None)
         runners = [self.runner(op, x, self.tables, self.labels) for x in layouts]
         return _kernels.TorchRunner.passes_on_cpu(
-            runners, inputs, self.attributes, wanted, torch.get_num_threads()
+            runners, {**inputs, **self.numbers}, self.attributes, wanted, torch.get_num_threads()
         )
 
 

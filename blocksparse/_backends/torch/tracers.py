@@ -15,6 +15,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._device import DeviceContext
 
+_SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
 
 def in_transform() -> bool:
     """Inside one of `torch.func`'s."""
@@ -59,6 +61,11 @@ def is_unobserved() -> bool:
 def is_last_backward_pass() -> bool:
     """Within one: whether the graph is known not to be retained."""
     return is_unobserved() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def may_recompute() -> bool:
+    """Whether hooks would get what autograd saves, as a checkpoint's do. Before 2.8, always."""
+    return not _SHOWS_HOOKS or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _has_function_mode() -> bool:

@@ -28,14 +28,14 @@ struct Attention {
   bool rows_are_positions;  // there are no offsets, bounds or pages
 
   // Null or 0 where an option is off.
-  float default_scale, dropout_rate;
+  float default_scale, dropout_rate;  // that scale counts unless one is given in memory
   const float* given_scale;
   ScoreOptions scores;
   const uint8_t* key_mask;                 // [batch, k_len], or [pages, page_size]
   const int64_t *q_segments, *k_segments;  // [batch, q_len] and [batch, k_len]
   const int64_t* seed;
   const int64_t *batch_indices, *heads_indices;  // in a larger call, of which this is a piece
-  int64_t seed_count;
+  int64_t seed_count, constant_seed;             // which counts if `seed` is null
 
   BS_INLINE int block_size() const { return queries.block_size; }
   BS_INLINE float scale() const { return given_scale ? *given_scale : default_scale; }
@@ -43,7 +43,7 @@ struct Attention {
   BS_INLINE bool is_packed() const { return q_side.bounds; }
   BS_INLINE bool is_paged() const { return pages.size != 0; }
   BS_INLINE bool is_reordered() const { return q_order.is_given(); }
-  BS_INLINE bool has_k_offset() const { return k_side.offsets.values; }
+  BS_INLINE bool has_k_offset() const { return k_side.offsets.is_given; }
   BS_INLINE bool places_alike() const {  // all its sequences
     return !is_packed() && !is_paged() && !q_side.offsets.varies && !k_side.offsets.varies;
   }
@@ -68,7 +68,7 @@ struct Attention {
 
   // The most blocks of the layout that a sequence's queries can lie in.
   BS_INLINE int query_blocks() const {
-    const int shifted = q_side.rows + (q_side.offsets.values ? block_size() - 1 : 0);
+    const int shifted = q_side.rows + (q_side.offsets.is_given ? block_size() - 1 : 0);
     return q_side.rows == 0 ? 0 : clamp(ceil_div(shifted, block_size()), 0, queries.blocks);
   }
 };

@@ -101,8 +101,8 @@ Dense in_memory(const Dense& like, const Tensor& tensor) {
 
 void place_sequences(const Call& call, const Shape& k, Attention& op) {
   const auto per_sequence = [&](const char* input) {
-    return PerSequence{call.data<int64_t>(input),
-                       call.has(input) && call.input(input).shape[0] != 1};
+    return PerSequence{call.data<int64_t>(input), call.number_or<int64_t>(input, 0),
+                       call.has(input), call.has(input) && call.input(input).shape[0] != 1};
   };
   op.q_side = {op.q.axis.length, op.queries.length, per_sequence("q_offset"),
                call.data<int64_t>("q_bounds"), nullptr};
@@ -168,7 +168,7 @@ Attention parameters_of(const Call& call) {
   Attention op = sequences_of(call, "v");
   has_layout(call) ? read_layout(call, op) : read_selection(call, op);
   check_rates(call);
-  op.default_scale = 1 / std::sqrt(static_cast<double>(op.k.size));
+  op.default_scale = call.number_or<float>("scale", 1 / std::sqrt(static_cast<double>(op.k.size)));
   // Over a larger cap a score would be denormal, which processors may flush. This one changes no
   // score below 2^88.
   const float softcap = std::min(call.real("softcap"), 0x1p100f);
@@ -179,6 +179,7 @@ Attention parameters_of(const Call& call) {
   op.q_segments = call.data<int64_t>("q_segments");
   op.k_segments = call.data<int64_t>("k_segments");
   op.seed = call.data<int64_t>("seed");
+  op.constant_seed = call.number_or<int64_t>("seed", 0);
   op.batch_indices = call.data<int64_t>("batch_indices");
   op.heads_indices = call.data<int64_t>("heads_indices");
   op.seed_count = call.has("seed") ? call.input("seed").shape[0] : 0;

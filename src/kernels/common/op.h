@@ -106,11 +106,17 @@ struct Call {
   bool flag(std::string_view attribute) const;  // an integer that must be 0 or 1
   float real(std::string_view attribute) const;
 
-  // An input's memory, or null if it is an optional one that was left out.
+  // An input's memory on the device. Null if it was left out, or is a number.
   template <class T>
   const T* data(std::string_view name) const {
     const Tensor* found = inputs.find(name);
-    return found ? static_cast<const T*>(found->data) : nullptr;
+    return found && !found->is_number ? static_cast<const T*>(found->data) : nullptr;
+  }
+  // An input's value, if it is a number.
+  template <class T>
+  T number_or(std::string_view name, T otherwise) const {
+    const Tensor* found = inputs.find(name);
+    return found && found->is_number ? *static_cast<const T*>(found->data) : otherwise;
   }
 };
 

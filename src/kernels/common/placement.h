@@ -30,10 +30,11 @@ struct Extent {
 // An input with a number for each sequence, or one for all. An absent one is 0.
 struct PerSequence {
   const int64_t* values;
-  bool varies;
+  int64_t constant;  // counts if there are no values
+  bool is_given, varies;
 
   BS_INLINE int64_t of(int64_t sequence) const {
-    return values ? values[varies ? sequence : 0] : 0;
+    return values ? values[varies ? sequence : 0] : constant;
   }
 };
 

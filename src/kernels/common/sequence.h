@@ -101,7 +101,8 @@ class Sequence : public Placement {
 
   BS_INLINE Dropout dropout() const {
     if (op_->dropout_rate == 0) return {};
-    return Dropout::of(op_->dropout_rate, op_->seed[0], op_->seed_count > 1 ? op_->seed[1] : 0,
+    return Dropout::of(op_->dropout_rate, op_->seed ? op_->seed[0] : op_->constant_seed,
+                       op_->seed_count > 1 ? op_->seed[1] : 0,
                        op_->batch_indices ? op_->batch_indices[index] : index,
                        op_->heads_indices ? op_->heads_indices[head] : head);
   }

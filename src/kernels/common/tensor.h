@@ -19,6 +19,8 @@ struct Tensor {
   Shape shape;
   void* data = nullptr;  // null while only shapes are inferred
   Shape strides = {};    // in elements; none if it is contiguous and row-major
+  // Its one element is in the host's memory, whatever the device, and goes to the kernels by value.
+  bool is_number = false;
 
   Elements elements() const { return {data, dtype}; }
   int64_t size() const;

@@ -54,7 +54,13 @@ def _as_the_model_says(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Opt
 
 
 def _under_pattern(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options, pattern: LayerPattern
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    options: Options,
+    pattern: LayerPattern,
+    origin: documents.Origin,
 ) -> Tensor:
     ids, is_square = mask.rule.documents, q.shape[1] == k.shape[1]
     layout = pattern.layout(mask.rule.left, mask.rule.right, mask.length, not is_square)
@@ -66,10 +72,10 @@ def _under_pattern(
         attention(
             *(x[sample : sample + 1] for x in (q, k, v)),
             layout,
-            cu_seqlens=documents.bounds_of(ids[sample]),
+            cu_seqlens=bounds,
             **part_of(options, sample, slice(None)),
         )
-        for sample in range(q.shape[0])
+        for sample, bounds in enumerate(documents.bounds_of(ids, origin))
     ]
     return outs[0] if len(outs) == 1 else torch.cat(outs)
 
@@ -102,11 +108,9 @@ def attention_function(source: int, block_size: int, count: int | None) -> Calla
         q_len, k_len = q.shape[1], k.shape[1]
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = masks.of_call(attention_mask, q, k_len, is_causal, sliding_window)
+        found = mask.rule.documents
         if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-            ids, found = (
-                documents.from_bounds(cu_seq_lens_q, cu_seq_lens_k, q, k),
-                mask.rule.documents,
-            )
+            ids = documents.from_bounds(cu_seq_lens_q, cu_seq_lens_k, q, k)
             ids = ids if found is None else documents.within_both(ids, found)
             mask = mask._replace(rule=mask.rule._replace(documents=ids))
 
@@ -127,7 +131,9 @@ def attention_function(source: int, block_size: int, count: int | None) -> Calla
         pattern = LayerPattern(source, getattr(module, "layer_idx", None), block_size)
         if not _is_cross_attention(module, mask, q_len, k_len):
             if pattern.exists:
-                return _under_pattern(q, k, v, mask, options, pattern), None
+                marks = attention_mask if found is None and cu_seq_lens_q is None else found
+                origin = documents.Origin(module, marks, cu_seq_lens_q)
+                return _under_pattern(q, k, v, mask, options, pattern, origin), None
             if count is not None and chosen.applies(mask, q_len, block_size):
                 choice = chosen.Choice(block_size, count, mask.rule.right == 0, module.training)
                 return chosen.attend(q, k, v, mask, options, choice), None

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from blocksparse._fused.top_blocks import top_blocks
-from blocksparse._transformers import documents
 from blocksparse._transformers.masks import Mask
 from blocksparse._transformers.options import Options, is_zero, offsets, part_of
 from blocksparse.torch import attention
@@ -59,7 +58,8 @@ def _by_document(
 ) -> Tensor:
     outs = []
     for sample, own_ids in enumerate(ids.cpu()):
-        for first, end in itertools.pairwise(documents.bounds_of(own_ids).unique().tolist()):
+        lengths = own_ids.unique_consecutive(return_counts=True)[1].tolist()
+        for first, end in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
             own_q, own_k, own_v = (x[sample : sample + 1, first:end] for x in (q, k, v))
             part = part_of(options, sample, slice(first, end))
             outs.append(_attend(own_q, own_k, own_v, part, choice, own_q))

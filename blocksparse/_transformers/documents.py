@@ -1,9 +1,13 @@
 """Packed documents, as ids `[batch, length]` that are equal within each."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from blocksparse._backends.torch import tracers
+from blocksparse._transformers.masks import can_read
 
 _HIDDEN = -5000  # masks are also filled with -10,000, which 16 bits round
 
@@ -57,10 +61,52 @@ def from_bias(bias: Tensor) -> Tensor:
     return _numbered(~is_seen_from_later & ~sees_later)
 
 
-def bounds_of(ids: Tensor) -> Tensor:
-    """Of one sample, whose ids ascend."""
-    length = ids.shape[0]
-    # A count that cannot be read is the greatest possible, and the spare documents are empty.
-    count = int(ids[-1] - ids[0]) + 1 if ids.is_cpu and not tracers.any_active() else length
-    numbers = _numbered(ids[None].diff() != 0)[0]
-    return torch.searchsorted(numbers, torch.arange(count + 1, device=ids.device))
+def _counts(numbers: Tensor) -> list[int]:
+    """Of each sample's documents. On a GPU this waits."""
+    return (numbers[:, -1] + 1).tolist()
+
+
+class Origin(NamedTuple):
+    """Where a layer's documents come from."""
+
+    layer: object
+    mask: Tensor | None  # or the ids that it holds, if either says something of them
+    bounds: Tensor | None  # the model's `cu_seq_lens_q`
+
+
+class _Reading(NamedTuple):
+    counts: list[int]
+    layers: set[int]  # that have used it
+
+
+# By an origin's mask, and then by the identity of its bounds.
+_readings = WeakIdKeyDictionary()
+
+
+def _counts_of_pass(numbers: Tensor, origin: Origin) -> list[int]:
+    """Read once for all layers. One that comes again begins a new pass, with perhaps new values."""
+    readings, key = _readings.setdefault(origin.mask, {}), id(origin.bounds)
+    if key not in readings or id(origin.layer) in readings[key].layers:
+        readings[key] = _Reading(_counts(numbers), set())
+    readings[key].layers.add(id(origin.layer))
+    return readings[key].counts
+
+
+def bounds_of(ids: Tensor, origin: Origin) -> list[Tensor]:
+    """`cu_seqlens` for each sample. Spare documents are empty, but a GPU spends time on each."""
+    numbers, (batch, length) = _numbered(ids.diff() != 0), ids.shape
+    if origin.mask is not None and can_read(ids):
+        counts = _counts_of_pass(numbers, origin)
+    else:
+        counts = [length if origin.bounds is None else origin.bounds.shape[0] - 1] * batch
+    bounds = [
+        torch.searchsorted(own, torch.arange(count + 1, device=ids.device))
+        for own, count in zip(numbers, counts, strict=True)
+    ]
+    for own in bounds:
+        torch._assert_async(
+            own[-1] == length,
+            "position_ids or the attention mask start a document that cu_seq_lens_q lacks, or the "
+            "mask has changed between two layers",
+        )
+    return bounds

@@ -25,11 +25,14 @@ class Mask(NamedTuple):
     bias: Tensor | None = None  # for what the rule does not say
 
 
+def can_read(x: Tensor) -> bool:
+    """Not under a tracer, nor while a CUDA graph is captured."""
+    return not (tracers.any_active() or x.is_meta or masking_utils.is_tracing(x))
+
+
 def _is_surely_true(flags: Tensor) -> bool:
     """On a GPU this waits, once for all layers, as the mask of `sdpa` does."""
-    if tracers.any_active() or flags.is_meta or masking_utils.is_tracing(flags):
-        return False
-    return bool(flags.all())
+    return can_read(flags) and bool(flags.all())
 
 
 def _padded(mask: Mask, real: Tensor | None, k_len: int) -> Mask:

@@ -25,9 +25,9 @@ def run(options: argparse.Namespace) -> None:
 
         glues.append(library.glue())
     if find_spec("jax"):
-        from blocksparse._backends.jax import backend
+        from blocksparse._backends.jax import library as jax_library
 
-        glues.append(backend.glue())
+        glues.append(jax_library.glue())
     if not glues:
         raise ValueError("neither TensorFlow nor JAX is installed, and PyTorch needs no glue")
     first, *others = (_glue.build_in(glue, directory) for glue in glues)

@@ -60,16 +60,22 @@ def send_tensorflows_xla_to_the_gpu_handler():
 def send_jax_to_the_gpu_handler():
     import jax
 
-    from blocksparse._backends.jax import backend
+    from blocksparse._backends.jax import library
 
     with mock.patch("jax.ffi.register_ffi_target") as register:
-        backend._register()
-    name, capsule = next(x.args for x in register.mock_calls if x.kwargs["platform"] == "CUDA")
+        library.load()
+    capsules = dict(x.args for x in register.mock_calls if x.kwargs["platform"] == "CUDA")
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    handler = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    xla = _xla(backend.glue())
-    xla.set_cuda_handler(ctypes.c_void_p(handler))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(xla.call_cuda_handler), platform="cpu")
+    xla = _xla(library.glue())
+    for name, keep, call in [
+        (library.TARGET, xla.set_cuda_handler, xla.call_cuda_handler),
+        (library.TARGET_IN_GRAPH, xla.set_graph_handler, xla.call_graph_handler),
+    ]:
+        handler = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsules[name], None)
+        keep(ctypes.c_void_p(handler))
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(call), platform="cpu")
+    driver_variable("is_in_use").value = 1
+    mock.patch("blocksparse._backends.jax.primitive._is_for_own_gpus", return_value=True).start()
 
 
 def pretend_that_torch_has_a_gpu():

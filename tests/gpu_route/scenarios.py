@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -70,6 +72,50 @@ def jax_with_every_option():
     *inputs, d_out = arrays = selected.arrays()
     out, pull = jax.vjp(selected.choose_and_attend, *inputs)
     assert_close([out, *pull(d_out)], selected.expected(*arrays))
+
+
+def _targets(program):
+    return set(re.findall(r"blocksparse(?:_in_graph)?(?=[(\"])", program))
+
+
+def jax_chooses_its_targets():
+    import jax
+
+    from blocksparse.jax import attention
+
+    attend = jax.jit(lambda x: attention(x, x, x, problem.LAYOUT, q_offset=0, softcap=1e-3))
+
+    def targets(batch, *platforms):
+        traced = attend.trace(np.ones((batch, 20, 2, 8), "float32"))
+        return _targets(traced.lower(lowering_platforms=platforms).as_text())
+
+    assert targets(1, "cuda") == {"blocksparse"}  # the process uses no GPU yet
+    machine.driver_variable("is_in_use").value = 1
+    assert targets(2, "cuda") == {"blocksparse_in_graph"}
+    assert targets(2, "cpu") == targets(0, "cuda") == {"blocksparse"}
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("blocksparse")]
+    export = jax.export.export(attend, platforms=["cuda"], disabled_checks=unchecked)
+    assert _targets(export(np.ones((2, 20, 2, 8), "float32")).mlir_module()) == {"blocksparse"}
+    assert machine.driver_variable("open_handles").value == 0
+
+
+def jax_with_too_little_workspace():
+    with (
+        mock.patch("blocksparse._backends.jax.library.workspace_in_a_graph", return_value=256),
+        pytest.raises(Exception, match="has 256 bytes of workspace"),
+    ):
+        jax_with_every_option()
+
+
+def tensorflow_lowers_into_a_graph():
+    import tensorflow as tf
+
+    machine.driver_variable("is_in_use").value = 1
+    attend = tf.function(lambda x: bs.attention(x, x, x, bs.Layout([[1]], 8)), jit_compile=True)
+    program = attend.experimental_get_compiler_ir(tf.ones([1, 8, 1, 8]))(platform_name="GPU")
+    (call,) = re.findall(r".* custom-call\(.*", program)
+    assert 'target="blocksparse_in_graph"' in call and "u8[768]{0}) custom-call" in call, call
+    assert machine.driver_variable("open_handles").value == 0
 
 
 def torch_with_every_option():

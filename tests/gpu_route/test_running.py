@@ -39,9 +39,9 @@ def run(tmp_path_factory):
         yield run
 
 
-def cache_with(kernels, directory):
-    """A cache whose TensorFlow library has the source `kernels` in place of the CUDA kernels."""
-    glue = library.glue()
+def cache_with(kernels, directory, framework=library):
+    """A cache whose library has the source `kernels` in place of the CUDA kernels."""
+    glue = framework.glue()
     built = _glue.build_in(replace(glue, flags=(*glue.flags, str(kernels))), directory)
     built.rename(directory / glue.file_name())
     return {"BLOCKSPARSE_CACHE_DIR": directory}
@@ -63,8 +63,8 @@ def test_a_plain_fit_on_jax(run):
 def test_all_frameworks_are_right_and_share_one_warning(run):
     pytest.importorskip("jax")
     pytest.importorskip("torch")
-    warnings, _ = run("torch_with_every_option", "jax_with_every_option", "tensorflow_with_xla")
-    assert len(warnings) == 1
+    warnings, lines = run("torch_with_every_option", "jax_with_every_option", "tensorflow_with_xla")
+    assert len(warnings) == 1 and "captured" not in lines
 
 
 def test_a_build_without_cuda(run, tmp_path):
@@ -78,6 +78,16 @@ def test_a_gpu_that_can_run_the_kernels_lends_them_its_stream_and_memory(run, tm
     cache = cache_with(machine.MOCKS / "kernels.cc", tmp_path)
     assert run("tensorflow_without_xla", **cache) == ([], {"stream=0,tf32=0"})
     assert run("tensorflow_with_xla", **cache) == ([], {f"stream={machine.XLA_STREAM},tf32=1"})
+    run("tensorflow_lowers_into_a_graph", **cache)
+
+
+def test_jax_joins_cuda_graphs_where_the_kernels_can_run(run, tmp_path):
+    framework = pytest.importorskip("blocksparse._backends.jax.library")
+    cache = cache_with(machine.MOCKS / "kernels.cc", tmp_path, framework)
+    lines = {"captured", f"stream={machine.XLA_STREAM},tf32=1"}
+    assert run("jax_with_every_option", **cache) == ([], lines)
+    run("jax_chooses_its_targets", **cache)
+    run("jax_with_too_little_workspace", **cache)
 
 
 def test_a_failing_copy_is_an_error(run):

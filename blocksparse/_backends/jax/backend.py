@@ -1,6 +1,5 @@
 """JAX behind the interface: its arrays, the layout's tables, and an op with its gradient."""
 
-import ctypes
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,31 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from blocksparse._backends.glue import Glue, library_path
 from blocksparse._backends.interface import Backend, Tables
-from blocksparse._backends.jax import meshes, primitive
+from blocksparse._backends.jax import library, meshes, primitive
 from blocksparse._backends.jax.call import Arrays, Call
-from blocksparse._backends.jax.local import TARGET
 from blocksparse._backends.ops import OPS
 from blocksparse._layout import Layout
-
-
-def glue() -> Glue:
-    return Glue(f"jaxlib-{jaxlib.__version__}", "ops/xla/jax_library.cc", (jax.ffi.include_dir(),))
-
-
-@functools.cache
-def _register() -> None:
-    library = ctypes.CDLL(str(library_path(glue())))
-    for platform, handler in (
-        ("cpu", library.blocksparse_on_cpu),
-        ("CUDA", library.blocksparse_on_gpu),
-    ):
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform=platform)
 
 
 def _halves(x: Any) -> Any:
@@ -176,7 +158,7 @@ class _Jax(Backend):
         inputs = {
             name: _halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
         }
-        _register()
+        library.load()
         # The precision is read now: a local setting has ended when the backward pass is traced.
         call = Call(op, _in_order(op, inputs), tuple(attributes.items()), _allows_tf32())
         return _compiled(call, tuple(labels.items()), inputs)

@@ -35,6 +35,7 @@ class Call:
     allow_tf32: bool
     # For each `vmap`, outermost first, the inputs with a leading axis for it. Outputs have all.
     mapped: tuple[tuple[str, ...], ...] = ()
+    is_for_own_gpus: bool = False  # it is being compiled for those of this process
 
     @property
     def described(self) -> Op:
@@ -133,13 +134,17 @@ class Call:
 
     def check(self, inputs: Arrays, labels: Mapping[str, str]) -> None:
         """Raises what the op would, so far as sizes are known."""
+        _kernels.infer(self.op, views(inputs), dict(self.attributes), labels)
 
-        def view(x: Any) -> tuple[str, list[int], int]:
-            shape = [size if isinstance(size, int) else -1 for size in x.shape]
-            return ("int64", shape[:-1], 0) if x.dtype == np.int32 else (x.dtype.name, shape, 0)
 
-        views = {name: view(x) for name, x in inputs.items()}
-        _kernels.infer(self.op, views, dict(self.attributes), labels)
+def views(inputs: Arrays) -> dict[str, tuple[str, list[int], int]]:
+    """As the op sees them, without memory."""
+
+    def view(x: Any) -> tuple[str, list[int], int]:
+        shape = [size if isinstance(size, int) else -1 for size in x.shape]
+        return ("int64", shape[:-1], 0) if x.dtype == np.int32 else (x.dtype.name, shape, 0)
+
+    return {name: view(x) for name, x in inputs.items()}
 
 
 def cut_as(axis: str) -> str:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from blocksparse._backends.jax import library
 from blocksparse._backends.jax.call import BATCH, Arrays, Call
 
-TARGET = "blocksparse"
 # Folding copies an input that `vmap` shares. Past this many bytes, a loop is the lesser cost.
 _MOST_COPIED = 2**28
 
@@ -23,13 +23,18 @@ def run(call: Call, *operands: Any) -> list[jax.Array]:
 
 def _custom_call(call: Call, inputs: Arrays) -> list[jax.Array]:
     typed = {k: np.int64(x) if isinstance(x, int) else np.float32(x) for k, x in call.attributes}
-    return jax.ffi.ffi_call(TARGET, call.output_types(inputs))(
+    target, results = library.TARGET, call.output_types(inputs)
+    if call.is_for_own_gpus and (workspace := library.workspace_in_a_graph(call, inputs)):
+        target = library.TARGET_IN_GRAPH
+        results.append(jax.ShapeDtypeStruct((workspace,), np.uint8))
+    outputs = jax.ffi.ffi_call(target, results)(
         *inputs.values(),
         op=call.op,
         inputs=" ".join(inputs),
         allow_tf32=np.int64(call.allow_tf32),
         **typed,
     )
+    return outputs[: len(call.described.outputs)]
 
 
 def _batch_axis(call: Call, name: str) -> int | None:

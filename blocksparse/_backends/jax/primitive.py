@@ -61,7 +61,14 @@ def _devices_to_divide_among(context: Any) -> Sequence[Any]:
     return devices[:count] if len(devices) >= count else []
 
 
+def _is_for_own_gpus(context: Any) -> bool:
+    """An exported program may run on other GPUs or kernels, which need other workspace."""
+    module = context.module_context
+    return tuple(module.platforms) == ("cuda",) and not module.lowering_parameters.for_export
+
+
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
+    call = replace(call, is_for_own_gpus=_is_for_own_gpus(context))
     if devices := _devices_to_divide_among(context):
         # It leans on JAX's internals, which a program for one device should not depend on.
         from blocksparse._backends.jax import partitioning

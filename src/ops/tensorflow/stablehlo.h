@@ -2,12 +2,13 @@
 #pragma once
 
 #include <cstring>
+#include <optional>
 
 #include "ops/tensorflow/calls.h"
 
 namespace blocksparse::glue {
 
-constexpr char kCustomCall[] = "blocksparse";
+constexpr char kCustomCall[] = "blocksparse", kCustomCallInGraph[] = "blocksparse_in_graph";
 
 template <class Items, class Text>
 std::string joined(const Items& items, Text text, const char* separator = ", ") {
@@ -44,9 +45,10 @@ inline std::string attribute_text(const AttributeValue& value) {
   return text;
 }
 
-// `operands` is the order of the module's arguments.
+// `operands` is the order of the module's arguments. With bytes of `workspace`, the call may be
+// part of a CUDA graph.
 inline std::string module_text(const Call& call, const std::vector<const Operand*>& operands,
-                               bool allow_tf32) {
+                               bool allow_tf32, std::optional<int64_t> workspace) {
   std::vector<Tensor> inputs;
   for (const Operand* operand : operands) inputs.push_back(call.input(operand->name));
   const auto value = [](const Operand* operand) { return "%" + operand->name; };
@@ -56,11 +58,13 @@ inline std::string module_text(const Call& call, const std::vector<const Operand
   const std::string results =
       joined(call.op->outputs, [](const Operand& output) { return "%result_" + output.name; });
   const std::string result_types = joined(call.outputs, type_text);
+  std::vector<Tensor> written = call.outputs;
+  if (workspace) written.push_back({DType::kUInt8, {*workspace}});
   std::ostringstream text;
   text << "module { func.func public @main(" << joined(operands, argument) << ") -> ("
        << result_types << ") {\n"
-       << results << " = stablehlo.custom_call @" << kCustomCall << "(" << joined(operands, value)
-       << ") {"
+       << results << (workspace ? ", %workspace" : "") << " = stablehlo.custom_call @"
+       << (workspace ? kCustomCallInGraph : kCustomCall) << "(" << joined(operands, value) << ") {"
        << "api_version = 4 : i32, backend_config = {op = \"" << call.op->name << "\", inputs = \""
        << joined(
               operands, [](const Operand* operand) { return operand->name; }, " ")
@@ -68,8 +72,8 @@ inline std::string module_text(const Call& call, const std::vector<const Operand
        << joined(call.attributes,
                  [](const auto& item) { return item.first + " = " + attribute_text(item.second); })
        << "}, operand_layouts = [" << joined(inputs, layout_text) << "], result_layouts = ["
-       << joined(call.outputs, layout_text) << "]} : (" << joined(inputs, type_text) << ") -> ("
-       << result_types << ")\n"
+       << joined(written, layout_text) << "]} : (" << joined(inputs, type_text) << ") -> ("
+       << joined(written, type_text) << ")\n"
        << "return " << results << " : " << result_types << " } }";
   return text.str();
 }

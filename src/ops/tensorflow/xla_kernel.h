@@ -8,6 +8,7 @@
 
 #include <dlfcn.h>
 
+#include "ops/gpu/rehearsal.h"
 #include "ops/tensorflow/kernels.h"
 #include "ops/tensorflow/stablehlo.h"
 #include "ops/xla/handler.h"
@@ -26,15 +27,14 @@ inline const XLA_FFI_Api& xla_api() {
   return *reinterpret_cast<const XLA_FFI_Api* (*)()>(get)();
 }
 
-template <bool kOnGpu>
-void register_handler() {
-  [[maybe_unused]] static const bool done = [] {
-    const std::string_view platform = kOnGpu ? "CUDA" : "Host";
+template <class Handler>
+void register_handler(std::string_view name, std::string_view platform) {
+  [[maybe_unused]] static const bool done = [&] {
     XLA_FFI_Handler_Register_Args arguments{};
     arguments.struct_size = XLA_FFI_Handler_Register_Args_STRUCT_SIZE;
-    arguments.name = {kCustomCall, sizeof kCustomCall - 1};
+    arguments.name = {name.data(), name.size()};
     arguments.platform = {platform.data(), platform.size()};
-    arguments.bundle.execute = ffi::handle<kOnGpu>;
+    arguments.bundle.execute = ffi::handle<Handler>;
     const XLA_FFI_Api& api = xla_api();
     if (!ffi::succeeded(api, api.XLA_FFI_Handler_Register(&arguments))) {
       fail(ErrorCode::kUnsupported, "XLA refused blocksparse's handler; set jit_compile=False");
@@ -48,8 +48,15 @@ class XlaKernel final : public NodeKernel {
   using NodeKernel::NodeKernel;
 
   void compute(tf::OpKernelContext& context) const override {
-    register_handler<kOnGpu>();
+    if (kOnGpu) {
+      register_handler<ffi::OnGpu>(kCustomCall, "CUDA");
+      register_handler<ffi::InGraph>(kCustomCallInGraph, "CUDA");
+    } else {
+      register_handler<ffi::OnCpu>(kCustomCall, "Host");
+    }
     const Call call = describe(context);
+    const bool allow_tf32 = tf::tensor_float_32_execution_enabled();
+    const auto workspace = kOnGpu ? gpu::workspace_in_a_graph(call, allow_tf32) : std::nullopt;
     std::vector<tf::TensorShape> shapes;
     for (const Tensor& output : call.outputs) shapes.push_back(tensor_shape(output.shape));
 
@@ -58,8 +65,7 @@ class XlaKernel final : public NodeKernel {
     node.set_op("XlaCallModule");
     for (const Operand* input : node_.inputs) node.add_input(input->name);
     tf::AddNodeAttr("version", 9, &node);
-    tf::AddNodeAttr(
-        "module", module_text(call, node_.inputs, tf::tensor_float_32_execution_enabled()), &node);
+    tf::AddNodeAttr("module", module_text(call, node_.inputs, allow_tf32, workspace), &node);
     tf::AddNodeAttr("platforms", std::vector<std::string>{kOnGpu ? "CUDA" : "CPU"}, &node);
     tf::AddNodeAttr("Tin", input_types(), &node);
     tf::AddNodeAttr("Tout", output_types(), &node);

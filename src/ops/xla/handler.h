@@ -1,4 +1,4 @@
-// One XLA FFI handler for every op, shared by TensorFlow and JAX. Each compiles it against its own
+// The XLA FFI handlers, which serve every op. TensorFlow and JAX each compile them against its own
 // XLA header, since a runtime refuses a handler that is newer than itself.
 //
 // A call has the op's own attributes, and `op`, `inputs` (their names, between spaces) and
@@ -9,6 +9,7 @@
 
 #include "kernels/common/error.h"
 #include "kernels/cpu/run.h"
+#include "ops/gpu/arena.h"
 #include "ops/gpu/run.h"
 #include "ops/xla/resources.h"
 
@@ -74,7 +75,8 @@ class Attributes {
   const XLA_FFI_Attrs& attributes_;
 };
 
-inline Call call_of(const XLA_FFI_CallFrame& frame) {
+// The op's outputs are the first results.
+inline Call call_of(const XLA_FFI_CallFrame& frame, int64_t outputs) {
   const Attributes attributes(frame.attrs);
   Call call{&op_named(attributes.text("op")), {}, {}, {}, {}};
   for (const auto& [name, kind] : call.op->attributes) {
@@ -86,8 +88,7 @@ inline Call call_of(const XLA_FFI_CallFrame& frame) {
   std::string name;
   for (int64_t at = 0; at < frame.args.size && names >> name; ++at)
     call.inputs[name] = tensor_of(frame.args.args[at]);
-  for (int64_t at = 0; at < frame.rets.size; ++at)
-    call.outputs.push_back(tensor_of(frame.rets.rets[at]));
+  for (int64_t at = 0; at < outputs; ++at) call.outputs.push_back(tensor_of(frame.rets.rets[at]));
   check_complete(call);
   return call;
 }
@@ -99,26 +100,59 @@ inline XLA_FFI_Error* error_for(const XLA_FFI_CallFrame& frame, XLA_FFI_Error_Co
   return frame.api->XLA_FFI_Error_Create(&arguments);
 }
 
-template <bool kOnGpu>
+inline bool allows_tf32(const XLA_FFI_CallFrame& frame) {
+  return Attributes(frame.attrs).integer("allow_tf32") != 0;
+}
+
+struct OnCpu {
+  static constexpr XLA_FFI_Handler_Traits kTraits = 0;
+
+  static void run(const XLA_FFI_CallFrame& frame) {
+    PoolExecutor executor(frame);
+    cpu::run(call_of(frame, frame.rets.size), cpu::default_instruction_set(), executor);
+  }
+};
+
+// It stays out of CUDA graphs, in which it could neither wait for a copy nor keep its workspace.
+struct OnGpu {
+  static constexpr XLA_FFI_Handler_Traits kTraits = 0;
+
+  static void run(const XLA_FFI_CallFrame& frame) {
+    DeviceMemory workspace(frame);
+    gpu::run(call_of(frame, frame.rets.size),
+             {stream_of(frame), allows_tf32(frame),
+              [&](int64_t bytes) { return workspace.allocate(bytes); }});
+  }
+};
+
+// For a call that `gpu::workspace_in_a_graph` has passed. Its workspace is one more result, whose
+// address XLA keeps up to date in the graph. Allocating within the graph would not do: XLA clones
+// what it has captured, and CUDA clones no graph that allocates.
+struct InGraph {
+  static constexpr XLA_FFI_Handler_Traits kTraits =
+      XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+
+  static void run(const XLA_FFI_CallFrame& frame) {
+    const Call call = call_of(frame, frame.rets.size - 1);
+    const Tensor buffer = tensor_of(frame.rets.rets[call.outputs.size()]);
+    gpu::Arena workspace(reinterpret_cast<uintptr_t>(buffer.data), buffer.size());
+    cuda::run(call, {stream_of(frame), allows_tf32(frame),
+                     [&](int64_t bytes) { return workspace.allocate(bytes); }});
+  }
+};
+
+template <class Handler>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata& metadata =
         *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
     metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                             XLA_FFI_API_MINOR};
-    metadata.traits = 0;  // keeps it out of CUDA graphs, in which it could not wait for a copy
+    metadata.traits = Handler::kTraits;
     return nullptr;
   }
   try {
-    if (kOnGpu) {
-      DeviceMemory workspace(*frame);
-      gpu::run(call_of(*frame),
-               {stream_of(*frame), Attributes(frame->attrs).integer("allow_tf32") != 0,
-                [&](int64_t bytes) { return workspace.allocate(bytes); }});
-    } else {
-      PoolExecutor executor(*frame);
-      cpu::run(call_of(*frame), cpu::default_instruction_set(), executor);
-    }
+    Handler::run(*frame);
     return nullptr;
   } catch (const Error& error) {
     return error_for(*frame,

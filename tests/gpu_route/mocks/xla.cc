@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <list>
 #include <string_view>
@@ -12,7 +13,7 @@
 
 namespace {
 
-XLA_FFI_Handler* cuda_handler;
+XLA_FFI_Handler *cuda_handler, *graph_handler;
 XLA_FFI_Handler_Register* real_register;
 
 XLA_FFI_Api api_of_a_gpu(XLA_FFI_Api api) {
@@ -21,7 +22,8 @@ XLA_FFI_Api api_of_a_gpu(XLA_FFI_Api api) {
     return nullptr;
   };
   api.XLA_FFI_DeviceMemory_Allocate = [](auto* arguments) -> XLA_FFI_Error* {
-    arguments->data = device_address(std::aligned_alloc(arguments->alignment, arguments->size));
+    arguments->data =
+        device_address(std::aligned_alloc(arguments->alignment, (arguments->size / 16 + 1) * 16));
     return nullptr;
   };
   api.XLA_FFI_DeviceMemory_Free = [](auto* arguments) -> XLA_FFI_Error* {
@@ -31,12 +33,17 @@ XLA_FFI_Api api_of_a_gpu(XLA_FFI_Api api) {
   return api;
 }
 
-}  // namespace
+bool may_be_captured(XLA_FFI_Handler* handler) {
+  XLA_FFI_Metadata metadata{XLA_FFI_Metadata_STRUCT_SIZE};
+  XLA_FFI_Metadata_Extension question{
+      {XLA_FFI_Metadata_Extension_STRUCT_SIZE, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
+  XLA_FFI_CallFrame frame{XLA_FFI_CallFrame_STRUCT_SIZE, &question.extension_base};
+  handler(&frame);
+  return metadata.traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+}
 
-MOCK_EXPORT void set_cuda_handler(XLA_FFI_Handler* handler) { cuda_handler = handler; }
-
-MOCK_EXPORT XLA_FFI_Error* call_cuda_handler(XLA_FFI_CallFrame* on_host) {
-  if (on_host->extension_start) return cuda_handler(on_host);
+XLA_FFI_Error* call_on_gpu(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* on_host) {
+  if (on_host->extension_start) return handler(on_host);
   std::list<XLA_FFI_Buffer> buffers;
   const auto moved = [&](void** originals, int64_t count) {
     std::vector<void*> pointers;
@@ -51,10 +58,26 @@ MOCK_EXPORT XLA_FFI_Error* call_cuda_handler(XLA_FFI_CallFrame* on_host) {
   XLA_FFI_Api api = api_of_a_gpu(*frame.api);
   auto inputs = moved(frame.args.args, frame.args.size);
   auto outputs = moved(frame.rets.rets, frame.rets.size);
+  if (may_be_captured(handler)) {  // a replay would use memory that has been freed
+    api.XLA_FFI_DeviceMemory_Allocate = [](auto*) -> XLA_FFI_Error* { std::abort(); };
+    std::puts("captured");
+  }
   frame.api = &api;
   frame.args.args = inputs.data();
   frame.rets.rets = outputs.data();
-  return cuda_handler(&frame);
+  return handler(&frame);
+}
+
+}  // namespace
+
+MOCK_EXPORT void set_cuda_handler(XLA_FFI_Handler* handler) { cuda_handler = handler; }
+MOCK_EXPORT void set_graph_handler(XLA_FFI_Handler* handler) { graph_handler = handler; }
+
+MOCK_EXPORT XLA_FFI_Error* call_cuda_handler(XLA_FFI_CallFrame* on_host) {
+  return call_on_gpu(cuda_handler, on_host);
+}
+MOCK_EXPORT XLA_FFI_Error* call_graph_handler(XLA_FFI_CallFrame* on_host) {
+  return call_on_gpu(graph_handler, on_host);
 }
 
 // From now on, the handler that XLA accepts for CUDA also takes the place of the one for the host.
@@ -67,7 +90,9 @@ MOCK_EXPORT void redirect_registrations(XLA_FFI_Api* api) {
     const std::string_view platform(arguments->platform.ptr, arguments->platform.len);
     if (platform == "Host") arguments->bundle.execute = call_cuda_handler;
     XLA_FFI_Error* error = real_register(arguments);
-    if (platform == "CUDA" && !error) cuda_handler = arguments->bundle.execute;
+    const std::string_view name(arguments->name.ptr, arguments->name.len);
+    if (platform == "CUDA" && name == "blocksparse" && !error)
+      cuda_handler = arguments->bundle.execute;
     return error;
   };
 }

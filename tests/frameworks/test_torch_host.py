@@ -16,6 +16,7 @@ from tests.support import oracle
 from tests.support.attention_cases import kept_by_dropout
 from tests.support.inputs import normal
 from tests.support.processes import python
+from tests.support.reordering import reordered
 
 torch = pytest.importorskip("torch")
 from blocksparse._backends.torch import backend, calls, eager, tracers  # noqa: E402
@@ -72,6 +73,8 @@ def test_numbers_go_by_value_under_a_selection(tensor, monkeypatch):
 def test_numbers_go_by_value_in_passes(tensor, monkeypatch):
     arrays = normal(0, *[(1, learned.LENGTH, learned.REORDERED.shape[0], 8)] * 4)
     inputs = [tensor(x, requires_grad=True) for x in arrays[:3]]
+    if inputs[0].is_cpu and not _kernels.can_add_passes():
+        pytest.skip("the CPU's separate passes take tensors")
     with no_fills(monkeypatch):
         out = bs.attention(*inputs, learned.REORDERED, scale=0.4)
         gradients = torch.autograd.grad(out, inputs, tensor(arrays[3]))
@@ -190,6 +193,17 @@ def test_each_table_is_recorded_once_for_each_stream(streams, route):
         _assert_right(step(x))
     tables = _tables(layout, x.device).values()
     assert sorted(streams.recorded) == sorted((x.data_ptr(), n) for x in tables for n in (1, 2))
+
+
+def test_separate_passes_take_numbers_and_record_their_tables(streams, monkeypatch):
+    layout = reordered(patterns.window(7, 0) | patterns.strided(8), 88, block_size=8)
+    (x,) = normal(0, (1, 88, 2, 8))
+    monkeypatch.setattr(_kernels, "can_add_passes", lambda: False)
+    with no_fills(monkeypatch):
+        out = bs.attention(*[torch.tensor(x)] * 3, layout, scale=0.4)
+    assert_close([out], oracle.attention(x, x, x, x, layout.to_mask(), 0.4)[:1])
+    tables = [x for own in layout._passes for x in _tables(own, out.device).values()]
+    assert len(layout._passes) > 1 and set(streams.recorded) == {(x.data_ptr(), 1) for x in tables}
 
 
 @pytest.mark.parametrize("is_captured", [False, True])

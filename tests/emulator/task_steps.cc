@@ -2,8 +2,8 @@
 #include "emulator/task_steps.h"
 
 #include "kernels/common/attention_arguments.h"
-#include "kernels/cuda/column_splits.h"
 #include "kernels/cuda/gather.h"
+#include "kernels/cuda/group_tasks.h"
 
 namespace emulator {
 namespace {
@@ -17,17 +17,16 @@ struct CountingKernel {
   static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
 
   Attention op;
-  ColumnSplits splits;
+  GroupTasks<kOwner> tasks;
   int* steps;
 
   void operator()(HeadTask task) const {
-    const Share share = splits.share(op, {}, task.sample, task.head, task.part);
+    const Share share = tasks.share(op, task.sample, task.head, task.part);
     if (share.item.sequence < 0 || lane_index() != 0) return;
     const int heads = kOwnsKeys ? op.heads_per_key_head : 1;
     for (int head = task.head * heads; head < (task.head + 1) * heads; ++head) {
       const Sequence sequence(op, share.item.sequence, head);
-      const Gather<kOwner> gather(
-          sequence, sequence.table(kOwnsKeys ? op.column_groups : op.row_groups), share.item.group);
+      const Gather<kOwner> gather(sequence, sequence.table(tasks.tables(op)), share.item.group);
       const int all = Pipeline<kGroupPositions / kUnitRows>::steps_for(gather.units());
       steps[block_index()] += Steps::of_split(all, share.split, share.splits).count;
     }
@@ -35,10 +34,11 @@ struct CountingKernel {
 };
 
 template <Owner kOwner>
-std::vector<int> count(const Attention& op, ColumnSplits splits, const GroupTable& table) {
-  const Grid grid = grid_of_pass(op, kOwner, splits.tasks(op) + table.groups);
+std::vector<int> count(const Attention& op) {
+  const auto tasks = plan_tasks<kOwner>(op, {nullptr, GroupTasks<kOwner>::tables(op).groups});
+  const Grid grid = grid_of(op, tasks, 1);
   std::vector<int> steps(grid.samples * grid.heads * grid.parts);
-  blocksparse::cuda::launch(CountingKernel<kOwner>{op, splits, steps.data()}, grid, 0, {});
+  blocksparse::cuda::launch(CountingKernel<kOwner>{op, tasks, steps.data()}, grid, 0, {});
   return steps;
 }
 
@@ -47,8 +47,7 @@ std::vector<int> count(const Attention& op, ColumnSplits splits, const GroupTabl
 std::vector<int> task_steps(Call call, bool is_key_pass) {
   call.outputs = infer_outputs(call);
   const Attention op = attention_of(call);
-  return is_key_pass ? count<Owner::kKeys>(op, ColumnSplits::plan(op), op.column_groups)
-                     : count<Owner::kQueries>(op, {}, op.row_groups);
+  return is_key_pass ? count<Owner::kKeys>(op) : count<Owner::kQueries>(op);
 }
 
 }  // namespace emulator

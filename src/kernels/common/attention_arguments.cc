@@ -136,6 +136,7 @@ Attention sequences_of(const Call& call, const char* values) {
     fail(ErrorCode::kBadValue, "heads and head sizes must be positive, got q ", to_string(q),
          " and v ", to_string(v));
   }
+  require(q[2] <= INT32_MAX, "q may have at most ", INT32_MAX, " heads, got ", q[2]);
   require(q[2] == kUnknown || k[2] == kUnknown || q[2] % k[2] == 0,
           "the heads of k must divide the ", q[2], " of q, got ", k[2],
           "; tensors are [batch, length, heads, size]");

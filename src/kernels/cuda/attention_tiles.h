@@ -75,6 +75,8 @@ struct AttentionTiles : Variant {
     return shared_address(kStatisticsOffset) +
            (slice.stage * kGathered + slice.first_row + row) * sizeof(QueryStatistics);
   }
+  // Once the pipeline has ended.
+  static BS_DEVICE int spare_word() { return shared_address(kRingOffset); }
   static BS_DEVICE Operand own_tile(int which) {
     return Operand{shared_address(kOwnOffset)}.from(which * kOwn);
   }

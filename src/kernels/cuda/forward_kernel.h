@@ -3,9 +3,9 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/decoding.h"
+#include "kernels/cuda/decoding_merge.h"
+#include "kernels/cuda/group_tasks.h"
 #include "kernels/cuda/online_softmax.h"
-#include "kernels/cuda/row_splits.h"
-#include "kernels/cuda/sequences.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -14,25 +14,26 @@ namespace blocksparse::cuda {
 template <class Variant, template <class> class ProductsOf>
 struct ForwardKernel {
   using Tiles = AttentionTiles<Variant, Pass::kForward>;
-  static constexpr int kThreads = Tiles::kThreads;
+  static constexpr int kThreads = Tiles::kThreads, kPerGroup = Tiles::kPieces;
+  static constexpr int kSavedFloats = Tiles::kSize / 2 + 4;
   static constexpr int kResident = Tiles::kRowBytes > 128                     ? 1
                                    : Tiles::kOnHopper && Tiles::kPlain        ? 4
                                    : Tiles::kOnHopper && !Tiles::kPlainScores ? 2
                                                                               : 3;
 
   Attention op;
-  Schedule schedule;
+  GroupTasks<Tiles::kOwner> tasks;
   Decoding decoding;
   bool are_copyable;
 
   BS_DEVICE void operator()(HeadTask task) const {
     const int folded_heads = Tiles::kPlain || Tiles::kOnHopper ? 0 : decoding.folded_heads;
     const uint32_t part = task.part;
-    const Schedule::Item item = schedule.item(task.sample, part / Tiles::kPieces);
+    auto [item, split, splits] = tasks.share(op, task.sample, task.head, part / kPerGroup);
     if (item.sequence < 0) return;
     const Sequence sequence(op, item.sequence, folded_heads ? task.head * folded_heads : task.head,
                             !Tiles::kPlain);
-    int line = item.group, piece = part % Tiles::kPieces, split = 0, splits = 1;
+    int line = item.group, piece = part % Tiles::kPieces;
     if (folded_heads) {
       splits = decoding.splits;
       split = part % splits;
@@ -47,10 +48,11 @@ struct ForwardKernel {
                       op.block_size(),
                       sequence.queries,
                       folded_heads};
-    if (!group.is_empty()) attend(sequence, group, split, splits);
+    if (!group.is_empty()) attend(task, sequence, group, split, splits);
   }
 
-  BS_DEVICE void attend(const Sequence& sequence, const Group& group, int split, int splits) const {
+  BS_DEVICE void attend(HeadTask task, const Sequence& sequence, const Group& group, int split,
+                        int splits) const {
     const bool copies = Tiles::kCopies || are_copyable;
     const LaneSlots own(sequence, group, Owner::kQueries);
     Tiles::copy_own(0, own, copies, [&](const Slot& slot) {
@@ -75,7 +77,19 @@ struct ForwardKernel {
     };
     walk.run(products, step, out);
 
-    const int64_t before = split * op.batch * op.q.axis.length * op.q.heads;  // of other splits
+    const auto save = [&](SavedSums<kThreads> saved) {
+      saved.put(softmax.release());
+      saved.move_from(out);
+    };
+    const auto add = [&](SavedSums<kThreads> saved) {
+      const PerRow factors = softmax.merge(saved.take(), out);
+      saved.add_to(out, factors);
+    };
+    if (!tasks.template join<ForwardKernel>(op, task, Tiles::spare_word(), save, add)) return;
+
+    // In decoding, the results of the earlier splits come first.
+    const int64_t before =
+        group.is_decoding() ? split * op.batch * op.q.axis.length * op.q.heads : 0;
     const Sequence again = anew(sequence);
     PerRow totals, factors;
     Elements rows[2];
@@ -101,22 +115,22 @@ struct ForwardKernel {
 
 template <bool kOnHopper, template <class> class Products>
 void launch_forward_pass(const Attention& op, const Stream& stream) {
-  with_variant<kOnHopper>(
-      op, {op.q, op.k, op.v, op.out}, is_decoding(op), stream, [&](auto variant, bool copyable) {
-        using Kernel = ForwardKernel<decltype(variant), Products>;
-        using Tiles = typename Kernel::Tiles;
-        const Schedule schedule =
-            prepare_pass(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
-                         {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
-        Kernel kernel{op, schedule, {}, copyable};
-        const Grid grid = is_decoding(op)
-                              ? plan_decoding(op, Tiles::kOwn, kernel.decoding)
-                              : grid_of_pass(op, Owner::kQueries, schedule.slots * Tiles::kPieces);
-        const int splits = kernel.decoding.splits;
-        if (splits > 1) kernel.op = with_stacked_results(op, splits, stream);
-        launch(kernel, grid, Tiles::kBytes, stream);
-        if (splits > 1) merge_splits(kernel.op, splits, op, stream);
-      });
+  const Schedule schedule =
+      prepare_pass(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
+                   {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
+  const auto launch_variant = [&](auto variant, bool copyable) {
+    using Kernel = ForwardKernel<decltype(variant), Products>;
+    if (!is_decoding(op))
+      return launch_tasks(Kernel{op, plan_tasks<Owner::kQueries>(op, schedule), {}, copyable}, op,
+                          stream);
+    Kernel kernel{op, {schedule}, {}, copyable};
+    const Grid grid = plan_decoding(op, Kernel::Tiles::kOwn, kernel.decoding);
+    const int splits = kernel.decoding.splits;
+    if (splits > 1) kernel.op = with_stacked_results(op, splits, stream);
+    launch(kernel, grid, Kernel::Tiles::kBytes, stream);
+    if (splits > 1) merge_splits(kernel.op, splits, op, stream);
+  };
+  with_variant<kOnHopper>(op, {op.q, op.k, op.v, op.out}, is_decoding(op), stream, launch_variant);
 }
 
 }  // namespace blocksparse::cuda

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention.h"
-#include "kernels/cuda/column_splits.h"
+#include "kernels/cuda/group_tasks.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
 
@@ -16,12 +16,12 @@ struct KeyGradKernel {
   // Two sums of 256 columns would not fit the registers, so two thread blocks share them.
   static constexpr int kColumns = Tiles::kSize < 128 ? Tiles::kSize : 128;
   static constexpr int kPerGroup = Tiles::kPieces * (Tiles::kSize / kColumns);
+  static constexpr int kSavedFloats = kColumns;
   // The weights of a long row would be denormal in float16, so they are lifted for their product.
   static constexpr float kLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
 
   AttentionGrad grad;
-  Schedule schedule;
-  ColumnSplits splits;
+  GroupTasks<Tiles::kOwner> tasks;
   QueryNotes notes;
   bool are_copyable;
 
@@ -50,8 +50,11 @@ struct KeyGradKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
     const int part = task.part, first_column = part % kPerGroup / Tiles::kPieces * kColumns;
-    const Share share = splits.share(op, schedule, task.sample, task.head, part / kPerGroup);
-    const Schedule::Item item = share.item;
+    // Found anew for each head, so that it holds no registers meanwhile.
+    const auto share = [&] {
+      return tasks.share(op, task.sample, task.head, opaque(part) / kPerGroup);
+    };
+    const Schedule::Item item = share().item;
     if (item.sequence < 0) return;
     const Sequence first_head(op, item.sequence, task.head * op.heads_per_key_head,
                               /*may_be_paged=*/false);
@@ -70,13 +73,14 @@ struct KeyGradKernel {
     Sums<kColumns> dk, dv;
 
     BS_NO_UNROLL
-    for (int64_t step = 0; step < op.heads_per_key_head; ++step) {
-      const Sequence sequence = first_head.sharer(step);
+    for (int step = 0; step < static_cast<int>(op.heads_per_key_head); ++step) {
+      const Sequence sequence = anew(first_head).sharer(step);
       const Group group = group_in(sequence);
+      const Share own_share = share();
       const Walk<Tiles> walk(sequence, group, own,
                              {sequence.query_rows(op.q), sequence.query_rows(grad.d_out), copies,
                               notes.statistics + sequence.workspace_index(0)},
-                             share.split, share.splits);
+                             own_share.split, own_share.splits);
       const Scoring<Tiles> scoring(sequence, own);
       const DropoutDraws<Tiles> dropout(sequence, own);
       const auto add_step = [&](Slice slice, const View<Tiles::kUnits>& view, auto& dots) {
@@ -88,7 +92,7 @@ struct KeyGradKernel {
           return QueryStatistics{float_of_bits(cell.odd ? pair.z : pair.x),
                                  float_of_bits(cell.odd ? pair.w : pair.y)};
         });
-        if (has_coarse_query(slice)) correct(x, dx, sequence, view);
+        if (has_coarse_query(slice)) correct(x, dx, anew(sequence), view);
         x.scale_rows({{kLift, kLift}});
         const auto columns_of = [&](int which) {
           return Tiles::gathered(slice, which).from(0, first_column * sizeof(T));
@@ -99,34 +103,28 @@ struct KeyGradKernel {
       walk.run(products, add_step, dk, dv);
     }
 
+    const auto save = [&](SavedSums<kThreads> saved) { saved.move_from(dk), saved.move_from(dv); };
+    const auto add = [&](SavedSums<kThreads> saved) { saved.add_to(dk), saved.add_to(dv); };
+    if (!tasks.template join<KeyGradKernel>(op, task, Tiles::spare_word(), save, add)) return;
+
     const Sequence sequence = anew(first_head);
     // A key that key_mask hides has a row too, which gets 0.
-    const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense,
-                           int column_of_split) {
-      const auto row = [&](int half) {
-        if (share.splits == 1)
-          return sequence.key_rows(dense).at(sequence.keys.row_of(own.at[half].position));
-        const int key =
-            part % Tiles::kPieces * Tiles::kOwn + 16 * warp_index() + 8 * half + quad_index();
-        return splits.sums_of(op, sequence.sample, sequence.key_head, part / kPerGroup, key) +
-               column_of_split;
+    const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense) {
+      const auto row = [&](const Slot& slot) {
+        return sequence.key_rows(dense).at(sequence.keys.row_of(slot.position));
       };
-      const RowPair rows{{row(0), row(1)}};
+      const RowPair rows{{row(own.at[0]), row(own.at[1])}};
       const int size = dense.size - first_column;
       Tiles::for_each_piece(sums, size, [&](int half, int column, Eight x) {
         const Slot& slot = own.at[half];
         x.scale(factor);
         if (!slot.exists) x = {};
-        if (share.splits > 1) {
-          WideAccess<float>::store(rows.at[half], first_column + column, x);
-        } else if (sequence.keys.contains(slot.position)) {
+        if (sequence.keys.contains(slot.position))
           Tiles::Access::store(rows.at[half], first_column + column, x, size - column);
-        }
       });
     };
-    write(dk, op.scale(), grad.dk, 0);
-    write(dv, Tiles::kPlain ? 1 / kLift : 1 / kLift / (1 - op.dropout_rate), grad.dv,
-          splits.dv_column(op));
+    write(dk, op.scale(), grad.dk);
+    write(dv, Tiles::kPlain ? 1 / kLift : 1 / kLift / (1 - op.dropout_rate), grad.dv);
   }
 };
 
@@ -136,16 +134,13 @@ void launch_key_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& 
   const Schedule schedule =
       prepare_pass(op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
                    {grad.dv.elements, op.k.heads * op.v.size}, stream);
-  const ColumnSplits splits = begin_column_splits(op, stream);
+  const auto tasks = plan_tasks<Owner::kKeys>(op, schedule);
   const auto launch_variant = [&](auto variant, bool copyable) {
-    using Kernel = KeyGradKernel<decltype(variant), Products>;
-    const int64_t tasks = (splits.tasks(op) + schedule.slots) * Kernel::kPerGroup;
-    launch(Kernel{grad, schedule, splits, notes, copyable}, grid_of_pass(op, Owner::kKeys, tasks),
-           Kernel::Tiles::kBytes, stream);
+    launch_tasks(KeyGradKernel<decltype(variant), Products>{grad, tasks, notes, copyable}, op,
+                 stream);
   };
   with_variant<kOnHopper>(op, {op.q, op.k, op.v, grad.d_out, grad.dk, grad.dv}, false, stream,
                           launch_variant);
-  finish_column_splits(splits, grad, stream);
 }
 
 }  // namespace blocksparse::cuda

@@ -36,6 +36,30 @@ class OnlineSoftmax {
     total_ += x.row_sums();
   }
 
+  // This lane's state, which it then forgets.
+  BS_DEVICE float4 release() {
+    const float4 state{base_[0], base_[1], total_[0], total_[1]};
+    *this = OnlineSoftmax(factor_);
+    return state;
+  }
+
+  // Takes in a released state of other keys. Returns the factors for the sums that go with that.
+  template <int kColumns>
+  BS_DEVICE PerRow merge(float4 other, Sums<kColumns>& sums) {
+    const PerRow bases = {{other.x, other.y}}, totals = {{other.z, other.w}};
+    PerRow own, theirs;
+    BS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float base = fmaxf(base_[half], bases[half]);
+      own[half] = fast_exp2(base_[half] - base);
+      theirs[half] = fast_exp2(bases[half] - base);
+      total_[half] = total_[half] * own[half] + totals[half] * theirs[half];
+      base_[half] = base;
+    }
+    sums.scale_rows(own);
+    return theirs;
+  }
+
   // After the last tile. 0 for a row that has seen nothing.
   BS_DEVICE float total(int half) const { return sum_of_lanes(4, total_[half]); }
   BS_DEVICE float lse(int half, float total) const {

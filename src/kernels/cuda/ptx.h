@@ -50,6 +50,9 @@ BS_DEVICE void or_global(uint32_t* to, uint32_t bits) { atomicOr(to, bits); }
 // Adds 1, and returns what was there.
 BS_DEVICE uint32_t count_global(uint32_t* counter) { return atomicAdd(counter, 1u); }
 
+// Other thread blocks see this thread's earlier accesses before its later ones.
+BS_DEVICE void fence_global() { __threadfence(); }
+
 // An address in global memory, plus index * stride bytes. Written in C++, the compiler would take
 // the address apart, and multiply and add its parts in 64 bits at every use.
 BS_DEVICE void* advance(const void* address, int index, int stride) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention.h"
-#include "kernels/cuda/sequences.h"
+#include "kernels/cuda/group_tasks.h"
 #include "kernels/cuda/statistics.h"
 #include "kernels/cuda/walk.h"
 #include "kernels/cuda/weights.h"
@@ -15,10 +15,11 @@ struct QueryGradKernel {
   using Access = typename Tiles::Access;
   static constexpr int kThreads = Tiles::kThreads,
                        kResident = Tiles::kOnHopper && Tiles::kPlain && Tiles::kSize == 64 ? 3 : 1;
+  static constexpr int kPerGroup = Tiles::kPieces, kSavedFloats = Tiles::kSize / 2 + 4;
   static constexpr bool kDamps = kDTypeOf<typename Tiles::T> == DType::kFloat16 && !Tiles::kPlain;
 
   AttentionGrad grad;
-  Schedule schedule;
+  GroupTasks<Tiles::kOwner> tasks;
   QueryNotes notes;
   bool are_copyable;
 
@@ -34,7 +35,7 @@ struct QueryGradKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
     const int part = task.part;
-    const Schedule::Item item = schedule.item(task.sample, part / Tiles::kPieces);
+    const auto [item, split, splits] = tasks.share(op, task.sample, task.head, part / kPerGroup);
     if (item.sequence < 0) return;
     const Sequence sequence(op, item.sequence, task.head, /*may_be_paged=*/false);
     const Group group{sequence.table(op.row_groups), item.group,
@@ -46,7 +47,8 @@ struct QueryGradKernel {
     Tiles::copy_own(0, own, copies, [&](const Slot&) { return sequence.query_rows(op.q); });
     Tiles::copy_own(1, own, copies, [&](const Slot&) { return sequence.query_rows(grad.d_out); });
     const Walk<Tiles> walk(sequence, group, own,
-                           {sequence.key_rows(op.k), sequence.key_rows(op.v), copies});
+                           {sequence.key_rows(op.k), sequence.key_rows(op.v), copies}, split,
+                           splits);
     const QueryStatistics statistics[] = {
         statistics_of<Tiles>(sequence, own.at[0], grad.d_out, grad.d_lse),
         statistics_of<Tiles>(sequence, own.at[1], grad.d_out, grad.d_lse)};
@@ -69,6 +71,18 @@ struct QueryGradKernel {
       products.accumulate(dq, dx, Tiles::gathered(slice, 0), op.k.size, view);
     };
     walk.run(products, step, dq);
+
+    const auto save = [&](SavedSums<kThreads> saved) {
+      saved.put({weight_sums[0], weight_sums[1], 0, 0});
+      saved.move_from(dq);
+      weight_sums = {};
+    };
+    const auto add = [&](SavedSums<kThreads> saved) {
+      const float4 sums = saved.take();
+      weight_sums += {{sums.x, sums.y}};
+      saved.add_to(dq);
+    };
+    if (!tasks.template join<QueryGradKernel>(op, task, Tiles::spare_word(), save, add)) return;
 
     PerRow corrections = {{1, 1}};
     if (has_coarse) {
@@ -109,17 +123,16 @@ struct QueryGradKernel {
 template <bool kOnHopper, template <class> class Products>
 void launch_query_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
-  with_variant<kOnHopper>(
-      op, {op.q, op.k, op.v, op.out, grad.d_out, grad.dq}, false, stream,
-      [&](auto variant, bool copyable) {
-        using Kernel = QueryGradKernel<decltype(variant), Products>;
-        const Schedule schedule =
-            prepare_pass(op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
-                         {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
-        launch(Kernel{grad, schedule, notes, copyable},
-               grid_of_pass(op, Owner::kQueries, schedule.slots * Kernel::Tiles::kPieces),
-               Kernel::Tiles::kBytes, stream);
-      });
+  const Schedule schedule =
+      prepare_pass(op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
+                   {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
+  const auto tasks = plan_tasks<Owner::kQueries>(op, schedule);
+  const auto launch_variant = [&](auto variant, bool copyable) {
+    launch_tasks(QueryGradKernel<decltype(variant), Products>{grad, tasks, notes, copyable}, op,
+                 stream);
+  };
+  with_variant<kOnHopper>(op, {op.q, op.k, op.v, op.out, grad.d_out, grad.dq}, false, stream,
+                          launch_variant);
 }
 
 }  // namespace blocksparse::cuda

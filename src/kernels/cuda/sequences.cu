@@ -102,16 +102,6 @@ struct PreparingKernel {
 
 }  // namespace
 
-Grid grid_of_pass(const Attention& op, Owner owner, int64_t tasks) {
-  // The last heads must have enough work to keep the chip busy for as long as one group may take.
-  constexpr int kMostResident = 4;
-  const bool owns_keys = owner == Owner::kKeys;
-  const int64_t entries = (owns_keys ? op.column_groups : op.row_groups).entries() + 1;
-  const int64_t longest = (owns_keys ? op.queries : op.keys).blocks;
-  return {op.batch, owns_keys ? op.k.heads : op.q.heads, tasks,
-          1 + kMostResident * multiprocessors() * std::min(longest, entries) / entries};
-}
-
 Schedule prepare_pass(const Attention& op, Owner owner, Output first, Output second,
                       const Stream& stream) {
   PreparingKernel kernel{op, owner, {first, second}, nullptr, 1};

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/common/attention.h"
-#include "kernels/cuda/grid.h"
 #include "kernels/cuda/group.h"
 #include "kernels/cuda/run.h"
 
@@ -28,9 +27,6 @@ struct Schedule {
     return listed ? load_global<Item>(listed + slot) : Item{sample, slot};
   }
 };
-
-// For a pass with so many tasks for each head of each sample, the longest first.
-Grid grid_of_pass(const Attention& op, Owner owner, int64_t tasks);
 
 // Also fills the rows of both outputs that the pass will not write: padding, and with NaN a sample
 // whose offsets or bounds are bad.

@@ -39,7 +39,7 @@ class Walk {
   template <class Products, class Compute, class... Results>
   BS_DEVICE void run(const Products& products, Compute compute, Results&... results) const {
     const auto describe_unit = [&](int n) {
-      return describe(kOwner == Owner::kKeys ? sequence_ : anew(sequence_), n);
+      return describe(anew(sequence_), n);
     };
     const auto start_copies = [&](int step, int stage) { start(step, stage); };
     if constexpr (Tiles::kOnHopper) {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/row_splits.h"
+#include "kernels/cuda/decoding_merge.h"
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/piece.h"

@@ -1,4 +1,4 @@
-// The results of a forward pass whose rows are split over thread blocks.
+// The results of decoding whose keys are split over thread blocks.
 #pragma once
 
 #include "kernels/common/attention.h"

@@ -51,7 +51,12 @@ class TorchRunner:
         /,
     ) -> None: ...
     def on_cpu(
-        self, inputs: Mapping[str, Any], attributes: _Attributes, wanted: int, threads: int, /
+        self,
+        inputs: Mapping[str, Any],
+        attributes: _Attributes,
+        wanted: int,
+        threads: int,
+        has_own_out: bool = True,
     ) -> list[Any]: ...
     @staticmethod
     def passes_on_cpu(

@@ -39,14 +39,14 @@ class TorchRunner {
     }
   }
 
-  // Gives the first `wanted` outputs. The others go to scratch memory. A gradient op must get the
-  // forward op's own `out`.
-  py::list on_cpu(const py::dict& inputs, const py::dict& attributes, size_t wanted,
-                  int threads) const {
+  // Gives the first `wanted` outputs. The others go to scratch memory. `has_own_out` says that a
+  // gradient op gets the forward op's own `out`.
+  py::list on_cpu(const py::dict& inputs, const py::dict& attributes, size_t wanted, int threads,
+                  bool has_own_out) const {
     Temporaries temporaries;
     Call call = checked(inputs, attributes, temporaries);
     call.wanted_outputs = wanted;
-    call.has_own_out = true;
+    call.has_own_out = has_own_out;
     cpu::ThreadExecutor executor(threads);
     py::list outputs;
     for (Tensor& output : call.outputs) {

@@ -10,7 +10,7 @@ from tests.support.oracle import assert_close
 
 torch = pytest.importorskip("torch")
 import lm_torch  # noqa: E402
-from blocksparse._backends.torch import calls  # noqa: E402
+from blocksparse._backends.torch import calls, eager  # noqa: E402
 
 STEPS, CONTEXT = 8, 512  # a step on the whole context would take the emulator ten times as long
 
@@ -27,7 +27,8 @@ def first_steps():
 def test_the_demo_trains_with_the_losses_of_the_cpu(monkeypatch):
     cpu_losses, cpu_gradients = first_steps()
     monkeypatch.setattr(calls, "_kernels", emulator.kernels())
-    monkeypatch.setattr(calls, "has_stand_in", lambda: True)
+    monkeypatch.setattr(eager, "_kernels", emulator.kernels())
+    monkeypatch.setattr(eager, "_ON_CPU", eager._Eager(calls.CPU))  # which has no runners yet
     emulator.controls().take_counters()
     losses, gradients = first_steps()
 

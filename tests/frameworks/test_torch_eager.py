@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from blocksparse import _kernels
 from tests.frameworks import problem
 from tests.support import oracle
 from tests.support.inputs import normal
@@ -180,10 +179,3 @@ def test_some_inputs_alone_get_the_operators_gradients(tensor, trained):
     with Watching():
         want = gradients()
     assert all(map(torch.equal, gradients(), want))
-
-
-def test_a_tool_behind_the_raw_entry_sees_a_training_step(monkeypatch):
-    seen, run = [], _kernels.run_cpu
-    monkeypatch.setattr(_kernels, "run_cpu", lambda op, *x: seen.append(op) or run(op, *x))
-    step(torch.tensor(X, requires_grad=True)).sum().backward()
-    assert seen == ["BlocksparseAttention", "BlocksparseAttentionGrad"]

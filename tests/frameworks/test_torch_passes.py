@@ -31,19 +31,19 @@ from blocksparse._backends.torch import passes  # noqa: E402
 @pytest.fixture
 def orders(monkeypatch):
     """For each forward pass, on either route, whether it was given an order."""
-    seen, run, call_all = [], _kernels.run_cpu, passes.Passes.call_all
+    seen, on_cpu, call_all = [], _kernels.TorchRunner.on_cpu, passes.Passes.call_all
 
-    def noting(op, inputs, *others):
-        if op == "BlocksparseAttention":
+    def noting(self, inputs, *others, **options):
+        if "d_out" not in inputs:
             seen.append("q_order" in inputs)
-        return run(op, inputs, *others)
+        return on_cpu(self, inputs, *others, **options)
 
     def noting_all(self, inputs, op, wanted):
         if op == "BlocksparseAttention":
             seen.extend(layout._orders is not None for layout in self.layouts)
         return call_all(self, inputs, op, wanted)
 
-    monkeypatch.setattr(_kernels, "run_cpu", noting)
+    monkeypatch.setattr(_kernels.TorchRunner, "on_cpu", noting)
     monkeypatch.setattr(passes.Passes, "call_all", noting_all)
     return seen
 

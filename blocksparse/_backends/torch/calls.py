@@ -1,7 +1,6 @@
 """Runs an op on PyTorch's tensors, with its threads or its stream and allocator."""
 
 from collections.abc import Mapping
-from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -82,28 +81,6 @@ def on_cuda(
         return runner.on_cuda(inputs, attributes, index, stream.cuda_stream, _allows_tf32())
 
 
-def has_stand_in() -> bool:
-    """Whether a tool has put another device behind `run_cpu`, for training to go through."""
-    return type(_kernels.run_cpu) is not BuiltinFunctionType
-
-
-def _on_cpu(
-    op: str, inputs: Mapping[str, torch.Tensor], attributes: Attributes, labels: Mapping[str, str]
-) -> list[torch.Tensor]:
-    """Through the module's entry for raw addresses, behind which a tool can put another device."""
-    views, copies = dict[str, Any](), []
-    for name, x in inputs.items():
-        has_rows = name in OPS[op].strided_inputs and x.ndim > 0 and x.stride(-1) == 1
-        copies.append(x := x if has_rows else x.contiguous())
-        strides = () if x.is_contiguous() else (x.stride(),)
-        views[name] = _operand_type(op, name, x), x.shape, x.data_ptr(), *strides
-    specs = _kernels.infer(op, views, attributes, labels)
-    outputs = [torch.empty(shape, dtype=_output_type(dtype), device=CPU) for dtype, shape in specs]
-    places = [(*spec, x.data_ptr()) for spec, x in zip(specs, outputs, strict=True)]
-    _kernels.run_cpu(op, views, attributes, places, torch.get_num_threads(), None)
-    return outputs
-
-
 def run(
     op: str,
     inputs: Mapping[str, torch.Tensor],
@@ -119,7 +96,9 @@ def run(
     if device != CPU and _kernels.falls_back(device.index):
         on_host = {name: x.cpu() for name, x in inputs.items()}
         return [x.to(device) for x in run(op, on_host, attributes, labels)]
-    if device == CPU:
-        return _on_cpu(op, inputs, attributes, labels or {})
     runner = _kernels.TorchRunner(op, {}, {}, labels or {}, device)
+    if device == CPU:
+        # An operator's caller may give a gradient op any `out`, such as that of joined passes.
+        wanted, threads = len(OPS[op].outputs), torch.get_num_threads()
+        return runner.on_cpu(inputs, attributes, wanted, threads, has_own_out=False)
     return on_cuda(runner, inputs, attributes, device.index)

@@ -96,7 +96,7 @@ class _Eager(PyTorch):
     ) -> Sequence[Any]:
         if self._can_run(inputs, not is_grad_enabled()):
             return self._call(self._bare_runner(op, labels), inputs, attributes, wanted)
-        if calls.has_stand_in() or not self._can_run(inputs, True):
+        if not self._can_run(inputs, True):
             return super().run(op, self._as_tensors(inputs), attributes, labels, wanted)
         # An operator may use what a checkpoint recomputes here, and needs its numbers as tensors.
         tensors, numbers = _apart(self._as_tensors(inputs) if tracers.may_recompute() else inputs)

@@ -2,14 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
-NATIVE = $(shell find src tests bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
+NATIVE = $(shell find src tests tools bench examples -name '*.h' -o -name '*.cc' -o -name '*.cu')
 # Files are tested side by side; ARGS=-n0 uses one process.
 # NumPy's threads, and OpenMP's while they wait, would spin on the cores of the other processes.
 PYTEST = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: build demo test test-slow test-exhaustive test-all test-emulated
-.PHONY: gpu-check gpu-check-dry-run bench lint format clean
+.PHONY: machine-code gpu-check gpu-check-dry-run bench lint format clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -44,6 +44,9 @@ test-all: test test-slow test-exhaustive
 
 test-emulated: build
 	$(BIN)/python -m tests.emulator -m pytest $(or $(ARGS),tests/tensorflow_ops)
+
+machine-code: build .venv/installed-peers
+	$(BIN)/python -m tools.machine_code $(ARGS)
 
 # For a machine with a GPU, PyTorch and no network: it uses that machine's own Python.
 gpu-check:

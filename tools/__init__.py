@@ -1,0 +1,1 @@
+"""Programs for the developers, which tests and benchmarks may import."""

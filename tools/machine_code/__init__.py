@@ -1,0 +1,1 @@
+"""Runs the CUDA kernels' machine code without a GPU. docs/testing.md says what that shows."""

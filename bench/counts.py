@@ -1,4 +1,4 @@
-"""What the CUDA forward kernel does, by the emulator's counters. These are not timings."""
+"""What the fused CUDA kernels do, by the emulator's counters. These are not timings."""
 
 import numpy as np
 
@@ -21,19 +21,32 @@ def forward_counts(layout: Layout, head_size: int) -> dict[str, float]:
     }
 
 
-def per_query_counts(block_size: int, tokens: int, blocks: int) -> dict[str, float]:
-    """Causal, with 16 heads to a key head. Each query has its own block and random earlier ones."""
-    heads, size, i = 16, 64, np.arange(tokens)
-    own = i[:, None] // block_size
-    draws = np.random.default_rng(0).random((tokens, tokens // block_size))
-    numbers = np.arange(draws.shape[1])
-    ids = np.where(numbers == own, -1, draws + (numbers > own)).argsort()[:, :blocks]
-    visible = (i[:, None] + 1 - ids * block_size).clip(0, block_size).sum()
-    inputs = normal(0, (1, tokens, heads, size), *[(1, tokens, 1, size)] * 2, dtype="bfloat16")
-    emulator.controls().take_counters()
-    fused(emulator.run, Selected(ids[None, :, None], block_size, True, True), *inputs)
-    flops = emulator.controls().take_counters().matrix_flops
-    return {"matrix work / visible work": flops / (4 * size * heads * visible)}
+def per_query_counts(
+    block_size: int, tokens: int, blocks: int, heads: int = 16, id_heads: int = 1
+) -> dict[str, float]:
+    """Causal, with one key head. Each query has its own block and random earlier ones.
+
+    Work is in units of the two products forward, and the five backward, over the visible scores.
+    """
+    size, i = 64, np.arange(tokens)[:, None, None]
+    own = i // block_size
+    draws = np.random.default_rng(0).random((tokens, id_heads, tokens // block_size))
+    numbers = np.arange(draws.shape[2])
+    ids = np.where(numbers == own, -1, draws + (numbers > own)).argsort()[..., :blocks]
+    visible = (i + 1 - ids * block_size).clip(0, block_size).sum() * heads // id_heads
+    queries, keys = (1, tokens, heads, size), (1, tokens, 1, size)
+    flops = []
+
+    def counted(*call):
+        emulator.controls().take_counters()
+        results = emulator.run(*call)
+        flops.append(emulator.controls().take_counters().matrix_flops)
+        return results
+
+    inputs = normal(0, queries, keys, keys, queries, dtype="bfloat16")
+    fused(counted, Selected(ids[None], block_size, True, True), *inputs)
+    product = 2 * size * visible
+    return {"forward": flops[0] / (2 * product), "backward": flops[1] / (5 * product)}
 
 
 def measure() -> Tables:
@@ -44,7 +57,9 @@ def measure() -> Tables:
         ]
         for size in (64, 128)
     }
-    tables["With 16 blocks for each of 2,048 queries, and 16 heads to a key head"] = [
-        {"block": size, **per_query_counts(size, 2048, 16)} for size in (16, 64)
+    tables["Matrix work / visible work, with 8 blocks for each of 2,048 queries"] = [
+        {"block": size, "heads to a key head": heads, **per_query_counts(size, 2048, 8, heads)}
+        for heads in (1, 2, 16)
+        for size in (8, 16, 32, 64)
     ]
     return tables

@@ -73,8 +73,7 @@ def count(layout, *inputs, **options):
 
 @pytest.mark.parametrize("size", [16, 64])
 def test_the_heads_of_a_key_head_fill_the_tile_of_a_query_with_its_own_ids(size):
-    counts = per_query_counts(size, tokens=8 * size, blocks=6)
-    assert 1 <= counts["matrix work / visible work"] <= 1.25
+    assert 1 <= per_query_counts(size, tokens=8 * size, blocks=6)["forward"] <= 1.25
 
 
 def test_a_selection_past_one_window_of_its_bitmap():

@@ -1,5 +1,6 @@
-"""The CPU kernel that gathers the queries of a key block: its chunks, panels and shares."""
+"""The kernels that gather the queries of a key block: their chunks, panels and shares."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,9 +10,19 @@ from tests.support import oracle
 from tests.support.attention_cases import EVERY_OPTION, Selected, fused
 from tests.support.inputs import BLOCK_SIZES, normal
 from tests.support.placements import Shifted
-from tests.support.selection_cases import SelectionCase
+from tests.support.selection_cases import GATHERED, PerQuery
 
-PerQuery = partial(SelectionCase, per_query=True, causal=True)
+
+@pytest.mark.parametrize("case", GATHERED.values(), ids=list(GATHERED))
+def test_few_ids_among_many_blocks(run, case):
+    case.check(run)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_order_and_repeats_of_few_ids_change_no_bit(run, dtype):
+    case = PerQuery(64, 100, 1400, 16, 16, dtype, count=3, causal=False, ids="ascending")
+    first = replace(case, spare_ids=3).check(run)
+    oracle.assert_same_bits(replace(case, scramble=1).check(run), first)
 
 
 @pytest.mark.parametrize("size", BLOCK_SIZES)
@@ -59,3 +70,71 @@ def test_a_block_reaches_only_the_queries_that_chose_it(cpu):
     oracle.assert_same_bits(
         *([x[:, own] for x, own in zip(xs, rows, strict=True)] for xs in (spoiled, clean))
     )
+
+
+def spread_ids(queries, heads, blocks):
+    """Two unlike blocks for each query and head."""
+    draws = np.random.default_rng(0).random((1, queries, heads, blocks))
+    return draws.argsort()[..., :2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("scale", [3e3, 1e6, 1e12])
+def test_weights_in_unlike_blocks_sum_to_one_under_a_huge_lse(run, scale, dtype):
+    q, k, v = normal(0, (1, 90, 2, 16), *[(1, 400, 1, 16)] * 2, dtype=dtype)
+    q[:, ::2] = 0  # rows whose lse is small
+    selected = Selected(spread_ids(90, 2, 12), 32, per_query=True)
+    *_, dv, _ = fused(run, selected, q, k, v, np.ones_like(q), scale=np.float32(scale))
+    tolerance = 1e-5 if dtype == "float32" else 1e-3
+    np.testing.assert_allclose(oracle.float64(dv).sum(axis=1), 90 * 2, rtol=tolerance)
+
+
+def test_equal_huge_scores_weigh_alike_across_blocks(run):
+    """Each query sees all of the first block and a part of its own."""
+    q, k = np.ones((2, 1, 640, 1, 8), np.float32)
+    (v,) = normal(0, k.shape)
+    i = np.arange(640)
+    selected = Selected(np.stack([0 * i, i // 64], -1)[None, :, None], 64, True, True)
+    visible = ((i < 64) | (i // 64 == i[:, None] // 64)) & (i <= i[:, None])
+    want = visible @ oracle.float64(v[0, :, 0]) / visible.sum(axis=1, keepdims=True)
+    oracle.assert_close(fused(run, selected, q, k, v, scale=np.float32(2**30))[0][0, :, 0], want)
+
+
+def test_unlike_choices_keep_a_spoiled_block_from_the_other_queries(run):
+    q, k, v, d_out = normal(0, *[(1, 384, 1, 8)] * 4, dtype="bfloat16")
+    ids = spread_ids(384, 1, 12)
+    attend = partial(fused, run, Selected(ids, 32, per_query=True), d_out=d_out)
+    clean = attend(q, k, v)
+    k[:, :32], v[:, :32] = np.nan, np.inf
+    spoiled, others = attend(q, k, v), ids[0, :, 0].all(axis=1)
+    for n in 0, 1, 2, 5:  # the results that have a row for each query
+        oracle.assert_same_bits([spoiled[n][:, others]], [clean[n][:, others]])
+        assert np.isnan(oracle.float64(spoiled[n][:, ~others])).all()
+
+
+def test_keys_after_the_last_query_may_hold_anything(cuda):
+    q, d_out, k, v = normal(0, *[(1, 300, 1, 8)] * 2, *[(1, 384, 1, 8)] * 2, dtype="bfloat16")
+    selected = Selected(spread_ids(300, 1, 12), 32, True, True)
+    attend = partial(fused, cuda, selected, d_out=d_out, q_offset=[0])
+    clean = attend(q, k, v)
+    k[:, 300:], v[:, 300:] = np.nan, np.inf
+    oracle.assert_same_bits(attend(q, k, v), clean)
+
+
+@pytest.mark.parametrize(
+    "places", [{"q_offset": [0, -1]}, {"q_offset": [0], "k_offset": [0, 2**24]}]
+)
+def test_a_bad_offset_makes_all_results_of_its_sample_nan(cuda, places):
+    inputs = normal(0, *[(2, 384, 1, 8)] * 4)
+    for result in fused(cuda, Selected(spread_ids(384, 1, 12), 32, False, True), *inputs, **places):
+        assert np.isfinite(result[0]).all() and np.isnan(result[1]).all()
+
+
+def test_small_float16_weights_keep_their_share_of_dv(run):
+    """All keys but the first of each block have weights of about 2^-23."""
+    q, k, v = np.zeros((3, 1, 384, 1, 8), np.float16)
+    q[..., 0], k[:, ::32, :, 0] = 1, 15
+    ids, d_out = spread_ids(384, 1, 12), np.full_like(q, 1024)
+    dv = fused(run, Selected(ids, 32, per_query=True), q, k, v, d_out, scale=np.float32(1))[4]
+    want = 1024 * np.bincount(ids.ravel()) / (2 * np.exp(15) + 62)
+    np.testing.assert_allclose(dv[0, 1::32, 0, 0], want, rtol=2e-3)

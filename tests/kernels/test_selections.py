@@ -142,8 +142,9 @@ def test_nothing_to_see(run, empty, per_query):
 def test_order_and_repeats_of_ids_change_no_bit(run, ids, q_len, per_query):
     options = {"causal": q_len > 2, "per_query": per_query, "count": 4, "id_heads": "kv_heads"}
     case = SelectionCase(16, q_len, 100, ids=ids, **options)
-    first = case.check(run)
-    oracle.assert_same_bits(case.check(run), first)
+    padded = replace(case, spare_ids=3 * per_query)  # whose count chooses a GPU's kernels
+    first = padded.check(run)
+    oracle.assert_same_bits(padded.check(run), first)
     oracle.assert_same_bits(replace(case, scramble=1).check(run), first)
 
 

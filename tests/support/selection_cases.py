@@ -1,11 +1,12 @@
 """An AttentionCase whose blocks come from a selection."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tests.support.attention_cases import AttentionCase, Selected
-from tests.support.placements import NO_ROW
+from tests.support.placements import NO_ROW, Shifted
 
 # "wild" ids repeat and may name no block, "ascending" ones are as top_blocks gives them, and
 # "local" ones change slowly from row to row, so that rows share tiles.
@@ -24,6 +25,7 @@ class SelectionCase(AttentionCase):
     shared_ids: bool = False  # by all samples
     ids: str = "wild"  # one of ID_KINDS
     scramble: int = 0  # if not 0, a seed by which the same ids are repeated and shuffled
+    spare_ids: int = 0  # of -1 at the end of each row; `scramble` adds 3 ids too
 
     @property
     def _queries_per_row(self):
@@ -54,7 +56,7 @@ class SelectionCase(AttentionCase):
             rng = np.random.default_rng(self.scramble)
             more = rng.permuted(ids, axis=3)[..., :2], rng.choice(NO_BLOCKS, (*shape[:3], 1))
             ids = rng.permuted(np.concatenate([ids, *more], axis=3), axis=3)
-        return ids
+        return np.pad(ids, [(0, 0)] * 3 + [(0, self.spare_ids)], constant_values=-1)
 
     def _sparsity(self, placed):
         ids, j = self._ids(placed), placed.key_positions
@@ -71,3 +73,40 @@ class SelectionCase(AttentionCase):
         needs_offset = self.causal and self.q_len != self.k_len
         first = {"q_offset": np.zeros(1, np.int64)} if needs_offset else {}
         return first | super()._options(rng, placed)
+
+
+PerQuery = partial(SelectionCase, per_query=True, causal=True)
+_MASKED = {"batch": 2, "key_mask": True, "scale": 0.8, "count": 2, "group": 1}
+_LAST = 2**24
+
+# Cases with so few ids that a GPU gathers the queries of each key block, forward and backward.
+GATHERED = {
+    "block 8": PerQuery(8, 260, 260, 64, 64, "bfloat16", count=2, group=2),
+    "block 16": PerQuery(16, 300, 300, 64, 64, "float16", count=2, group=1, softcap=3.0),
+    "block 32": PerQuery(32, 150, 500, 64, 64, "bfloat16", causal=False, ids="local"),
+    "block 64": PerQuery(64, 600, 600, 64, 64, "bfloat16", group=1, ids="ascending"),
+    "wide, block 8": PerQuery(8, 260, 260, 128, 128, "float16", count=2, group=2),
+    "wide, block 16": PerQuery(16, 250, 300, 72, 128, "bfloat16", count=2, group=1, softcap=3.0),
+    "wide, block 32": PerQuery(32, 150, 400, 128, 40, "bfloat16", count=2, causal=False),
+    "wide, block 64": PerQuery(64, 400, 400, 128, 128, "float16", count=2, group=1),
+    "float32": PerQuery(32, 300, 300, 64, 48, count=2, group=1, softcap=3.0),
+    "float32, block 8": PerQuery(8, 300, 128, 8, 24, count=1, group=2, causal=False),
+    "ids of key heads": PerQuery(
+        32, 200, 200, 16, 16, "float16", count=1, kv_heads=2, group=3, id_heads="kv_heads"
+    ),
+    "the same ids for all": PerQuery(
+        32, 200, 200, 16, 16, count=1, batch=2, kv_heads=2, id_heads="one", shared_ids=True
+    ),
+    "strides": PerQuery(32, 300, 300, 32, 32, "bfloat16", count=2, memory="heads first"),
+    "long lists": PerQuery(64, 2500, 192, 8, 8, "float16", count=1, group=3, causal=False),
+    **{
+        name: PerQuery(32, 200, 300, 32, 32, "float16", placement=placement, **_MASKED)
+        for name, placement in {
+            "left padding": Shifted((-37, 0), (-37, 0)),
+            "dropped keys": Shifted((175, 230), (83, 64)),
+            "opposite signs": Shifted((-1, 70), (43, -71)),
+            "only padding": Shifted((-200, 3), (2, -(2**63))),
+            "far": Shifted((_LAST - 200, 10**6 + 51), (_LAST - 301, 10**6 + 3), is_far=True),
+        }.items()
+    },
+}

@@ -2,6 +2,7 @@
 #include "kernels/cuda/attention.h"
 
 #include "kernels/cuda/decoding.h"
+#include "kernels/cuda/per_query/route.h"
 #include "kernels/cuda/slots.h"
 
 namespace blocksparse::cuda {
@@ -14,6 +15,7 @@ QueryGroups tiled_groups(const Attention& op) {
 }
 
 void run_passes(Attention op, const Stream& stream) {
+  if (per_query::suits(op)) return per_query::run(op, stream);
   if (op.selection.is_given)
     add_row_table(op, is_decoding(op) ? decoding_groups(op) : tiled_groups(op), stream);
   run_forward_pass(op, stream);
@@ -21,6 +23,7 @@ void run_passes(Attention op, const Stream& stream) {
 
 // Two passes make seven products of five, but share no sums, and so give the same bits each time.
 void run_passes(AttentionGrad grad, const Stream& stream) {
+  if (per_query::suits(grad)) return per_query::run(grad, stream);
   Attention& op = grad.forward;
   if (op.selection.is_given) {
     add_row_table(op, tiled_groups(op), stream);

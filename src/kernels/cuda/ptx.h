@@ -211,4 +211,8 @@ BS_DEVICE float fast_exp2(float x) {
   return power;
 }
 
+// Atomic, and return what was there.
+BS_DEVICE uint32_t fetch_add_global(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
+BS_DEVICE uint32_t fetch_or_global(uint32_t* to, uint32_t bits) { return atomicOr(to, bits); }
+
 }  // namespace blocksparse::cuda

@@ -121,4 +121,15 @@ inline float coarse_tanh(float x) {
 inline float fast_log2(float x) { return std::log2(x); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
+inline uint32_t fetch_add_global(uint32_t* to, uint32_t x) {
+  const uint32_t before = load_global<uint32_t>(to);
+  store_global(to, before + x);
+  return before;
+}
+inline uint32_t fetch_or_global(uint32_t* to, uint32_t bits) {
+  const uint32_t before = load_global<uint32_t>(to);
+  store_global(to, before | bits);
+  return before;
+}
+
 }  // namespace blocksparse::cuda

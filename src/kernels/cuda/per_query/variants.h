@@ -1,0 +1,42 @@
+// Which compiled variant of a kernel that gathers queries serves a call.
+#pragma once
+
+#include "kernels/common/attention.h"
+#include "kernels/cuda/copies.h"
+#include "kernels/cuda/launch.h"
+
+namespace blocksparse::cuda::per_query {
+
+template <class Element, int kMostSize>
+struct Variant {
+  using T = Element;
+  static constexpr int kSize = kMostSize, kRowBytes = kSize * sizeof(T);
+  // Terms are most of the traffic. Rounding one to bfloat16 costs about as much accuracy as
+  // rounding its factors has, but float16 would lack the range.
+  using Term = std::conditional_t<kDTypeOf<T> == DType::kBFloat16, BFloat16, float>;
+};
+
+// Wider rows would not fit shared memory.
+inline bool has_variant(const Attention& op, std::initializer_list<Dense> tensors) {
+  constexpr int kMostRowBytes = 256;
+  bool found = false;
+  with_type(op.q.elements.dtype, [&](auto type) {
+    found = std::max(op.k.size, op.v.size) * sizeof type <= kMostRowBytes && op.k.size % 8 == 0 &&
+            op.v.size % 8 == 0 && are_copyable<decltype(type)>(tensors);
+  });
+  return found;
+}
+
+// Calls launch(a Variant), for a call that has one.
+template <class Launch>
+void with_variant(const Attention& op, const Stream& stream, Launch launch) {
+  with_product_type(op.q.elements.dtype, stream, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (sizeof(T) == 2) {
+      if (std::max(op.k.size, op.v.size) > 64) return launch(Variant<T, 128>{});
+    }
+    launch(Variant<T, 64>{});
+  });
+}
+
+}  // namespace blocksparse::cuda::per_query

@@ -1,6 +1,7 @@
 // The five products of the backward pass, for one block of keys and a share of its rows.
 #pragma once
 
+#include "kernels/cuda/four.h"
 #include "kernels/cuda/per_query/gathering.h"
 #include "kernels/cuda/per_query/key_sums.h"
 #include "kernels/cuda/per_query/terms.h"
@@ -136,7 +137,7 @@ struct BlockGradKernel {
     };
     if (rule.is_plain())
       return convert([&](float dot) { return Score<float>{dot * rule.plain_factor(), 1}; });
-    convert([&](float dot) { return score_of(rule, dot); });
+    convert([&](float dot) { return score_of<T>(rule, dot); });
   }
 
   // These two transpose: from keys by rows, to rows by keys.
@@ -220,10 +221,6 @@ struct BlockGradKernel {
     }
     sync_threads();
   }
-
-  struct alignas(16) Four {
-    float at[4];
-  };
 };
 
 }  // namespace blocksparse::cuda::per_query

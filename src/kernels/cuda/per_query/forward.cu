@@ -20,7 +20,9 @@ struct OutputTermKernel {
   using T = typename Variant::T;
   static constexpr int kStepRows = 64;
   using Work = Gathering<Variant, kStepRows, kStepRows * Variant::kRowBytes>;
-  static constexpr int kThreads = Work::kThreads, kResident = Variant::kRowBytes == 128 ? 4 : 2;
+  static constexpr int kThreads = Work::kThreads, kResident = Variant::kRowBytes == 128 ? 4
+                                                              : sizeof(T) == 2          ? 3
+                                                                                        : 2;
   static_assert(kStepRows == Work::kWarps * kSliceRows);
 
   Attention op;
@@ -67,7 +69,7 @@ struct OutputTermKernel {
       if (rule.is_plain()) {
         x.scale_rows({{rule.plain_factor(), rule.plain_factor()}});
       } else {
-        x.map([&](float dot, int) { return score_of(rule, dot).in_bits; });
+        x.map([&](float dot, int) { return score_of<T>(rule, dot).in_bits; });
       }
       x.for_each_cell([&](Cell cell) {
         if (!(visible[cell.half] >> key & 1 << (kUnitRows * cell.unit + cell.odd)))

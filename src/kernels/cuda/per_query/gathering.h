@@ -26,6 +26,7 @@ BS_DEVICE bool is_open_key(const Sequence& sequence, int position) {
 }
 
 // The scale and the soft cap, which need no positions.
+template <class T>
 BS_DEVICE Score<float> score_of(const ScoreRule& rule, float dot) {
   return rule.score<DeviceMath>(dot, 0, 0);
 }
@@ -154,13 +155,13 @@ class Gathering {
     return shared_address(kRowsOffset + row * sizeof(Gathered));
   }
 
-  // A quad copies `size` elements, and fills the rest of the tile's row with zeros.
+  // A quad copies `size` elements, and fills the rest of the variant's with zeros.
   static BS_DEVICE void copy_row(Operand tile, int row, Elements from, int size) {
     constexpr int kElementBytes = sizeof(T);
     const int own_byte = index_in_quad() * kChunkBytes;
     const auto place = tile.place(row, own_byte);
     BS_UNROLL
-    for (int byte = 0; byte < Variant::kRowBytes; byte += 4 * kChunkBytes) {
+    for (int byte = 0; byte < Variant::kSize * kElementBytes; byte += 4 * kChunkBytes) {
       copy_async<kChunkBytes>(place.moved(0, byte), from.plus_bytes(own_byte + byte).data,
                               own_byte + byte < size * kElementBytes);
     }

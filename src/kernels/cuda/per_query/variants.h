@@ -10,7 +10,8 @@ namespace blocksparse::cuda::per_query {
 template <class Element, int kMostSize>
 struct Variant {
   using T = Element;
-  static constexpr int kSize = kMostSize, kRowBytes = kSize * sizeof(T);
+  static constexpr int kSize = kMostSize;
+  static constexpr int kRowBytes = round_up(kSize * sizeof(T), kSpanBytes);  // in a tile
   // Terms are most of the traffic. Rounding one to bfloat16 costs about as much accuracy as
   // rounding its factors has, but float16 would lack the range.
   using Term = std::conditional_t<kDTypeOf<T> == DType::kBFloat16, BFloat16, float>;
@@ -33,7 +34,9 @@ void with_variant(const Attention& op, const Stream& stream, Launch launch) {
   with_product_type(op.q.elements.dtype, stream, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) == 2) {
-      if (std::max(op.k.size, op.v.size) > 64) return launch(Variant<T, 128>{});
+      const int64_t size = std::max(op.k.size, op.v.size);
+      if (size <= 32) return launch(Variant<T, 32>{});
+      if (size > 64) return launch(Variant<T, 128>{});
     }
     launch(Variant<T, 64>{});
   });

@@ -134,6 +134,27 @@ def test_many_blocks(run, count):
     Choice(count=count, per_query=True).check(run, *tensors(9, 203 * 8, batch=1))
 
 
+@pytest.mark.parametrize(("blocks", "count"), [(1024, 5), (1100, 5), (1100, 1050), (9000, 300)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_few_rows_against_thousands_of_blocks(run, causal, blocks, count):
+    """Small integers have exact scores, most of which tie."""
+    rng = np.random.default_rng(0)
+    q = rng.integers(-3, 4, (1, 2, 1, 3)).astype(np.float32)
+    k = rng.integers(-3, 4, (1, blocks, 1, 3)).astype(np.float32).repeat(8, 1)
+    mask = (rng.random((1, blocks)) < 0.98).repeat(8, 1)
+    choice = Choice(8, count, causal, True, key_mask=mask, q_offset=[8 * blocks - 201])
+    choice.check(run, q, k, exact=True)
+    choice.check(run, *tensors(2, 8 * blocks, heads=1, batch=1))
+
+
+@pytest.mark.parametrize("blocks", [40, 1100])
+def test_more_nan_scores_than_ids(run, blocks):
+    q, k = tensors(1, 8 * blocks, batch=1)
+    k[0, 8 * 7 :: 8 * 3] = np.nan
+    choice = Choice(count=4, causal=True, q_offset=[8 * blocks - 1])
+    assert (choice.ids(run, q, k) == [0, 7, 10, blocks - 1]).all()
+
+
 @every_rule
 def test_a_tie_goes_to_the_lower_id(run, choice):
     """Means of eight small integers are exact, and so are their products."""

@@ -215,4 +215,8 @@ BS_DEVICE float fast_exp2(float x) {
 BS_DEVICE uint32_t fetch_add_global(uint32_t* to, uint32_t x) { return atomicAdd(to, x); }
 BS_DEVICE uint32_t fetch_or_global(uint32_t* to, uint32_t bits) { return atomicOr(to, bits); }
 
+// All 32 lanes take part, and all get the result.
+BS_DEVICE uint32_t sum_of_warp(uint32_t x) { return __reduce_add_sync(~0u, x); }
+BS_DEVICE uint32_t max_of_warp(uint32_t x) { return __reduce_max_sync(~0u, x); }
+
 }  // namespace blocksparse::cuda

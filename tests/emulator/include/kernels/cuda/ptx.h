@@ -132,4 +132,16 @@ inline uint32_t fetch_or_global(uint32_t* to, uint32_t bits) {
   return before;
 }
 
+inline uint32_t sum_of_warp(uint32_t x, Site site = {}) {
+  for (int lanes = 1; lanes < emulator::kWarp; lanes *= 2) x += shuffle_xor(x, lanes, site);
+  return x;
+}
+inline uint32_t max_of_warp(uint32_t x, Site site = {}) {
+  for (int lanes = 1; lanes < emulator::kWarp; lanes *= 2) {
+    const uint32_t other = shuffle_xor(x, lanes, site);
+    x = other > x ? other : x;
+  }
+  return x;
+}
+
 }  // namespace blocksparse::cuda

@@ -1,0 +1,40 @@
+// The scores by which `top_blocks` ranks: the mean of a row's queries times that of a block's keys.
+#pragma once
+
+#include "kernels/common/top_blocks.h"
+#include "kernels/cuda/four.h"
+#include "kernels/cuda/ptx.h"
+#include "kernels/cuda/run.h"
+
+namespace blocksparse::cuda::top_blocks {
+
+// A lane reads and writes a *run* of adjacent blocks at once.
+constexpr int kRunBlocks = 4;
+
+struct KeyMeans {
+  float* values;      // [batch, kv_heads, size, blocks]
+  uint8_t* has_keys;  // [batch, blocks]
+  int size, blocks;   // multiples of 8, filled up with zeros
+
+  BS_DEVICE float* at(const Sequence& sequence, int column, int block) const {
+    const int64_t head = sequence.sample * sequence.op().k.heads + sequence.key_head;
+    return values + (head * size + column) * blocks + block;
+  }
+};
+
+// Of some adjacent rows of ids, in every sample and head. Only a row's candidates have one.
+struct Scores {
+  float* values;  // [batch, heads, rows, blocks]
+  int first_row, rows, blocks;
+
+  BS_DEVICE float* of(const Selection& wanted, HeadTask task, int row) const {
+    return values + ((task.sample * wanted.heads + task.head) * rows + row - first_row) * blocks;
+  }
+  BS_INLINE int end_row() const { return first_row + rows; }
+};
+
+KeyMeans average_keys(const TopBlocks& top, const Stream& stream);
+void find_scores(const TopBlocks& top, const KeyMeans& means, const Scores& scores,
+                 const Stream& stream);
+
+}  // namespace blocksparse::cuda::top_blocks

@@ -28,7 +28,7 @@ BS_DEVICE bool is_open_key(const Sequence& sequence, int position) {
 // The scale and the soft cap, which need no positions.
 template <class T>
 BS_DEVICE Score<float> score_of(const ScoreRule& rule, float dot) {
-  return rule.score<DeviceMath>(dot, 0, 0);
+  return rule.score<DeviceMath<T>>(dot, 0, 0);
 }
 
 // Which share a task of grid_of_shares has.

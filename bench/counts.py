@@ -1,5 +1,7 @@
 """What the fused CUDA kernels do, by the emulator's counters. These are not timings."""
 
+from typing import Any
+
 import numpy as np
 
 from bench.report import Tables
@@ -37,7 +39,7 @@ def per_query_counts(
     queries, keys = (1, tokens, heads, size), (1, tokens, 1, size)
     flops = []
 
-    def counted(*call):
+    def counted(*call: Any) -> Any:
         emulator.controls().take_counters()
         results = emulator.run(*call)
         flops.append(emulator.controls().take_counters().matrix_flops)

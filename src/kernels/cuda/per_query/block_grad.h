@@ -66,7 +66,7 @@ struct BlockGradKernel {
         work.copy_query(queries(step), place, op.q, from);
         work.copy_query(d_outs(step), place, grad.d_out, from);
       });
-      const int place = thread_index();
+      const int place = opaque(thread_index());
       if (place >= kStepRows) return;
       const Gathered from = Work::gathered(step, place);
       copy_async<sizeof(RowNote)>(note_address(step, place),
@@ -101,7 +101,7 @@ struct BlockGradKernel {
         add_weighted_rows<T>(dk, dx, q, AllUnits{}, kSize);
       }
       sync_threads();
-      const int slice = warp_index() % (kStepRows / kSliceRows);
+      const int slice = opaque(warp_index()) % (kStepRows / kSliceRows);
       if (slice >= slices) return;
       if (weight_sums) return store_weight_sums(step, slice * kSliceRows, slabs);
       store_terms(step, slice * kSliceRows);

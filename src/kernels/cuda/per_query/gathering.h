@@ -137,7 +137,7 @@ class Gathering {
   static BS_DEVICE void for_each_copied_row(int step, Visit visit) {
     BS_UNROLL
     for (int first = 0; first < kStepRows; first += kThreads / 4) {
-      const int place = first + thread_index() / 4;
+      const int place = first + opaque(thread_index()) / 4;
       visit(place, gathered(step, place));
     }
   }

@@ -37,13 +37,15 @@ struct AttentionTiles : Variant {
   //
   // `wgmma` needs no registers for its right operand, so its common case always has 64 x 64.
   static constexpr int kOwn = kRowBytes < 1024 ? kGroupPositions : kBackward ? 16 : 32;
-  static constexpr int kWidest =
-      kOnHopper && Variant::kPlain ? 64 : clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
-  // With options, two passes have registers for half as many scores. Most still gather as many
+  static constexpr int kWidest = kOnHopper && Variant::kPlain ? 64
+                                 : kOnHopper && kPass == Pass::kKeyGrad && !Variant::kPlainScores
+                                     ? 32
+                                     : clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
+  // With options, three passes have registers for half as many scores. Most still gather as many
   // rows, and take them in two slices.
-  static constexpr bool kHalves = !kOnHopper && !Variant::kPlain && sizeof(T) == 2 &&
-                                  kSize <= 128 &&
-                                  (kPass == Pass::kForward || kPass == Pass::kKeyGrad);
+  static constexpr bool kHalves =
+      !kOnHopper && !Variant::kPlain && sizeof(T) == 2 && kSize <= 128 &&
+      (kPass == Pass::kBiasGrad ? kSize == 64 : kPass != Pass::kQueryGrad);
   static constexpr int kWidth = kHalves ? kWidest / 2 : kWidest;
   static constexpr int kGathered = kWidth == 16 ? kWidth : kWidest;
   static constexpr int kGatheredUnits = kGathered / kUnitRows, kUnits = kWidth / kUnitRows;

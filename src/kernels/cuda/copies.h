@@ -43,7 +43,7 @@ class UnitCopier {
   using Target = Tile<kColumns * sizeof(T), Order>;
 
   BS_DEVICE UnitCopier(Rows rows, bool is_copyable)
-      : rows_{{advance(rows.first.data, own_byte(), 1), rows.first.dtype},
+      : rows_{{rows.at(own_row()).plus_bytes(own_byte()).data, rows.first.dtype},
               rows.stride_bytes,
               rows.size},
         is_copyable_(is_copyable) {}
@@ -93,19 +93,20 @@ class UnitCopier {
   }
 
   BS_DEVICE void copy(Target tile, int first_row, uint32_t existing, int first_column) const {
-    existing >>= own_row();
     const auto place = tile.place(kUnitRows * own_unit() + own_row(), own_byte());
     const int stride = rows_.stride_bytes;
     const void* from =
-        advance(rows_.first.plus_bytes(first_column * kBytes).data, first_row + own_row(), stride);
+        advance(rows_.first.plus_bytes(first_column * kBytes).data, first_row, stride);
     const int own_bytes = (static_cast<int>(rows_.size) - first_column) * kBytes - own_byte();
     BS_UNROLL
     for (int span = 0; span < kColumns * kBytes; span += kSpanBytes) {
-      const uint32_t rows = span < own_bytes ? existing : 0;
+      const uint32_t first_bit = span < own_bytes ? 1 << own_row() : 0;
       BS_UNROLL
       for (int r = 0; r < kOwnRows; ++r) {
-        copy_async<kChunkBytes>(place.moved(r, span),
-                                static_cast<char*>(advance(from, r, stride)) + span, rows & 1 << r);
+        copy_async<kChunkBytes>(
+            place.moved(r, span),
+            static_cast<const char*>(r == 0 ? from : advance(from, r, stride)) + span,
+            existing & first_bit << r);
       }
     }
   }
@@ -125,12 +126,13 @@ class UnitCopier {
   BS_DEVICE void convert(Target tile, int first_row, uint32_t existing, int first_column) const {
     for_each_own_chunk(tile, [&](int address, int row, int byte) {
       const int column = first_column + byte / kBytes;
-      convert_chunk<T>(address, rows_.at(first_row + row).plus_bytes(-(byte % kSpanBytes)) + column,
-                       existing >> row & 1 ? rows_.size - column : 0);
+      convert_chunk<T>(
+          address, rows_.at(first_row + row % kOwnRows).plus_bytes(-(byte % kSpanBytes)) + column,
+          existing >> row & 1 ? rows_.size - column : 0);
     });
   }
 
-  Rows rows_;  // from own_byte() on
+  Rows rows_;  // from own_row() and own_byte() on
   bool is_copyable_;
 };
 

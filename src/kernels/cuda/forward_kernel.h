@@ -48,10 +48,10 @@ struct ForwardKernel {
                       op.block_size(),
                       sequence.queries,
                       folded_heads};
-    if (!group.is_empty()) attend(task, sequence, group, split, splits);
+    if (!group.is_empty()) attend(part, sequence, group, split, splits);
   }
 
-  BS_DEVICE void attend(HeadTask task, const Sequence& sequence, const Group& group, int split,
+  BS_DEVICE void attend(uint32_t part, const Sequence& sequence, const Group& group, int split,
                         int splits) const {
     const bool copies = Tiles::kCopies || are_copyable;
     const LaneSlots own(sequence, group, Owner::kQueries);
@@ -85,11 +85,11 @@ struct ForwardKernel {
       const PerRow factors = softmax.merge(saved.take(), out);
       saved.add_to(out, factors);
     };
-    if (!tasks.template join<ForwardKernel>(op, task, Tiles::spare_word(), save, add)) return;
+    if (!tasks.template join<ForwardKernel>(sequence, part, Tiles::spare_word(), save, add)) return;
 
     // In decoding, the results of the earlier splits come first.
-    const int64_t before =
-        group.is_decoding() ? split * op.batch * op.q.axis.length * op.q.heads : 0;
+    const int earlier = group.is_decoding() ? opaque(part) % decoding.splits : 0;
+    const int64_t before = earlier * op.batch * op.q.axis.length * op.q.heads;
     const Sequence again = anew(sequence);
     PerRow totals, factors;
     Elements rows[2];
@@ -97,7 +97,7 @@ struct ForwardKernel {
     for (int half = 0; half < 2; ++half) {
       const Slot& slot = own.at[half];
       const int row = again.queries.row_of(opaque(slot.position));
-      const Sequence of_slot = again.sharer(slot.head_step);
+      const Sequence of_slot = again.sharer(opaque(slot.head_step));
       totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
       factors[half] = fast_quotient(dropout.kept_factor(), totals[half]);
       if (slot.exists && index_in_quad() == 0)

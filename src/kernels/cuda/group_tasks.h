@@ -93,17 +93,23 @@ struct GroupTasks {
     return {{sequence, of_owner(own.item.group)}, of_owner(own.split), of_owner(own.splits)};
   }
 
+  // The same once more, so that it need hold no registers meanwhile.
+  BS_DEVICE Share share_of(const Sequence& sequence, int task) const {
+    return share(sequence.op(), sequence.sample, head_of(sequence), opaque(task));
+  }
+
   // After the walk. Whether this thread block now has the whole group's sums, and is to write the
   // results. save(SavedSums) puts Kernel::kSavedFloats of each thread aside and resets them, and
   // add(SavedSums) adds those of a split. `flag` is the address of a spare word of shared memory.
   template <class Kernel, class Save, class Add>
-  BS_DEVICE bool join(const Attention& op, HeadTask task, int flag, Save save, Add add) const {
+  BS_DEVICE bool join(const Sequence& sequence, int part, int flag, Save save, Add add) const {
     constexpr int kPieces = Kernel::kPerGroup, kEach = Kernel::kThreads * Kernel::kSavedFloats / 4;
-    const int part = opaque(task.part);
     if (part >= slot_tasks * kPieces) return true;
-    const Share own = share(op, task.sample, task.head, part / kPieces);
+    const Sequence again = anew(sequence);
+    const Share own = share_of(again, part / kPieces);
     const int64_t first =
-        (task.sample * heads(op) + task.head) * slot_tasks * kPieces + part - own.split * kPieces;
+        (again.sample * heads(again.op()) + head_of(again)) * slot_tasks * kPieces + part -
+        own.split * kPieces;
     const auto of_split = [&](int split) {
       return SavedSums<Kernel::kThreads>(saved + (first + split * kPieces) * kEach);
     };
@@ -132,6 +138,10 @@ struct GroupTasks {
   struct Slots {
     uint32_t first, count;  // none if the group stays whole
   };
+
+  static BS_DEVICE int64_t head_of(const Sequence& sequence) {
+    return kOwner == Owner::kKeys ? sequence.key_head : sequence.head;
+  }
 
   // A key head goes by the table of its first query head.
   static BS_DEVICE GroupTable table_of(const Attention& op, int sequence, int head) {

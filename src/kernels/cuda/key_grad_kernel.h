@@ -50,11 +50,7 @@ struct KeyGradKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = grad.forward;
     const int part = task.part, first_column = part % kPerGroup / Tiles::kPieces * kColumns;
-    // Found anew for each head, so that it holds no registers meanwhile.
-    const auto share = [&] {
-      return tasks.share(op, task.sample, task.head, opaque(part) / kPerGroup);
-    };
-    const Schedule::Item item = share().item;
+    const Schedule::Item item = tasks.share(op, task.sample, task.head, part / kPerGroup).item;
     if (item.sequence < 0) return;
     const Sequence first_head(op, item.sequence, task.head * op.heads_per_key_head,
                               /*may_be_paged=*/false);
@@ -76,11 +72,11 @@ struct KeyGradKernel {
     for (int step = 0; step < static_cast<int>(op.heads_per_key_head); ++step) {
       const Sequence sequence = anew(first_head).sharer(step);
       const Group group = group_in(sequence);
-      const Share own_share = share();
+      const Share share = tasks.share_of(sequence, part / kPerGroup);
       const Walk<Tiles> walk(sequence, group, own,
                              {sequence.query_rows(op.q), sequence.query_rows(grad.d_out), copies,
                               notes.statistics + sequence.workspace_index(0)},
-                             own_share.split, own_share.splits);
+                             share.split, share.splits);
       const Scoring<Tiles> scoring(sequence, own);
       const DropoutDraws<Tiles> dropout(sequence, own);
       const auto add_step = [&](Slice slice, const View<Tiles::kUnits>& view, auto& dots) {
@@ -105,7 +101,8 @@ struct KeyGradKernel {
 
     const auto save = [&](SavedSums<kThreads> saved) { saved.move_from(dk), saved.move_from(dv); };
     const auto add = [&](SavedSums<kThreads> saved) { saved.add_to(dk), saved.add_to(dv); };
-    if (!tasks.template join<KeyGradKernel>(op, task, Tiles::spare_word(), save, add)) return;
+    if (!tasks.template join<KeyGradKernel>(first_head, part, Tiles::spare_word(), save, add))
+      return;
 
     const Sequence sequence = anew(first_head);
     // A key that key_mask hides has a row too, which gets 0.

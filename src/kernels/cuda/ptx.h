@@ -57,7 +57,10 @@ BS_DEVICE void fence_global() { __threadfence(); }
 // the address apart, and multiply and add its parts in 64 bits at every use.
 BS_DEVICE void* advance(const void* address, int index, int stride) {
   void* sum;
-  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(sum) : "r"(index), "r"(stride), "l"(address));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.s32 low, %1, %2, low; "
+      "madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "=l"(sum)
+      : "r"(index), "r"(stride), "l"(address));
   __builtin_assume(__isGlobal(sum));
   return sum;
 }

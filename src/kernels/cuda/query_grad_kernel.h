@@ -82,7 +82,8 @@ struct QueryGradKernel {
       weight_sums += {{sums.x, sums.y}};
       saved.add_to(dq);
     };
-    if (!tasks.template join<QueryGradKernel>(op, task, Tiles::spare_word(), save, add)) return;
+    if (!tasks.template join<QueryGradKernel>(sequence, part, Tiles::spare_word(), save, add))
+      return;
 
     PerRow corrections = {{1, 1}};
     if (has_coarse) {

@@ -27,7 +27,7 @@ class Walk {
         gather_(sequence, group.table, group.index),
         first_(sources.first, sources.are_copyable),
         second_(sources.second, sources.are_copyable),
-        statistics_(advance(sources.statistics, copied_statistic(), sizeof(QueryStatistics))),
+        statistics_(sources.statistics),
         steps_(Steps::of_split(pipeline().steps_for(gather_.units()), split, splits)) {
     if (has_segments()) segments().publish_ranges();
     pipeline().begin([&](int n) { return describe(sequence, n); },
@@ -38,9 +38,7 @@ class Walk {
   // with `wgmma` any warp. It ends by accumulating into the `results`.
   template <class Products, class Compute, class... Results>
   BS_DEVICE void run(const Products& products, Compute compute, Results&... results) const {
-    const auto describe_unit = [&](int n) {
-      return describe(anew(sequence_), n);
-    };
+    const auto describe_unit = [&](int n) { return describe(anew(sequence_), n); };
     const auto start_copies = [&](int step, int stage) { start(step, stage); };
     if constexpr (Tiles::kOnHopper) {
       // The same steps, but with the copies and the tables' reads in the shadow of the products.
@@ -84,12 +82,12 @@ class Walk {
   }
 
  private:
-  using Copier = UnitCopier<typename Tiles::T, Tiles::kRowBytes / sizeof(typename Tiles::T), kUnits,
-                            Tiles::kThreads, typename Tiles::Order>;
+  // In SpanOrder a thread takes the same row of several units, whose places differ by a constant.
+  static constexpr int kUnitsAtOnce = Tiles::kOnHopper && Tiles::kPlain ? 2 : kUnits;
+  using Copier = UnitCopier<typename Tiles::T, Tiles::kRowBytes / sizeof(typename Tiles::T),
+                            kUnitsAtOnce, Tiles::kThreads, typename Tiles::Order>;
 
   static BS_DEVICE Pipeline<kUnits> pipeline() { return Pipeline<kUnits>(Tiles::kRingOffset); }
-  // Of its unit, if below kUnitRows.
-  static BS_DEVICE int copied_statistic() { return thread_index() % (Tiles::kThreads / kUnits); }
   BS_DEVICE bool has_segments() const { return !Tiles::kPlain && sequence_.has_segments(); }
   BS_DEVICE Segments<kOwner, Tiles::kWarps> segments() const {
     return {sequence_, own_, shared_address(Tiles::kRangesOffset)};
@@ -101,13 +99,31 @@ class Walk {
   }
 
   BS_DEVICE void start(int step, int stage) const {
-    const Unit unit = pipeline().unit(step, Copier::own_unit());
+    constexpr int kRounds = kUnits / kUnitsAtOnce;
+    Unit units[kRounds];  // all first, since a load would wait for the copies before it
+    BS_UNROLL
+    for (int n = 0; n < kRounds; ++n)
+      units[n] = pipeline().unit(step, n * kUnitsAtOnce + Copier::own_unit());
+    BS_UNROLL
+    for (int n = 0; n < kRounds; ++n) start_rows(units[n], {stage, n * kUnitsAtOnce * kUnitRows});
+    if constexpr (kOwner == Owner::kKeys) {
+      const uint32_t row = thread_index();
+      if (row >= Tiles::kGathered) return;
+      const Unit unit = pipeline().unit(step, row / kUnitRows);
+      copy_async<sizeof(QueryStatistics)>(
+          Tiles::statistics({stage}, row),
+          advance(statistics_, unit.row + row % kUnitRows, sizeof(QueryStatistics)),
+          unit.flags & 1 << row % kUnitRows);
+    }
+  }
+
+  BS_DEVICE void start_rows(const Unit& unit, Slice slice) const {
     Copier first = first_, second = second_;
     int first_row = unit.row;
     if (sequence_.is_paged) {
       if (unit.row == kBadPage) {  // an error would need a wait for the device
         for (int which = 0; which < 2; ++which)
-          Copier::fill_with_nan(Tiles::gathered({stage}, which));
+          Copier::fill_with_nan(Tiles::gathered(slice, which));
         return;
       }
       const Attention& op = sequence_.op();
@@ -115,15 +131,8 @@ class Walk {
       second.skip(unit.row * op.v.sample_bytes);
       first_row = unit.position % opaque(op.pages.size);
     }
-    first.start_with(second, Tiles::gathered({stage}, 0), Tiles::gathered({stage}, 1), first_row,
+    first.start_with(second, Tiles::gathered(slice, 0), Tiles::gathered(slice, 1), first_row,
                      unit.existing());
-    if constexpr (kOwner == Owner::kKeys) {
-      const int row = copied_statistic();
-      if (row >= kUnitRows) return;
-      copy_async<sizeof(QueryStatistics)>(
-          Tiles::statistics({stage}, kUnitRows * Copier::own_unit() + row),
-          advance(statistics_, unit.row, sizeof(QueryStatistics)), unit.existing() & 1 << row);
-    }
   }
 
   static BS_DEVICE Unit unit_of_quad(int step) {
@@ -153,7 +162,7 @@ class Walk {
   const LaneSlots& own_;
   Gather<kOwner> gather_;
   Copier first_, second_;
-  const void* statistics_;
+  const QueryStatistics* statistics_;
   Steps steps_;
 };
 

@@ -9,8 +9,9 @@ namespace blocksparse::cuda::hopper {
 template <int kRowBytes>
 class Descriptor {
  public:
+  // An address has more than its 18 bits only in a cluster of thread blocks.
   BS_INLINE explicit Descriptor(uint32_t address)
-      : low_(address % (1 << 18) / kGrain | kSpanStride / kGrain << 16) {}
+      : low_(address / kGrain + (kSpanStride / kGrain << 16)) {}
 
   // From a multiple of 8 rows and of 32 bytes on. The hardware swizzles the address that it gets.
   BS_INLINE uint64_t at(int row, int byte) const {

@@ -12,14 +12,13 @@ from tools.machine_code.targets import Case, Step
 pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
-SHORT_PART = ["full", "window", "softcap", "selection", "top-blocks", "decoding", "paged-decoding"]
-
 WITH_EDITED_CODE = """
 import runpy, sys
 from tests.machine_code.small_kernels import edited
 from tools.machine_code.binaries import Binaries
 
-read, edit = Binaries.read, (sys.argv.pop(), sys.argv.pop())[::-1]
+read, edit = Binaries.read, sys.argv[-2:]
+del sys.argv[-2:]
 Binaries.read = lambda *arguments: edited(read(*arguments), *edit)
 runpy.run_module("tools.machine_code", run_name="__main__")
 """
@@ -31,11 +30,8 @@ def needs_hopper(toolkit):
         pytest.skip("this build has no code for sm_90")
 
 
-@pytest.mark.parametrize(
-    "cases", [SHORT_PART, pytest.param([], marks=pytest.mark.exhaustive)], ids=["short", "all"]
-)
-def test_all_targets_are_met(cases):
-    printed = run(sys.executable, "-m", "tools.machine_code", *cases).stdout
+def test_all_targets_are_met():
+    printed = run(sys.executable, "-m", "tools.machine_code").stdout
     assert printed.endswith("\nall targets met\n")
     for kind, opcode in (("mma", "HMMA"), ("hopper", "HGMMA")):
         full = re.search(rf"^full, {kind}\n( .*\n)+", printed, re.MULTILINE)[0]

@@ -7,7 +7,7 @@ import torch
 
 from blocksparse import Layout, patterns
 from tools.machine_code.targets import Budgets, Case
-from tools.machine_code.workloads import cached, chain, fused, selected, top_blocks
+from tools.machine_code.workloads import cached, chain, fused, selected, top_blocks, variants
 
 _LENGTH = 512
 _FULL = patterns.full().layout(_LENGTH)
@@ -45,6 +45,7 @@ CASES = {
         partial(chain, Layout(_FIXED.to_blocks(), 32)),
         {"NT": 19, "Softmax": 38, "NN": 19, "TN": 19},
     ),
+    "variants": Case(partial(variants, patterns.causal().layout(200))),
     "selection": Case(partial(selected, 64, 4, per_query=False)),
     "selection16": Case(partial(selected, 16, 8, per_query=False)),
     "per-query": Case(partial(selected, 32, 4, per_query=True)),

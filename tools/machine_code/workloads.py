@@ -1,6 +1,7 @@
 """Calls of the package, each compared with float64. They yield after each step that has a cost."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,15 @@ def fused(
     """A `key_mask` or `segment_ids` must hide nothing."""
     scores = int(layout.to_blocks().sum()) * layout.block_size**2
     return _both_passes(layout, layout.to_mask()[0], scores, size, dtype, **options)
+
+
+def variants(layout: bs.Layout) -> Iterator[Step]:
+    """The kernels of 16 bits are compiled one by one, so the compiler may get any one wrong."""
+    for dtype, size, dropout in product(
+        (torch.bfloat16, torch.float16), (64, 80, 128, 256), (0, 0.1)
+    ):
+        for step in fused(layout, size, dtype, dropout=dropout, seed=0):
+            yield step._replace(name=f"{step.name}, {dtype}, size {size}, dropout {dropout}")
 
 
 def selected(block_size: int, count: int, per_query: bool, length: int = 512) -> Iterator[Step]:

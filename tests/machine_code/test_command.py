@@ -44,8 +44,8 @@ def test_all_targets_are_met():
         ("mma", "^DEPBAR.*", "NOP", "error nan"),
         ("hopper", "^FENCE.*", "NOP", "FAULT: .*without a later proxy fence"),
         ("hopper", "^WARPGROUP.DEPBAR.*", "NOP", "FAULT: .*between an HGMMA and its wait"),
-        # The upper half of a descriptor, with the swizzle of 64 bytes in place of 128.
-        ("hopper", "0x40000040", "0x80000040", "MISSED: the error is over"),
+        # The upper half of a descriptor, with 0 for its stride of 1,024 bytes.
+        ("hopper", "0x40000040", "0x40000000", "MISSED: the error is over"),
     ],
     ids=["copy's wait", "fence", "product's wait", "descriptor"],
 )

@@ -14,6 +14,7 @@ class Code:
     registers: int
     parameters: list[tuple[int, int]]  # the offset and the size of each
     instructions: list[str]
+    literals: bytes = b""  # bank 2 of the constants
 
     @property
     def name(self) -> str:
@@ -56,14 +57,14 @@ class Binaries:
 
     def read(self, name: str) -> Code:
         cubin, registers = self._places[name]
-        (section,) = re.findall(
-            rf"^\.nv\.info\.{name}\n(.*?)(?=^\.|\Z)", _cuobjdump("-elf", cubin), re.M | re.S
-        )
-        places = re.findall(r"Offset\s*: (0x\w+)\s+Size\s*: (0x\w+)", section)
+        sections = dict(re.findall(r"^(\.\S+)\n((?:(?!\.).*\n)*)", _cuobjdump("-elf", cubin), re.M))
+        places = re.findall(r"Offset\s*: (0x\w+)\s+Size\s*: (0x\w+)", sections[f".nv.info.{name}"])
+        literals = sections.get(f".nv.constant2.{name}", "").split()
         listing = _cuobjdump("-sass", "-fun", name, cubin)
         return Code(
             name,
             registers,
             sorted((int(offset, 16), int(size, 16)) for offset, size in places),
             re.findall(r"^ +/\*[0-9a-f]{4,}\*/ +(.*?) *;", listing, re.M),
+            b"".join(int(word, 16).to_bytes(4, "little") for word in literals),
         )

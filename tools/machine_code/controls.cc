@@ -17,7 +17,7 @@ PYBIND11_MODULE(_machine, module) {
       .def_readonly("threads", &LaunchShape::threads)
       .def_readonly("shared_bytes", &LaunchShape::shared_bytes);
   py::class_<Kernel>(module, "Kernel")
-      .def(py::init<int, const std::vector<std::string>&, Kernel::Parameters>())
+      .def(py::init<int, const std::vector<std::string>&, Kernel::Parameters, const std::string&>())
       .def("launch", [](const Kernel& kernel, LaunchShape shape, uintptr_t arguments) {
         const Counts counts =
             launch(kernel, shape, reinterpret_cast<void**>(arguments), device().memory);

@@ -17,7 +17,7 @@ class Device:
         self._launches: list[Launch] = []
 
     def _decode(self, code: Code) -> Any:
-        return interpreter().Kernel(self.chip, code.instructions, code.parameters)
+        return interpreter().Kernel(self.chip, code.instructions, code.parameters, code.literals)
 
     def serve_the_runtime(self) -> None:
         """From here on, the launches of `build.kernels()` come here."""

@@ -40,9 +40,11 @@ def _both_passes(
     """One head, of which `scores` count as useful. Backward counts five products."""
     length, rate = len(visible), options.get("dropout", 0)
     *inputs, upstream = tensors = _normal(*[(1, length, 1, size)] * 4, dtype=dtype)
-    kept = kept_by_dropout(rate, (options.get("seed", 0), 0), 1, np.arange(length)[None], length)
+    positions = np.arange(length)
+    kept = kept_by_dropout(rate, (options.get("seed", 0), 0), 1, positions[None], length)
+    bias = -np.abs(positions[:, None] - positions) * options.get("alibi_slopes", 0)
     want = oracle.attention(
-        *map(_array, tensors), visible, size**-0.5, options.get("softcap"), kept=kept / (1 - rate)
+        *map(_array, tensors), visible, size**-0.5, options.get("softcap"), bias, kept / (1 - rate)
     )
     out = bs.attention(*(x.requires_grad_() for x in inputs), sparsity, **options)
     yield _step("forward", 4 * size * scores, [out], want[:1])
@@ -61,11 +63,14 @@ def fused(
 
 def variants(layout: bs.Layout) -> Iterator[Step]:
     """The kernels of 16 bits are compiled one by one, so the compiler may get any one wrong."""
-    for dtype, size, dropout in product(
-        (torch.bfloat16, torch.float16), (64, 80, 128, 256), (0, 0.1)
-    ):
-        for step in fused(layout, size, dtype, dropout=dropout, seed=0):
-            yield step._replace(name=f"{step.name}, {dtype}, size {size}, dropout {dropout}")
+    options: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "dropout": {"dropout": 0.1, "seed": 0},
+        "ALiBi": {"alibi_slopes": [0.02]},
+    }
+    for dtype, size, name in product((torch.bfloat16, torch.float16), (64, 80, 128, 256), options):
+        for step in fused(layout, size, dtype, **options[name]):
+            yield step._replace(name=f"{step.name}, {dtype}, size {size}, {name}")
 
 
 def selected(block_size: int, count: int, per_query: bool, length: int = 512) -> Iterator[Step]:

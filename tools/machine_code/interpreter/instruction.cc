@@ -35,7 +35,8 @@ Operand read_operand(std::string_view text);
 
 // Such as "desc[UR4][R2.64+0x10]", "[R1+UR5]", "c[0x0][0x210]" or "gdesc[UR4].tnspB".
 void read_address(std::string_view text, Operand& operand) {
-  operand.kind = take(text, "c[0x0]") ? Operand::kConstant : Operand::kAddress;
+  operand.kind = take(text, "c[") ? Operand::kConstant : Operand::kAddress;
+  if (operand.kind == Operand::kConstant) operand.index = std::stoi(std::string(text), nullptr, 16);
   text.remove_prefix(text.rfind('[') + 1);
   for (const std::string& part : split(take_until(text, ']'), '+')) {
     const Operand term = read_operand(part);
@@ -73,8 +74,7 @@ Operand read_operand(std::string_view text) {
   operand.is_negated = take(text, "-");
   operand.is_inverted = take(text, "~") || take(text, "!");
   operand.is_absolute = take(text, "|");
-  const bool is_in_other_bank = text.substr(0, 2) == "c[" && text.substr(0, 6) != "c[0x0]";
-  if (text.find('[') != text.npos && !is_in_other_bank) {
+  if (text.find('[') != text.npos) {
     read_address(text, operand);
   } else {
     read_register(text, operand);

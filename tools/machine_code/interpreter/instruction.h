@@ -19,7 +19,7 @@ struct Operand {
   enum Kind { kName, kRegister, kPredicate, kImmediate, kConstant, kAddress };
 
   Kind kind = kName;
-  int index = 0;  // of a register or a predicate
+  int index = 0;  // of a register, a predicate or a bank of constants
   bool is_negated = false, is_inverted = false, is_absolute = false;
   int64_t value = 0;           // an immediate, a float's bits, or the offset of an address
   std::vector<Operand> terms;  // the registers that an address adds up

@@ -85,8 +85,9 @@ void run_block(const Kernel& kernel, ThreadBlock& block, int warps, Counts& coun
 
 }  // namespace
 
-Kernel::Kernel(int chip, const std::vector<std::string>& listing, Parameters parameters)
-    : chip(chip), parameters(std::move(parameters)) {
+Kernel::Kernel(int chip, const std::vector<std::string>& listing, Parameters parameters,
+               const std::string& literals)
+    : chip(chip), parameters(std::move(parameters)), literals(literals.begin(), literals.end()) {
   for (const std::string& text : listing)
     actions.push_back(action_of(instructions.emplace_back(text)));
 }
@@ -94,7 +95,7 @@ Kernel::Kernel(int chip, const std::vector<std::string>& listing, Parameters par
 Counts launch(const Kernel& kernel, LaunchShape shape, void** arguments, GlobalMemory& memory) {
   if (shape.threads % kLanes)
     fault("a thread block of ", shape.threads, " threads is not modelled");
-  const std::vector<uint8_t> constants = constants_of(kernel, shape, arguments);
+  const Banks constants{constants_of(kernel, shape, arguments), {}, kernel.literals};
   const std::vector<int64_t> zeros(kernel.instructions.size());
   Counts counts{zeros, zeros};
   const int warps = shape.threads / kLanes;

@@ -8,10 +8,12 @@ namespace machine {
 struct Kernel {
   using Parameters = std::vector<std::pair<int, int>>;  // the offset and the size of each
 
-  Kernel(int chip, const std::vector<std::string>& listing, Parameters parameters);
+  Kernel(int chip, const std::vector<std::string>& listing, Parameters parameters,
+         const std::string& literals);
 
   int chip;  // 80 or 90
   Parameters parameters;
+  std::vector<uint8_t> literals;  // bank 2, which the compiler fills
   std::vector<Instruction> instructions;
   std::vector<Action> actions;
 };

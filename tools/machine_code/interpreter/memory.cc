@@ -38,7 +38,7 @@ void access(Warp& warp, Space space, const Operand& where, int bytes, Body body)
       body(lane, is_shared ? block.shared.write(warp.index, address, bytes)
                            : block.global.write(address, bytes));
     } else if (space == Space::kConstant) {
-      body(lane, warp.constant(address, bytes));
+      body(lane, warp.constant(where.index, address, bytes));
     } else {
       body(lane, is_shared ? block.shared.read(address, bytes) : block.global.read(address, bytes));
     }
@@ -47,8 +47,6 @@ void access(Warp& warp, Space space, const Operand& where, int bytes, Body body)
 
 template <Space kSpace>
 void load(Warp& warp, const Instruction& in) {
-  if (kSpace == Space::kConstant && in[1].kind != Operand::kConstant)
-    fault("only bank 0 is modelled");
   const int bytes = width_of(in);
   const uint32_t sign = in.has("S8") ? 0x80 : in.has("S16") ? 0x8000 : 0;
   Each<std::array<uint32_t, 4>> data{};

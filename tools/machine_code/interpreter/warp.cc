@@ -4,10 +4,11 @@
 
 namespace machine {
 
-const uint8_t* Warp::constant(uint32_t address, int bytes) const {
+const uint8_t* Warp::constant(int bank, uint32_t address, int bytes) const {
   address &= 0xffff;
-  if (address + bytes > block.constants.size()) fault("it reads past the kernel's parameters");
-  return &block.constants[address];
+  if (size_t(bank) >= block.constants.size()) fault("bank ", bank, " is not modelled");
+  if (address + bytes > block.constants[bank].size()) fault("it reads past the end of bank ", bank);
+  return &block.constants[bank][address];
 }
 
 Words Warp::raw(const Operand& x, int step) const {
@@ -15,7 +16,7 @@ Words Warp::raw(const Operand& x, int step) const {
   if (x.kind == Operand::kImmediate) return same<uint32_t>(x.value >> 32 * step);
   if (x.kind != Operand::kConstant) fault("the operand ", x.name, " is not modelled");
   uint32_t value;
-  std::memcpy(&value, constant(address(x, false)[first_lane(active)] + 4 * step, 4), 4);
+  std::memcpy(&value, constant(x.index, address(x, false)[first_lane(active)] + 4 * step, 4), 4);
   return same(value);
 }
 

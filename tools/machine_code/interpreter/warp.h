@@ -13,9 +13,11 @@ constexpr int kStackBytes = 4096;
 // The upper half of a generic address that leads into shared memory.
 constexpr uint32_t kSharedWindow = 1;
 
+using Banks = std::array<std::vector<uint8_t>, 3>;
+
 struct ThreadBlock {
   uint32_t index;
-  const std::vector<uint8_t>& constants;
+  const Banks& constants;
   GlobalMemory& global;
   SharedMemory shared;
 };
@@ -84,7 +86,7 @@ struct Warp {
   }
   // Of 64 bits in global memory, and else of 24.
   Each<uint64_t> address(const Operand& x, bool is_wide) const;
-  const uint8_t* constant(uint32_t address, int bytes) const;
+  const uint8_t* constant(int bank, uint32_t address, int bytes) const;
 
   // Takes the low 32 bits of an integer.
   template <class T>

@@ -18,7 +18,10 @@ def _module(name):
     return module
 
 
+@functools.cache
 def kernels():
+    """The setting `compute_capability` then chooses the kind: `wgmma` where it suits at 9, not at 8."""
+    _module("_kernels").allow_hopper_kernels(True)
     return _module("_kernels")
 
 

@@ -69,8 +69,8 @@ struct KeyGradKernel {
     Sums<kColumns> dk, dv;
 
     BS_NO_UNROLL
-    for (int step = 0; step < static_cast<int>(op.heads_per_key_head); ++step) {
-      const Sequence sequence = anew(first_head).sharer(step);
+    for (uint32_t head = first_head.head, end = head + op.heads_per_key_head; head < end; ++head) {
+      const Sequence sequence(op, opaque(item.sequence), head, /*may_be_paged=*/false);
       const Group group = group_in(sequence);
       const Share share = tasks.share_of(sequence, part / kPerGroup);
       const Walk<Tiles> walk(sequence, group, own,

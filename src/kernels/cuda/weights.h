@@ -188,22 +188,20 @@ BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& d
     dx[cell] *= x[cell];
   };
   if (kThrough == Through::kCap && scoring.is_plain()) {
-    const auto weigh_plainly = [&](auto cap) {
-      x.for_each_cell([&](Cell cell) {
-        const QueryStatistics query = statistics(cell);
-        centre(cell, query);
-        cap(x[cell], dx[cell]);
-        weigh(cell, x[cell] * scoring.plain_factor(), query);
-      });
-    };
+    // The cap's slope, 1 - x^2, is a factor of the centred gradient. Moving the gradient towards
+    // its mean does the same, and leaves one path for the rest.
     if (scoring.is_capped()) {
-      weigh_plainly([&](float& dot, float& gradient) {
-        dot = scoring.capped(dot);
-        gradient *= 1 - dot * dot;
+      const float to_uncentred = fast_quotient(1, dropout.kept_factor());
+      x.for_each_cell([&](Cell cell) {
+        x[cell] = scoring.capped(x[cell]);
+        dx[cell] += x[cell] * x[cell] * (statistics(cell).mean * to_uncentred - dx[cell]);
       });
-    } else {
-      weigh_plainly([](float&, float&) {});
     }
+    x.for_each_cell([&](Cell cell) {
+      const QueryStatistics query = statistics(cell);
+      centre(cell, query);
+      weigh(cell, x[cell] * scoring.plain_factor(), query);
+    });
   } else {
     scoring.apply_options(x, view, [&](Cell cell, float slope) {
       centre(cell, statistics(cell));

@@ -24,7 +24,7 @@ bool run_if_suited(const Attention& op, const GroupTable& groups,
                    std::initializer_list<Dense> tensors, Run run) {
   const bool suits = (are_copyable<BFloat16>(tensors) || are_copyable<Float16>(tensors)) &&
                      largest_size(op) <= 128 && fullness(op, groups) >= 0.5;
-  if (!suits || !are_hopper_kernels_allowed || attribute(cudaDevAttrComputeCapabilityMajor) != 9)
+  if (!allows_hopper_kernels() || !suits || attribute(cudaDevAttrComputeCapabilityMajor) != 9)
     return false;
   run();
   ++hopper_launches;

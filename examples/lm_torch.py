@@ -23,8 +23,9 @@ def _dense(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RotaryAttention(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
+        self.dtype = dtype
         self.query, self.key, self.value, self.output = (_dense(WIDTH, WIDTH) for _ in range(4))
         angles = torch.arange(CONTEXT)[:, None, None] * torch.tensor(task.ROTARY_FREQUENCIES)
         self.register_buffer("cos", angles.cos().float(), persistent=False)
@@ -37,18 +38,19 @@ class RotaryAttention(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         projections = self.query, self.key, self.value
         q, k, v = (project(x).unflatten(-1, (task.HEADS, -1)) for project in projections)
-        return self.output(attention(self._rotated(q), self._rotated(k), v, LAYOUT).flatten(2))
+        q, k, v = (each.to(self.dtype) for each in (self._rotated(q), self._rotated(k), v))
+        return self.output(attention(q, k, v, LAYOUT).flatten(2).to(x.dtype))
 
 
 class LanguageModel(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, attention_type: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.embed = nn.Embedding(256, WIDTH)
         nn.init.normal_(self.embed.weight, std=task.EMBEDDING_STDDEV)
         self.norms = nn.ModuleList(
             nn.LayerNorm(WIDTH, task.NORM_EPSILON) for _ in range(2 * LAYERS + 1)
         )
-        self.attentions = nn.ModuleList(RotaryAttention() for _ in range(LAYERS))
+        self.attentions = nn.ModuleList(RotaryAttention(attention_type) for _ in range(LAYERS))
         self.mixers = nn.ModuleList(
             nn.Sequential(
                 _dense(WIDTH, task.MIXER_WIDTH), nn.ReLU(), _dense(task.MIXER_WIDTH, WIDTH)

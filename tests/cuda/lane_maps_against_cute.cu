@@ -35,6 +35,22 @@ void compare_mma(int packed, int right_words = 2) {
   }
 }
 
+// Each warp of a group holds its 16 rows of a as for mma.
+template <int kColumns>
+void compare_wgmma() {
+  for (int thread = 0; thread < 128; ++thread) {
+    for (int value = 0; value < 8; ++value) {
+      const Element at = emulator::left_element(thread % 32, value, 2);
+      expect(thread / 32 * 16 + at.row + 64 * at.column,
+             cute::GMMA::ALayout_64x16{}(thread, value));
+    }
+    for (int value = 0; value < kColumns / 2; ++value) {
+      const Element at = emulator::group_sum_element(thread, value);
+      expect(at.row + 64 * at.column, cute::GMMA::CLayout_64xN<kColumns>{}(thread, value));
+    }
+  }
+}
+
 // CuTe maps (lane, bit) on both sides to a common bit index.
 template <class Instruction>
 void compare_ldmatrix(bool transposed) {
@@ -58,5 +74,9 @@ int main() {
   compare_mma<cute::SM80_16x8x8_F32TF32TF32F32_TN>(1);
   compare_ldmatrix<cute::SM75_U32x4_LDSM_N>(false);
   compare_ldmatrix<cute::SM75_U16x8_LDSM_T>(true);
+  compare_wgmma<32>();
+  compare_wgmma<64>();
+  compare_wgmma<96>();
+  compare_wgmma<128>();
   std::printf("%d compared, %d different\n", compared, different);
 }

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,18 @@ from buildtools.sources import SOURCE
 from tests.support.processes import python, run
 
 HERE = Path(__file__).parent
+READS_TOO_EARLY = """#include "kernels/cuda/hopper/ptx.h"
+using namespace blocksparse::cuda::hopper;
+__global__ void kernel(float* out, uint64_t tile) {
+  float c[4][4] = {};
+  open_batch();
+  wgmma<blocksparse::Float16, true>(c, tile, tile);
+  out[0] = c[0][0];
+  wgmma<blocksparse::Float16, true>(c, tile, tile);
+  close_batch();
+  wait_for_batches();
+  out[1] = c[0][0];
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -27,30 +40,43 @@ def with_cute(toolkit):
     return [toolkit.nvcc, "-std=c++17", "-arch=sm_80", f"-I{headers}", f"-I{SOURCE}"]
 
 
-def test_no_16_bit_kernel_spills_at_head_sizes_to_128(toolkit):
-    logs = "".join(x.with_suffix(".log").read_text() for x in compile_all(toolkit.units(), OBJECTS))
+@pytest.fixture(scope="module")
+def logs(toolkit):
+    return "".join(x.with_suffix(".log").read_text() for x in compile_all(toolkit.units(), OBJECTS))
+
+
+def test_no_16_bit_kernel_spills_at_head_sizes_to_128(toolkit, logs):
     report = (
         r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
     )
     kernels = re.findall(report, logs, re.DOTALL)
     checked = [kernel for kernel in kernels if not re.search("If|Tf32|Li256E", kernel[0])]
-    assert {chip for _, chip, _, _ in checked} == {f"sm_{chip}" for chip in toolkit.chips}
-    assert sum("Forward" in kernel[0] for kernel in checked) == 10 * len(toolkit.chips)
+    chips = [f"sm_{chip}" for chip in toolkit.chips] + ["sm_90a"] * (90 in toolkit.chips)
+    forward = Counter(chip for name, chip, _, _ in checked if "13ForwardKernel" in name)
+    assert forward == dict.fromkeys(chips, 12)
     assert [kernel for kernel in checked if kernel[2:] != ("0", "0")] == []
 
 
-def test_all_ptx_is_in_one_header_and_keeps_its_order():
-    files = [
-        path.name
-        for path in SOURCE.glob("kernels/*/*.*")
-        if path.parent.name != "cpu" and re.search(r"\basm\b", path.read_text())
-    ]
-    assert files == ["ptx.h"]
-    statements = re.findall(
-        r'\basm\b(?:[^";]|"[^"]*")*', (SOURCE / "kernels/cuda/ptx.h").read_text()
+def test_ptxas_serialises_no_wgmma(toolkit, logs, tmp_path):
+    source = tmp_path / "early.cu"
+    source.write_text(READS_TOO_EARLY)
+    for_hopper = "-gencode=arch=compute_90a,code=sm_90a", "-Xptxas=-v", "-cubin"
+    planted = run(
+        toolkit.nvcc, "-std=c++17", f"-I{SOURCE}", *for_hopper, source, "-o", tmp_path / "cubin"
     )
-    on_memory = [text for text in statements if re.search(r"cp.async|ldmatrix|absent", text)]
-    assert len(on_memory) == 5
+    assert "serialized" in planted.stdout + planted.stderr
+    assert not re.findall(r".*(?:serialized|is injected).*", logs)
+
+
+def test_all_ptx_is_in_two_headers_and_keeps_its_order():
+    texts = {
+        path: path.read_text() for path in SOURCE.glob("kernels/**/*.*") if "cpu" not in path.parts
+    }
+    headers = {path: text for path, text in texts.items() if re.search(r"\basm\b", text)}
+    assert set(headers) == {SOURCE / "kernels/cuda/ptx.h", SOURCE / "kernels/cuda/hopper/ptx.h"}
+    statements = re.findall(r'\basm\b(?:[^";]|"[^"]*")*', "".join(headers.values()))
+    on_memory = [x for x in statements if re.search(r"cp.async|ldmatrix|absent|wgmma|fence", x)]
+    assert len(on_memory) == 10
     assert all(text.startswith("asm volatile") and '"memory"' in text for text in on_memory)
 
 
@@ -73,7 +99,10 @@ def test_no_clamp_takes_the_form_that_ptxas_may_miscompile(toolkit):
     tools = importlib.metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")
     clamps = 0  # some files have none, but all together must
     for unit in compile_all(toolkit.units(), OBJECTS):
-        listing = run(tools / "cuobjdump", "-sass", "-arch=sm_90", unit, NVDISASM_PATH=tools).stdout
+        chip = "sm_90a" if "sm_90a" in unit.with_suffix(".log").read_text() else "sm_90"
+        listing = run(
+            tools / "cuobjdump", "-sass", f"-arch={chip}", unit, NVDISASM_PATH=tools
+        ).stdout
         assert ".RELU" not in listing, unit.name
         clamps += listing.count("VIMNMX")
     assert clamps > 0
@@ -83,7 +112,14 @@ def test_no_clamp_takes_the_form_that_ptxas_may_miscompile(toolkit):
 def test_lane_maps_equal_those_of_cute(toolkit, with_cute, tmp_path):
     source, program = HERE / "lane_maps_against_cute.cu", tmp_path / "compare"
     run(*with_cute, f"-I{HERE.parent}", f"-L{toolkit.runtime.parent}", source, "-o", program)
-    assert run(program).stdout == "2496 compared, 0 different\n"
+    assert run(program).stdout == "27072 compared, 0 different\n"
+
+
+@pytest.mark.slow
+def test_descriptors_equal_those_of_cute(toolkit, with_cute, tmp_path):
+    source, program = HERE / "descriptors_against_cute.cu", tmp_path / "compare"
+    run(*with_cute, f"-I{HERE.parent}", f"-L{toolkit.runtime.parent}", source, "-o", program)
+    assert run(program).stderr == "24596 compared, 0 different\n"
 
 
 def _wiring(body, instruction):
@@ -124,6 +160,10 @@ def test_a_build_for_chosen_chips(toolkit, monkeypatch, wish, chips):
     monkeypatch.setenv("BLOCKSPARSE_CUDA_ARCHS", wish)
     codes = re.findall(r",code=(\w+)", " ".join(find_toolkit().units()[0].command))
     assert codes == [*(f"sm_{chip}" for chip in chips), "compute_80"]
+    for_hopper = [
+        x.source.suffix for x in find_toolkit().units() if x.source.parent.name == "hopper"
+    ]
+    assert for_hopper == ([".cu"] * 3 if 90 in chips else [".cc"])
 
 
 def test_the_default_build_has_blackwell_where_nvcc_does(toolkit, monkeypatch):

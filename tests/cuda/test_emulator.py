@@ -57,6 +57,38 @@ def test_a_fault_is_named(fault, message):
     assert planted("none") == RIGHT
 
 
+def is_planted_product_right(fault):
+    matrix = np.random.default_rng(0).integers(-8, 8, (64, 128))
+    bits = matrix.astype(np.float32).view(np.uint32).ravel() >> 16
+    got = emulator.controls().run_planted_product(bits.tolist(), fault)
+    return np.array_equal(np.reshape(got, (64, 64)), matrix @ matrix.T)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("missing fence", "written without a fence"),
+        ("fence before the copies arrive", "written without a fence"),
+        ("missing fence for registers", "without a fence for its registers"),
+        ("missing commit", "batch is not closed"),
+        ("missing wait", "ends before the wait for a product"),
+        ("sum changed before the wait", "a sum is changed before the wait"),
+        ("tile changed before the wait", "written before the wait for a product"),
+        ("wrong swizzle", "another swizzle"),
+        ("idle warp", "make different products"),
+    ],
+)
+def test_a_fault_of_a_warp_group_is_named(fault, message):
+    with pytest.raises(RuntimeError, match=message):
+        is_planted_product_right(fault)
+    assert is_planted_product_right("none")
+
+
+@pytest.mark.parametrize("fault", ["late wait", "wrong stride", "wrong start", "wrong order"])
+def test_a_fault_of_a_warp_group_gives_wrong_numbers(fault):
+    assert not is_planted_product_right(fault)
+
+
 def test_bank_conflicts_are_counted():
     emulator.controls().take_counters()
     assert planted("bank conflict") == RIGHT

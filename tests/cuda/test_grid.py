@@ -15,6 +15,13 @@ def test_each_task_comes_once_and_in_order(most):
     assert np.bincount(tasks[:, 0]).max() <= most
 
 
+@pytest.mark.parametrize("together", [2, 7, 15, 99])
+def test_the_last_heads_take_each_part_side_by_side(together):
+    tasks = [tuple(x[1:]) for x in emulator.controls().sliced_tasks((3, 5, 7), 1000, 1, together)]
+    every, alone = list(np.ndindex(3, 5, 7)), 7 * max(15 - together, 0)
+    assert tasks == every[:alone] + sorted(every[alone:], key=lambda task: task[2])
+
+
 @pytest.mark.parametrize(("heads", "parts"), [(1, 1), (3, 7), (641, 2**20 + 1), (1, 2**31 - 1)])
 def test_the_numbers_of_the_largest_launch_divide_exactly(heads, parts):
     grid, every = ((2**31 - 1) // heads // parts, heads, parts), 1_000_003

@@ -20,7 +20,7 @@ def _module(name):
 
 @functools.cache
 def kernels():
-    """The setting `compute_capability` then chooses the kind: `wgmma` where it suits at 9, not at 8."""
+    """With `wgmma` where it suits, unless the setting `compute_capability` says another chip."""
     _module("_kernels").allow_hopper_kernels(True)
     return _module("_kernels")
 

@@ -21,7 +21,7 @@ def emulated_units(command, *more_flags):
         "-fcf-protection=none",
     ]
     emulating = [*host_compiler(), *flags, *command[len(host_compiler()) :], *more_flags, "-xc++"]
-    sources = [*SOURCE.glob("kernels/cuda/**/*.cu"), *HERE.glob("*.cc"), HERE / "planted.cu"]
+    sources = [*SOURCE.glob("kernels/cuda/**/*.cu"), *HERE.glob("*.cc"), *HERE.glob("*.cu")]
     return [
         *(Unit(path, emulating) for path in sorted(sources) if path.name != "controls.cc"),
         *(unit for unit in cpu_units(command) if unit.source.name != "run.cc"),

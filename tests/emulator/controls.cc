@@ -24,13 +24,16 @@ PYBIND11_MODULE(_emulator, module) {
       .def_readonly("most_shared_bytes", &Counters::most_shared_bytes)
       .def_readonly("matrix_instructions", &Counters::matrix_instructions)
       .def_readonly("matrix_flops", &Counters::matrix_flops)
+      .def_readonly("fences", &Counters::fences)
       .def_readonly("bank_conflicts", &Counters::bank_conflicts)
       .def_readonly("global_bytes", &Counters::global_bytes)
       .def_readonly("narrow_accesses", &Counters::narrow_accesses);
   module.def("configure", [](const Settings& chosen) { settings() = chosen; });
   module.def("take_counters", [] { return std::exchange(counters(), {}); });
   module.def("run_planted", run_planted);
-  module.def("sliced_tasks", sliced_tasks);
+  module.def("run_planted_product", run_planted_product);
+  module.def("sliced_tasks", sliced_tasks, py::arg("grid"), py::arg("most"), py::arg("every"),
+             py::arg("last_together") = 1);
   module.def("task_steps", [](std::string_view op, const py::dict& inputs,
                               const py::dict& attributes, bool is_key_pass) {
     return task_steps(blocksparse::python::call_of(op, inputs, attributes), is_key_pass);

@@ -25,6 +25,7 @@ struct Settings {
 struct Counters {
   int64_t launches = 0, thread_blocks = 0, most_shared_bytes = 0;
   int64_t matrix_instructions = 0, matrix_flops = 0;
+  int64_t fences = 0;          // between thread blocks
   int64_t bank_conflicts = 0;  // passes over shared memory beyond the least possible
   // By buffer. Tables and masks that common/ reads through plain pointers are not counted.
   std::map<std::string, int64_t> global_bytes, narrow_accesses;

@@ -61,16 +61,17 @@ std::vector<float> run_planted(const std::string& fault) {
 }
 
 std::vector<std::array<int64_t, 4>> sliced_tasks(std::array<int64_t, 3> grid, int64_t most,
-                                                 int64_t every) {
+                                                 int64_t every, int64_t last_together) {
   std::vector<std::array<int64_t, 4>> tasks;
   int64_t launches = 0;
-  for_each_slice({grid[0], grid[1], grid[2]}, most, [&](GridSlice slice, int64_t count) {
-    for (int64_t index = (count - 1) % every; index < count; index += every) {
-      const blocksparse::HeadTask task = slice.task(index);
-      tasks.push_back({launches, task.sample, task.head, task.part});
-    }
-    ++launches;
-  });
+  for_each_slice({grid[0], grid[1], grid[2], last_together}, most,
+                 [&](GridSlice slice, int64_t count) {
+                   for (int64_t index = (count - 1) % every; index < count; index += every) {
+                     const blocksparse::HeadTask task = slice.task(index);
+                     tasks.push_back({launches, task.sample, task.head, task.part});
+                   }
+                   ++launches;
+                 });
   return tasks;
 }
 

@@ -22,6 +22,9 @@ CASES = {
     "softcap, size 96": AttentionCase(64, 200, 200, 96, 96, "bfloat16", softcap=3.0),
     "size 256": AttentionCase(64, 130, 130, 256, 256, "bfloat16", pattern=_CAUSAL),
     "sinks": AttentionCase(64, 700, 700, 64, 64, "bfloat16", pattern=_SINKS),
+    "split groups": AttentionCase(
+        64, 2200, 2200, 64, 64, "bfloat16", group=1, pattern=patterns.bigbird()
+    ),
     "bfloat16, size 64": AttentionCase(64, 256, 256, 64, 64, "bfloat16"),
     "float16, size 128": AttentionCase(32, 200, 200, 128, 128, "float16"),
     "float32": AttentionCase(16, 130, 200, 64, 64),
@@ -34,6 +37,7 @@ CASES = {
     "selection for each query": SelectionCase(
         32, 70, 70, 64, 64, "float16", group=4, causal=True, per_query=True, id_heads="kv_heads"
     ),
+    "gathered queries": SelectionCase(32, 300, 600, 64, 64, "bfloat16", per_query=True),
     "chain, bfloat16": ChainCase(32, 200, 200, 64, 64, "bfloat16", "bfloat16", key_mask=True),
     "chain, float32": ChainCase(8, 90, 130, 64, 64),
 }

@@ -24,6 +24,7 @@ LIMITS = {
 _LEAST_TIMING = 100  # for the cases of the aims, however slow the steps before were
 _DRY_RUN_LIMIT = 900
 _BINDINGS = ["torch", "torch_eager", "torch_selections", "torch_sequences", "torch_tracers", "jax"]
+_BINDINGS += ["torch_host", "jax_graphs"]
 _TIMING_RESERVE = 8  # for its tables
 _SECTIONS = ["SpeedOfLight", "LaunchStats", "Occupancy", "SchedulerStats", "WarpStateStats"]
 
@@ -76,6 +77,7 @@ def commands(
     path = filter(None, [str(ROOT / "examples"), os.environ.get("PYTHONPATH")])
     shared = {
         "BENCH_DRY_RUN": "1" if dry_run else "",
+        "BLOCKSPARSE_CUDA_KERNELS": "hopper",
         "PYTHONPATH": os.pathsep.join(path),
         "PYTHONUNBUFFERED": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -1,4 +1,4 @@
-"""Trains the demo's model on its text, and fails unless it beats the bigram model."""
+"""Trains the demo's model with attention in bfloat16. It must beat the bigram model."""
 
 import sys
 import time
@@ -20,7 +20,11 @@ def main() -> None:
     training, held_out = lm_task.split_text(lm_task.help_topics())
     held_out = held_out[:1, : CONTEXT + 1] if DRY_RUN else held_out
     torch.manual_seed(0)
-    model, losses, start = lm_torch.LanguageModel().to(DEVICE), [], time.perf_counter()
+    model, losses, start = (
+        lm_torch.LanguageModel(torch.bfloat16).to(DEVICE),
+        [],
+        time.perf_counter(),
+    )
     for step, loss in enumerate(lm_torch.training_losses(model, training, STEPS, CONTEXT), 1):
         losses.append(loss)
         if step % REPORT_EVERY == 0:

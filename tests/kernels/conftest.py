@@ -5,12 +5,18 @@ import pytest
 from blocksparse import _kernels
 from blocksparse._backends import numpy as numpy_backend
 
+# Their compute capabilities. On Hopper, the `wgmma` kernels take the calls that suit them.
+_EMULATED = {"emulated-mma": 8, "emulated-hopper": 9}
+
 
 def pytest_generate_tests(metafunc):
     """`run` runs a raw op on each backend; `cpu` and `cuda` on those of one kind."""
     on_gpu = metafunc.config.getoption("--torch-device") is not None
     backends = {"cpu": [] if on_gpu else _kernels.instruction_sets()}
-    backends["cuda"] = ["torch" if on_gpu else pytest.param("emulated", marks=pytest.mark.slow)]
+    has_one_kind = metafunc.module.__name__.endswith(("test_chain", "test_top_blocks"))
+    emulated = ["emulated-mma"] if has_one_kind else list(_EMULATED)
+    slow = [pytest.param(name, marks=pytest.mark.slow) for name in emulated]
+    backends["cuda"] = ["torch"] if on_gpu else slow
     backends["run"] = backends["cpu"] + backends["cuda"]
     for name in backends.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, backends[name], indirect=True, scope="session")
@@ -21,10 +27,10 @@ def _runner(request):
         from tests.support.through_torch import through_torch
 
         return partial(through_torch, request.config.getoption("--torch-device"))
-    if request.param == "emulated":
+    if request.param in _EMULATED:
         from tests import emulator
 
-        return emulator.run
+        return partial(emulator.run, compute_capability=_EMULATED[request.param])
     return partial(numpy_backend.run, isa=request.param)
 
 

@@ -21,7 +21,9 @@ def sparsity(kind, block_size, queries):
 
 def poisoned(first, queries, dtype):
     """[q, k, v, d_out] for two samples with these first positions, and [out, dq, dk, dv]."""
-    q, k, v, d_out = normal(0, (2, queries, 2, SIZE), *[(2, CACHE, 1, SIZE)] * 2, (2, queries, 2, SIZE), dtype=dtype)
+    q, k, v, d_out = normal(
+        0, (2, queries, 2, SIZE), *[(2, CACHE, 1, SIZE)] * 2, (2, queries, 2, SIZE), dtype=dtype
+    )
     visible = np.arange(CACHE) <= np.add.outer(first, np.arange(queries))[:, None, :, None]
     want = oracle.attention(q, k, v, d_out, visible, SIZE**-0.5)[:4]
     unwritten = ~visible[:, 0, -1]
@@ -32,10 +34,14 @@ def poisoned(first, queries, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["layout", "selection", "per query"])
 @pytest.mark.parametrize("block_size", [8, 32, 64])
-@pytest.mark.parametrize(("first", "queries"), [([0, 98], 1), ([61, 130], 5), ([0, 64], 32), ([0, 27], 75)])
+@pytest.mark.parametrize(
+    ("first", "queries"), [([0, 98], 1), ([61, 130], 5), ([0, 64], 32), ([0, 27], 75)]
+)
 def test_it_changes_no_result(run, first, queries, block_size, kind, dtype):
     inputs, want = poisoned(first, queries, dtype)
-    out, _, dq, dk, dv, d_scale = fused(run, sparsity(kind, block_size, queries), *inputs, q_offset=first)
+    out, _, dq, dk, dv, d_scale = fused(
+        run, sparsity(kind, block_size, queries), *inputs, q_offset=first
+    )
     oracle.assert_close([out, dq, dk, dv], want, TOLERANCES[dtype])
     assert np.isfinite(d_scale).all()
 
@@ -44,7 +50,11 @@ def test_it_changes_no_result(run, first, queries, block_size, kind, dtype):
 def test_it_changes_no_result_in_pages(run, queries):
     (q, k, v, _), want = poisoned([0, 98], queries, "bfloat16")
     pools = (x.reshape(-1, 64, 1, SIZE) for x in (k, v))
-    pages = {"page_table": np.arange(8).reshape(2, 4), "k_lengths": [CACHE] * 2, "q_offset": [0, 98]}
+    pages = {
+        "page_table": np.arange(8).reshape(2, 4),
+        "k_lengths": [CACHE] * 2,
+        "q_offset": [0, 98],
+    }
     out, _ = fused(run, sparsity("layout", 32, queries), q, *pools, **pages)
     oracle.assert_close(out, want[0], TOLERANCES["bfloat16"])
 

@@ -52,7 +52,7 @@ inline uint32_t count_global(uint32_t* counter) {
   return before;
 }
 
-inline void fence_global() {}  // thread blocks run one after the other
+inline void fence_global() { ++emulator::counters().fences; }
 
 inline void* advance(const void* address, int index, int stride) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + int64_t{index} * stride);

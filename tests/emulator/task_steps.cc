@@ -21,7 +21,7 @@ struct CountingKernel {
   int* steps;
 
   void operator()(HeadTask task) const {
-    const Share share = tasks.share(op, task.sample, task.head, task.part);
+    const GroupShare share = tasks.share(op, task.sample, task.head, task.part);
     if (share.item.sequence < 0 || lane_index() != 0) return;
     const int heads = kOwnsKeys ? op.heads_per_key_head : 1;
     for (int head = task.head * heads; head < (task.head + 1) * heads; ++head) {

@@ -19,13 +19,13 @@ def sparsity(kind, block_size, queries):
     return Selected(every_block, block_size, causal=True, per_query=kind == "per query")
 
 
-def poisoned(first, queries, dtype):
+def poisoned(first, queries, dtype, allowed=True):
     """[q, k, v, d_out] for two samples with these first positions, and [out, dq, dk, dv]."""
     q, k, v, d_out = normal(
         0, (2, queries, 2, SIZE), *[(2, CACHE, 1, SIZE)] * 2, (2, queries, 2, SIZE), dtype=dtype
     )
     visible = np.arange(CACHE) <= np.add.outer(first, np.arange(queries))[:, None, :, None]
-    want = oracle.attention(q, k, v, d_out, visible, SIZE**-0.5)[:4]
+    want = oracle.attention(q, k, v, d_out, visible & allowed, SIZE**-0.5)[:4]
     unwritten = ~visible[:, 0, -1]
     k[unwritten], v[unwritten] = np.nan, np.inf
     return [q, k, v, d_out], want
@@ -44,6 +44,17 @@ def test_it_changes_no_result(run, first, queries, block_size, kind, dtype):
     )
     oracle.assert_close([out, dq, dk, dv], want, TOLERANCES[dtype])
     assert np.isfinite(d_scale).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_it_changes_no_result_where_each_query_has_its_own_block_alone(run, dtype):
+    """With so few ids, a GPU gathers the queries of each block."""
+    first, queries = [0, 27], 203
+    own = np.add.outer(first, np.arange(queries)) // 16
+    inputs, want = poisoned(first, queries, dtype, own[:, None, :, None] == np.arange(CACHE) // 16)
+    chosen = Selected(own[..., None, None], 16, causal=True, per_query=True)
+    out, _, dq, dk, dv, _ = fused(run, chosen, *inputs, q_offset=first)
+    oracle.assert_close([out, dq, dk, dv], want, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("queries", [1, 43])

@@ -54,3 +54,10 @@ def test_splits_with_far_apart_scores_and_a_coarse_lse(cuda, dtype):
     oracle.assert_close(
         [out, dq, dk, dv], want, max(TOLERANCES[dtype], 1e-3)
     )  # 4,096 has ulps of 5e-4
+
+
+def test_bad_bounds_give_nan_in_split_groups_too(cuda):
+    inputs = normal(0, *[(1, 2600, 1, 16)] * 4, dtype="bfloat16")
+    bounds = dict.fromkeys(["q_bounds", "k_bounds"], np.array([0, 2500, 2400, 2600]))
+    results = fused(cuda, GLOBAL["pattern"].layout(2560), *inputs, **bounds)
+    assert all(np.isnan(oracle.float64(x)).all() for x in results)

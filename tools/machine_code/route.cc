@@ -17,7 +17,9 @@ void run(const Call& host, const InstructionSet&, Executor&) {
   const auto bytes_of = [](const Tensor& x) { return x.span() * size_of(x.dtype); };
 
   Call call = host;
-  for (auto& [name, input] : call.inputs) input.data = allocate(name, bytes_of(input), input.data);
+  for (auto& [name, input] : call.inputs) {
+    if (!input.is_number) input.data = allocate(name, bytes_of(input), input.data);
+  }
   for (size_t n = 0; n < call.outputs.size(); ++n) {
     call.outputs[n].data = allocate(call.op->outputs[n].name, bytes_of(call.outputs[n]), nullptr);
   }

@@ -57,7 +57,7 @@ struct AttentionTiles : Variant {
   static constexpr bool kHoldsOwn =
       !kOnHopper && sizeof(T) == 2 &&
       (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain
-                               : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlainScores);
+                               : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlain);
 
   static constexpr int kStageBytes = 2 * kGathered * kRowBytes;
   static constexpr int kOwnOffset = (kHoldsOwn ? 1 : 2) * kStageBytes;

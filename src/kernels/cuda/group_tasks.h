@@ -14,7 +14,7 @@
 namespace blocksparse::cuda {
 
 // A task's part of a group.
-struct Share {
+struct GroupShare {
   Schedule::Item item;
   int split, splits;
 };
@@ -66,18 +66,18 @@ struct GroupTasks {
   uint32_t* arrivals = nullptr;  // at each group's first slot
 
   // Its sequence is negative if there is nothing to do. All lanes take part.
-  BS_DEVICE Share share(const Attention& op, int sample, int head, int task) const {
-    constexpr Share kNothing{{-1, 0}, 0, 1};
+  BS_DEVICE GroupShare share(const Attention& op, int sample, int head, int task) const {
+    constexpr GroupShare kNothing{{-1, 0}, 0, 1};
     if (task >= slot_tasks) {
       const Schedule::Item item = schedule.item(sample, task - slot_tasks);
       const bool is_split = slots > 0 && item.sequence >= 0 &&
                             slots_of(table_of(op, item.sequence, head), item.group).count > 0;
-      return is_split ? kNothing : Share{item, 0, 1};
+      return is_split ? kNothing : GroupShare{item, 0, 1};
     }
     const int sequence = sample + task / slots, slot = task % slots;
     const GroupTable table = table_of(op, sequence, head);
     // Each lane looks at some groups, without a branch between the loads.
-    Share own = kNothing;
+    GroupShare own = kNothing;
     BS_UNROLL
     for (int first = 0; first < kCandidates; first += 32) {
       const int group = first + lane_index();
@@ -86,7 +86,7 @@ struct GroupTasks {
         own = {{sequence, group}, int(slot - found.first), int(found.count)};
     }
     const uint32_t owners = ballot(own.item.sequence >= 0);
-    if (owners == 0) return kNothing;
+    if (owners == 0 || !schedule.is_sound()) return kNothing;
     const auto of_owner = [&](int x) -> int {
       return shuffle(x, count_bits(~owners & (owners - 1)));
     };
@@ -94,7 +94,7 @@ struct GroupTasks {
   }
 
   // The same once more, so that it need hold no registers meanwhile.
-  BS_DEVICE Share share_of(const Sequence& sequence, int task) const {
+  BS_DEVICE GroupShare share_of(const Sequence& sequence, int task) const {
     return share(sequence.op(), sequence.sample, head_of(sequence), opaque(task));
   }
 
@@ -106,7 +106,7 @@ struct GroupTasks {
     constexpr int kPieces = Kernel::kPerGroup, kEach = Kernel::kThreads * Kernel::kSavedFloats / 4;
     if (part >= slot_tasks * kPieces) return true;
     const Sequence again = anew(sequence);
-    const Share own = share_of(again, part / kPieces);
+    const GroupShare own = share_of(again, part / kPieces);
     const int64_t first =
         (again.sample * heads(again.op()) + head_of(again)) * slot_tasks * kPieces + part -
         own.split * kPieces;

@@ -72,7 +72,7 @@ struct KeyGradKernel {
     for (uint32_t head = first_head.head, end = head + op.heads_per_key_head; head < end; ++head) {
       const Sequence sequence(op, opaque(item.sequence), head, /*may_be_paged=*/false);
       const Group group = group_in(sequence);
-      const Share share = tasks.share_of(sequence, part / kPerGroup);
+      const GroupShare share = tasks.share_of(sequence, part / kPerGroup);
       const Walk<Tiles> walk(sequence, group, own,
                              {sequence.query_rows(op.q), sequence.query_rows(grad.d_out), copies,
                               notes.statistics + sequence.workspace_index(0)},

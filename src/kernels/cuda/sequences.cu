@@ -94,6 +94,7 @@ struct PreparingKernel {
     if (!op.is_packed()) return;
 
     const int thread = task.part * kThreads + thread_index();
+    if (thread == 0) store_global(items + slots(), Schedule::Item{sound ? 0 : -1, 0});
     leave_spare((sound ? first_slot(op.sequences, begin) : 0) + thread, slots(), parts * kThreads);
     for (int sequence = thread / 32; sound && sequence < op.sequences; sequence += parts * kWarps)
       list_groups(sequence);
@@ -111,7 +112,7 @@ Schedule prepare_pass(const Attention& op, Owner owner, Output first, Output sec
   // Most rows are no padding, so a thread may be left with many pieces.
   int64_t parts = kernel.side().rows * first.width / (kernel.kThreads << 8);
   if (op.is_packed()) {
-    kernel.items = stream.workspace<Schedule::Item>(kernel.slots());
+    kernel.items = stream.workspace<Schedule::Item>(kernel.slots() + 1);
     schedule = {kernel.items, kernel.slots()};
     parts = std::max(parts, ceil_div(op.sequences, kernel.kWarps));
   }

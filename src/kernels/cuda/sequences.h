@@ -23,6 +23,9 @@ struct Schedule {
   const Item* listed;  // null if each sample takes every group
   int64_t slots;       // for each sample
 
+  // Whether the bounds are good. One more item says so, after the last slot.
+  BS_DEVICE bool is_sound() const { return item(0, slots).sequence >= 0; }
+
   BS_DEVICE Item item(int sample, int slot) const {
     return listed ? load_global<Item>(listed + slot) : Item{sample, slot};
   }

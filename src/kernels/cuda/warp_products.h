@@ -51,6 +51,7 @@ class WarpProducts {
   template <int kWhich>
   BS_DEVICE void add_dots(Scores& sums, int head_size, Slice slice, const WarpView& view) const {
     constexpr int kSpan = kSpanBytes / sizeof(T);
+    if (head_size <= 0) __builtin_unreachable();  // or the sums would be cleared twice
     with_live_units(view, head_size, kSize, [&](auto is_live, int size) {
       BS_UNROLL_BY(sizeof(T) == 2 ? Tiles::kRowBytes / kSpanBytes
                                   : 1)  // products of floats are long

@@ -65,8 +65,9 @@ class Scoring {
   // Turns dot products into scores, but for a positive factor that the softmax applies for free.
   BS_DEVICE void apply(Scores& x, const View<Tiles::kUnits>& view) const {
     if (!is_plain()) return apply_options(x, view, [](Cell, float) {});
+    if (factor_ > 0 && !is_capped()) return;
     if (is_capped()) return x.map([&](float dot, int) { return capped(dot); });
-    if (!(factor_ > 0)) x.scale_rows({{factor_, factor_}});
+    x.scale_rows({{factor_, factor_}});
   }
   BS_DEVICE float factor_left() const {
     return is_plain() && plain_factor() > 0 ? plain_factor() : 1;

@@ -15,11 +15,13 @@ def test_each_task_comes_once_and_in_order(most):
     assert np.bincount(tasks[:, 0]).max() <= most
 
 
-@pytest.mark.parametrize("together", [2, 7, 15, 99])
-def test_the_last_heads_take_each_part_side_by_side(together):
-    tasks = [tuple(x[1:]) for x in emulator.controls().sliced_tasks((3, 5, 7), 1000, 1, together)]
-    every, alone = list(np.ndindex(3, 5, 7)), 7 * max(15 - together, 0)
-    assert tasks == every[:alone] + sorted(every[alone:], key=lambda task: task[2])
+@pytest.mark.parametrize("parts", [0, 2, 7, 9])
+@pytest.mark.parametrize("heads", [2, 7, 15, 99])
+def test_the_last_heads_take_their_first_parts_side_by_side(heads, parts):
+    tasks = emulator.controls().sliced_tasks((3, 5, 7), 1000, 1, heads, parts)
+    every, early = list(np.ndindex(3, 5, 7)), 7 * max(15 - heads, 0)
+    last = sorted(every[early:], key=lambda task: min(task[2], parts))
+    assert [tuple(x[1:]) for x in tasks] == every[:early] + last
 
 
 @pytest.mark.parametrize(("heads", "parts"), [(1, 1), (3, 7), (641, 2**20 + 1), (1, 2**31 - 1)])

@@ -33,7 +33,7 @@ PYBIND11_MODULE(_emulator, module) {
   module.def("run_planted", run_planted);
   module.def("run_planted_product", run_planted_product);
   module.def("sliced_tasks", sliced_tasks, py::arg("grid"), py::arg("most"), py::arg("every"),
-             py::arg("last_together") = 1);
+             py::arg("last_heads") = 1, py::arg("first_parts") = 0);
   module.def("task_steps", [](std::string_view op, const py::dict& inputs,
                               const py::dict& attributes, bool is_key_pass) {
     return task_steps(blocksparse::python::call_of(op, inputs, attributes), is_key_pass);

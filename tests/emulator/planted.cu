@@ -61,10 +61,11 @@ std::vector<float> run_planted(const std::string& fault) {
 }
 
 std::vector<std::array<int64_t, 4>> sliced_tasks(std::array<int64_t, 3> grid, int64_t most,
-                                                 int64_t every, int64_t last_together) {
+                                                 int64_t every, int64_t last_heads,
+                                                 int64_t first_parts) {
   std::vector<std::array<int64_t, 4>> tasks;
   int64_t launches = 0;
-  for_each_slice({grid[0], grid[1], grid[2], last_together}, most,
+  for_each_slice({grid[0], grid[1], grid[2], last_heads, first_parts}, most,
                  [&](GridSlice slice, int64_t count) {
                    for (int64_t index = (count - 1) % every; index < count; index += every) {
                      const blocksparse::HeadTask task = slice.task(index);

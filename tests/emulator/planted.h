@@ -16,7 +16,8 @@ std::vector<float> run_planted_product(const std::array<uint16_t, 64 * 128>& mat
 
 // (launch, sample, head, part) for every so many tasks of a grid, up to each launch's last.
 std::vector<std::array<int64_t, 4>> sliced_tasks(std::array<int64_t, 3> grid, int64_t most,
-                                                 int64_t every, int64_t last_together);
+                                                 int64_t every, int64_t last_heads,
+                                                 int64_t first_parts);
 
 bool can_launch(std::array<unsigned, 3> grid, int threads, int shared_bytes, int allowed_bytes);
 

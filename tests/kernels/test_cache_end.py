@@ -70,6 +70,14 @@ def test_it_changes_no_result_in_pages(run, queries):
     oracle.assert_close(out, want[0], TOLERANCES["bfloat16"])
 
 
+@pytest.mark.parametrize("first_key", [1, 7, 9])
+def test_it_changes_no_result_where_the_keys_start_inside_a_block(run, first_key):
+    inputs, want = poisoned([1, 2], 3, "bfloat16")
+    offsets = {"q_offset": [first_key + 1, first_key + 2], "k_offset": [first_key]}
+    out, _, dq, dk, dv, _ = fused(run, P.causal().layout(2 * CACHE), *inputs, **offsets)
+    oracle.assert_close([out, dq, dk, dv], want, TOLERANCES["bfloat16"])
+
+
 @pytest.mark.parametrize("queries", [1, 43])
 def test_later_keys_still_count_where_they_are_visible(run, queries):
     layout = P.window(9, 2).layout(CACHE, block_size=32)

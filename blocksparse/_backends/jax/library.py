@@ -6,6 +6,7 @@ import functools
 import jax
 import jaxlib
 
+from blocksparse import _kernels
 from blocksparse._backends.glue import Glue, library_path
 from blocksparse._backends.jax.call import Arrays, Call, views
 
@@ -38,3 +39,9 @@ def workspace_in_a_graph(call: Call, inputs: Arrays) -> int:
         words += [name, dtype, len(shape), *shape]
     description = " ".join(map(str, words)).encode()
     return load().blocksparse_workspace_in_a_graph(description, call.allow_tf32)
+
+
+@functools.cache
+def workspace_rules() -> tuple[str, str]:
+    """Changes with the kernels, and with whether they can run. JAX's own key has the GPU."""
+    return glue().file_name(), _kernels.cuda_obstacle()

@@ -19,7 +19,7 @@ from jax._src.sharding_impls import GSPMDSharding
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
-from blocksparse._backends.jax import local
+from blocksparse._backends.jax import library, local
 from blocksparse._backends.jax.call import UNNAMED, Axes, Call, cut_as
 
 
@@ -123,8 +123,10 @@ def _partitioned(call: Call, devices: Sequence[Any], *operands: Any) -> Sequence
         sharding_rule=_propagation_rule(call, operands, output_axes),
     )
     # The program holds only a pointer to `partition`, which the compilation cache may leave out of
-    # its key. Calls that differ in an attribute must still be different programs.
-    outputs = function(np.array([zlib.crc32(repr(call).encode())], np.uint32), *operands)
+    # its key. Calls that differ in an attribute, or in their workspace, must still be different
+    # programs.
+    identity = call, call.is_for_own_gpus and library.workspace_rules()
+    outputs = function(np.array([zlib.crc32(repr(identity).encode())], np.uint32), *operands)
     return [x.sum(tuple(kept), keepdims=True) for x, kept in zip(outputs, summed, strict=True)]
 
 

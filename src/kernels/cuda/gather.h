@@ -52,7 +52,7 @@ class Gather {
       row = page < sequence.op().pages.count ? page : kBadPage;
       if (page >= 0 && row == kBadPage) existing = 0xff;
     }
-    if (kOwner == Owner::kQueries && row != kBadPage)
+    if (kOwner == Owner::kQueries && !(sequence.is_paged && row == kBadPage))
       existing &= wanted_keys(sequence, entry, position);
     if (existing == 0) return {};
     const uint32_t gaps = existing == 0xff ? 0 : 0xff << kPartialFlags;

@@ -29,22 +29,24 @@ class Divisor {
 struct Grid {
   int64_t samples, heads, parts;
   // Heads go one after the other, which suits the caches. But so many last ones, counted over all
-  // samples, take each part side by side, so that none begins a long first part at the very end.
-  int64_t last_together = 1;
+  // samples, take so many first parts side by side, so that none begins a long one at the very end.
+  int64_t last_heads = 1, first_parts = 0;
 };
 
-// The tasks of one launch.
+// The tasks of one launch. A pair is one head of one sample.
 struct GridSlice {
   int64_t first_sample, first_head;
-  Divisor heads, parts, together;
-  uint32_t alone;  // pairs of a sample and a head, before those
+  Divisor heads, parts, last_pairs, later_parts;
+  uint32_t early_pairs, first_parts;
 
   BS_INLINE HeadTask task(uint32_t index) const {
     uint32_t pair = parts.quotient(index), part = parts.remainder(index);
-    if (pair >= alone) {
-      index -= alone * parts.value();
-      pair = alone + together.remainder(index);
-      part = together.quotient(index);
+    if (pair >= early_pairs) {
+      index -= early_pairs * parts.value();
+      const uint32_t later = index - last_pairs.value() * first_parts;
+      const bool is_first = static_cast<int>(later) < 0;
+      pair = early_pairs + (is_first ? last_pairs.remainder(index) : later_parts.quotient(later));
+      part = is_first ? last_pairs.quotient(index) : first_parts + later_parts.remainder(later);
     }
     return {first_sample + heads.quotient(pair), first_head + heads.remainder(pair), part};
   }
@@ -61,9 +63,12 @@ void for_each_slice(Grid grid, int64_t most, Launch launch) {
     for (int64_t head = 0; head < grid.heads; head += most_heads) {
       const int64_t heads = std::min(most_heads, grid.heads - head);
       const int64_t pairs = std::min(most_samples, grid.samples - sample) * heads;
-      const int64_t together = std::min(grid.last_together, pairs);
-      launch(GridSlice{sample, head, Divisor(heads), Divisor(grid.parts), Divisor(together),
-                       static_cast<uint32_t>(pairs - together)},
+      const int64_t last = std::min(grid.last_heads, pairs),
+                    first = std::min(grid.first_parts, grid.parts);
+      launch(GridSlice{sample, head, Divisor(heads), Divisor(grid.parts), Divisor(last),
+                       Divisor(std::max<int64_t>(grid.parts - first, 1)),
+                       static_cast<uint32_t>(last == 1 ? pairs : pairs - last),
+                       static_cast<uint32_t>(first)},
              pairs * grid.parts);
     }
   }

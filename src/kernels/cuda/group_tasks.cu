@@ -42,8 +42,19 @@ Grid grid_of(const Attention& op, const GroupTasks<kOwner>& tasks, int pieces) {
   constexpr int kMostResident = 4;
   const int64_t entries = tasks.tables(op).entries() + 1;
   const int64_t longest = std::min<int64_t>(crossed<kOwner>(op).blocks, entries);
-  return {op.batch, tasks.heads(op), (tasks.slot_tasks + tasks.schedule.slots) * pieces,
-          1 + kMostResident * multiprocessors() * longest / entries};
+  const int64_t last_heads = 1 + kMostResident * multiprocessors() * longest / entries;
+  // Side by side, many long heads would push each other's rows out of the L2 cache. Such a table is
+  // sparse, so only a few of its groups can be long.
+  constexpr int64_t kFewHeads = 16, kCachedBytes = 32 << 20, kGroupsToEachLong = 16;
+  const double bytes = 1.0 * std::min(last_heads, op.batch * tasks.heads(op)) *
+                       crossed<kOwner>(op).length * (op.k.size + op.v.size) *
+                       size_of(op.q.elements.dtype);
+  const int64_t groups = tasks.schedule.slots;
+  const int64_t first_groups = last_heads <= kFewHeads || bytes <= kCachedBytes
+                                   ? groups
+                                   : ceil_div(groups, kGroupsToEachLong);
+  return {op.batch, tasks.heads(op), (tasks.slot_tasks + groups) * pieces, last_heads,
+          (tasks.slot_tasks + first_groups) * pieces};
 }
 
 template GroupTasks<Owner::kQueries> plan_tasks(const Attention&, Schedule);

@@ -17,8 +17,7 @@ struct KeyGradKernel {
   static constexpr int kColumns = Tiles::kSize < 128 ? Tiles::kSize : 128;
   static constexpr int kPerGroup = Tiles::kPieces * (Tiles::kSize / kColumns);
   static constexpr int kSavedFloats = kColumns;
-  // The weights of a long row would be denormal in float16, so they are lifted for their product.
-  static constexpr float kLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
+  static constexpr float kLift = kWeightLift<T>;
 
   AttentionGrad grad;
   GroupTasks<Tiles::kOwner> tasks;

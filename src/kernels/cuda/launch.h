@@ -41,6 +41,10 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
 
 template <class Kernel>
 void launch(Kernel kernel, Grid grid, int shared_bytes, const Stream& stream) {
+  if (stream.rehearsed_launches) {
+    return for_each_slice(grid, kMaxThreadBlocks,
+                          [&](GridSlice, uint32_t) { ++*stream.rehearsed_launches; });
+  }
   if (shared_bytes > 48 << 10) {
     // Always the same value, since other threads may be launching this kernel with other sizes.
     check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -14,6 +14,8 @@ struct Stream {
   bool allow_tf32;
   // Device memory on a 16-byte boundary that lasts until the call's work is done. May throw.
   std::function<void*(int64_t bytes)> allocate;
+  // If this is set, the call is only rehearsed: its kernels are counted here, and not launched.
+  int64_t* rehearsed_launches = nullptr;
 
   template <class T>
   T* workspace(int64_t count) const {

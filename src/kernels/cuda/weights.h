@@ -163,6 +163,11 @@ class DropoutDraws {
   uint32_t own_hashes_[2] = {};
 };
 
+// The weights of a long row would be denormal in float16, so they are lifted for their product with
+// the output's gradient.
+template <class T>
+constexpr float kWeightLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
+
 // How far back a gradient goes: to the softmax's input, where the biases are added, or on to the
 // scaled dot products.
 enum class Through { kSoftmax, kCap };

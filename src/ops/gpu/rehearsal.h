@@ -1,5 +1,5 @@
 // Finds out, while a program is compiled, whether a call can be part of a CUDA graph, and how much
-// workspace it needs. The call is captured into a graph that never runs, so it needs no memory.
+// workspace it needs. Its launch code runs, but launches nothing, so it needs no memory.
 #pragma once
 
 #include <algorithm>
@@ -24,28 +24,6 @@ std::shared_ptr<void> call_driver_later(const char* name, Arguments... arguments
           [=, function = driver_function<Arguments...>(name)](void*) { function(arguments...); }};
 }
 
-// Gives `work` a stream of the current context, and counts what it queues there.
-template <class Work>
-size_t count_captured(Work work) {
-  constexpr unsigned kNonBlocking = 1;
-  constexpr int kRelaxed = 2;  // forbids nothing to any thread
-  void *stream = nullptr, *graph = nullptr;
-  call_driver("cuStreamCreate", &stream, kNonBlocking);
-  const auto destroy_stream = call_driver_later("cuStreamDestroy_v2", stream);
-  const std::shared_ptr<void> destroy_graph(
-      nullptr, [&graph, destroy = driver_function<void*>("cuGraphDestroy")](void*) {
-        if (graph) destroy(graph);
-      });
-  call_driver("cuStreamBeginCapture_v2", stream, kRelaxed);
-  {
-    const auto end_capture = call_driver_later("cuStreamEndCapture", stream, &graph);
-    work(stream);
-  }
-  size_t nodes = 0;
-  call_driver("cuGraphGetNodes", graph, static_cast<void**>(nullptr), &nodes);
-  return nodes;
-}
-
 // The bytes of workspace. Throws if the call cannot be part of a graph on this device.
 inline int64_t rehearse(Call call, bool allow_tf32, int device) {
   void* context = nullptr;
@@ -60,10 +38,10 @@ inline int64_t rehearse(Call call, bool allow_tf32, int device) {
   Arena tensors(Arena::kAlignment, INT64_MAX), workspace(Arena::kAlignment, INT64_MAX);
   for (auto& [name, input] : call.inputs) input.data = tensors.allocate(1);
   for (Tensor& output : call.outputs) output.data = tensors.allocate(1);
-  const size_t nodes = count_captured([&](void* stream) {
-    cuda::run(call, {stream, allow_tf32, [&](int64_t bytes) { return workspace.allocate(bytes); }});
-  });
-  require(nodes > 0, "XLA refuses an empty graph");
+  int64_t launches = 0;
+  cuda::run(call, {nullptr, allow_tf32, [&](int64_t bytes) { return workspace.allocate(bytes); },
+                   &launches});
+  require(launches > 0, "XLA refuses an empty graph");
   return std::max(workspace.used(), Arena::kAlignment);
 }
 

@@ -11,7 +11,7 @@
 extern "C" {
 int initialisations, copies;
 int is_in_use;     // whether the process has a context on the one GPU
-int open_handles;  // contexts, streams and graphs
+int open_handles;  // of contexts
 CUresult result_of_copies;
 CUstream last_stream;
 }
@@ -31,9 +31,6 @@ CUresult queue_copy(void* target, const void* source, size_t bytes, CUstream str
 }
 
 void* memory_at(CUdeviceptr address) { return host_address(reinterpret_cast<void*>(address)); }
-
-// The nodes of each stream that is being captured. A graph is that count too.
-thread_local std::map<CUstream, size_t> captures;
 
 CUresult count_handles(int opened) {
   open_handles += opened;
@@ -90,43 +87,3 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext*, CUdevice) { return count_handles(1
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return count_handles(-1); }
 CUresult cuCtxPushCurrent(CUcontext) { return count_handles(1); }
 CUresult cuCtxPopCurrent(CUcontext*) { return count_handles(-1); }
-
-CUresult cuStreamCreate(CUstream* stream, unsigned) {
-  *stream = reinterpret_cast<CUstream>(new char);
-  return count_handles(1);
-}
-
-CUresult cuStreamDestroy(CUstream stream) {
-  delete reinterpret_cast<char*>(stream);
-  return count_handles(-1);
-}
-
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  captures[stream] = 0;
-  return count_handles(1);
-}
-
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
-  *graph = reinterpret_cast<CUgraph>(new size_t(captures.extract(stream).mapped()));
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode*, size_t* count) {
-  *count = *reinterpret_cast<size_t*>(graph);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGraphDestroy(CUgraph graph) {
-  delete reinterpret_cast<size_t*>(graph);
-  return count_handles(-1);
-}
-
-// The mock kernels' launch.
-CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
-  if (captures.count(stream)) {
-    ++captures[stream];
-  } else {
-    function(argument);
-  }
-  return CUDA_SUCCESS;
-}

@@ -101,20 +101,19 @@ struct TermSumKernel {
 
 template <class Variant>
 void run_chunks(const AttentionGrad& grad, const Stream& stream) {
-  using Term = typename Variant::Term;
   using BlockKernel = BlockGradKernel<Variant>;
   const Attention& op = grad.forward;
   KeySums key_sums{nullptr, nullptr, Variant::kSize, op.keys.block_size};
   const int64_t per_block = key_sums.per_block(), block_bytes = per_block * sizeof(float);
   const int64_t per_term =
-      Variant::kSize * sizeof(Term) + sizeof(float) + ceil_div(block_bytes, kShareRows);
+      Variant::kSize * sizeof(float) + sizeof(float) + ceil_div(block_bytes, kShareRows);
   Appetite appetite = Listing::appetite(op);
   appetite.per_query += op.heads_per_key_head * (op.selection.count * per_term + sizeof(RowNote));
   appetite.per_key_head += op.keys.blocks * block_bytes;
 
   const Chunk first = first_chunk(op, appetite);
   const Listing listing(op, first, stream);
-  const Terms<Variant> terms{stream.workspace<Term>(first.all_terms() * Variant::kSize),
+  const Terms<Variant> terms{stream.workspace<float>(first.all_terms() * Variant::kSize),
                              static_cast<int>(op.q.size)};
   RowNote* notes = stream.workspace<RowNote>(first.all_rows());
   float* weight_sums = stream.workspace<float>(first.all_terms());

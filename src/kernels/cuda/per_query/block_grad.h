@@ -32,8 +32,7 @@ struct BlockGradKernel {
   static constexpr bool kIsNarrow = Variant::kRowBytes == 128;
   static constexpr int kThreads = Work::kThreads, kResident = kIsNarrow ? 3 : 1;
   static_assert(kBytes <= kMaxSharedBytes);
-  // The weights of a long row would be denormal in float16, so they are lifted for their product.
-  static constexpr float kLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
+  static constexpr float kLift = kWeightLift<T>;
 
   AttentionGrad grad;
   Chunk chunk;

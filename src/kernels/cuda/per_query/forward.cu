@@ -126,14 +126,13 @@ struct OutputKernel {
 
 template <class Variant>
 void run_chunks(const Attention& op, const Stream& stream) {
-  using Term = typename Variant::Term;
   using TermKernel = OutputTermKernel<Variant>;
   Appetite appetite = Listing::appetite(op);
   appetite.per_query +=
-      op.heads_per_key_head * op.selection.count * (Variant::kSize * sizeof(Term) + sizeof(Mass));
+      op.heads_per_key_head * op.selection.count * (Variant::kSize * sizeof(float) + sizeof(Mass));
   const Chunk first = first_chunk(op, appetite);
   const Listing listing(op, first, stream);
-  const Terms<Variant> terms{stream.workspace<Term>(first.all_terms() * Variant::kSize),
+  const Terms<Variant> terms{stream.workspace<float>(first.all_terms() * Variant::kSize),
                              static_cast<int>(op.out.size)};
   Mass* masses = stream.workspace<Mass>(first.all_terms());
   for_each_chunk(op, first, [&](const Chunk& chunk) {

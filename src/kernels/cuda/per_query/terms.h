@@ -26,13 +26,12 @@ struct TermsOfRow {
 // quad, with two columns of each unit. Only their sum is put in order.
 template <class Variant>
 struct Terms {
-  using Term = typename Variant::Term;
   static constexpr int kSize = Variant::kSize;
   // The kernels that add terms up have a lane for each piece.
   static constexpr int kLanes = kSize / 8, kThreads = 256, kRowsPerTask = kThreads / kLanes;
 
-  Term* values;  // [terms, kSize]
-  int size;      // the columns that count
+  float* values;  // [terms, kSize]
+  int size;       // the columns that count
 
   static Grid grid(const Chunk& chunk) {
     return {1, chunk.heads, ceil_div(chunk.rows(), kRowsPerTask)};
@@ -74,7 +73,7 @@ struct Terms {
 
  private:
   BS_DEVICE Elements at(uint32_t term, int column) const {
-    return {values + int64_t{term} * kSize + column, kDTypeOf<Term>};
+    return {values + int64_t{term} * kSize + column, DType::kFloat32};
   }
 
   // Transposes the quad's 4 x 4 pairs of columns.

@@ -12,9 +12,6 @@ struct Variant {
   using T = Element;
   static constexpr int kSize = kMostSize;
   static constexpr int kRowBytes = round_up(kSize * sizeof(T), kSpanBytes);  // in a tile
-  // Terms are most of the traffic. Rounding one to bfloat16 costs about as much accuracy as
-  // rounding its factors has, but float16 would lack the range.
-  using Term = std::conditional_t<kDTypeOf<T> == DType::kBFloat16, BFloat16, float>;
 };
 
 // Wider rows would not fit shared memory.

@@ -14,8 +14,8 @@ void run(const TopBlocks& top, const Stream& stream) {
   constexpr int64_t kScoresPerMultiprocessor = 1 << 18, kLeastRows = 16;
   const int64_t rows = op.selection.rows;
   const int64_t per_row = std::max<int64_t>(op.batch * op.selection.heads * means.blocks, 1);
-  const int64_t rounds = ceil_div(rows * per_row, kScoresPerMultiprocessor * multiprocessors());
-  const int64_t at_once = std::min(rows, round_up(ceil_div(rows, rounds), kLeastRows));
+  const int64_t fitting = kScoresPerMultiprocessor * multiprocessors() / per_row;
+  const int64_t at_once = std::min(rows, std::max(kLeastRows, fitting / kLeastRows * kLeastRows));
   top_blocks::Scores scores{stream.workspace<float>(at_once * per_row), 0, 0, means.blocks};
   for (; scores.first_row < rows; scores.first_row += at_once) {
     scores.rows = std::min(at_once, rows - scores.first_row);

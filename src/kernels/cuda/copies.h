@@ -100,13 +100,16 @@ class UnitCopier {
     const int own_bytes = (static_cast<int>(rows_.size) - first_column) * kBytes - own_byte();
     BS_UNROLL
     for (int span = 0; span < kColumns * kBytes; span += kSpanBytes) {
-      const uint32_t first_bit = span < own_bytes ? 1 << own_row() : 0;
+      // For a single row, one instruction tests a mask that is the same in all steps.
+      const bool has_span = span < own_bytes;
+      const uint32_t rows = kOwnRows == 1 ? existing & has_span << own_row()
+                            : has_span    ? existing >> own_row()
+                                          : 0;
       BS_UNROLL
       for (int r = 0; r < kOwnRows; ++r) {
-        copy_async<kChunkBytes>(
-            place.moved(r, span),
-            static_cast<const char*>(r == 0 ? from : advance(from, r, stride)) + span,
-            existing & first_bit << r);
+        const void* row = r == 0 ? from : advance(from, r, stride);
+        copy_async<kChunkBytes>(place.moved(r, span), static_cast<const char*>(row) + span,
+                                kOwnRows == 1 ? rows : rows & 1 << r);
       }
     }
   }

@@ -99,15 +99,17 @@ struct ForwardKernel {
       const int row = again.queries.row_of(opaque(slot.position));
       const Sequence of_slot = again.sharer(opaque(slot.head_step));
       totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
-      factors[half] = fast_quotient(dropout.kept_factor(), totals[half]);
+      factors[half] = totals[half] == 0 ? 0 : fast_quotient(dropout.kept_factor(), totals[half]);
       if (slot.exists && index_in_quad() == 0)
         store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));
       rows[half] = of_slot.query_rows(op.out).at(row).plus_bytes(before * op.out.head_bytes);
     }
+    // A row that saw nothing is 0, even where a value that it did not see is NaN.
+    if (any_lane(totals[0] == 0 || totals[1] == 0))
+      out.map([&](float x, int half) { return totals[half] == 0 ? 0 : x; });
     const int size = op.out.size;
     Tiles::for_each_piece(out, size, [&](int half, int column, Eight x) {
       x.scale(factors[half]);
-      if (totals[half] == 0) x = {};
       if (own.at[half].exists) Tiles::Access::store(rows[half], column, x, size - column);
     });
   }

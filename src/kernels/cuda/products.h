@@ -13,7 +13,7 @@ struct AllUnits {
   BS_DEVICE constexpr bool operator()(int) const { return true; }
 };
 
-// sums += left right, over `depth` of at most kMostDepth, in the units of columns that are live.
+// sums += left right, over `depth` from 1 to kMostDepth, in the units of columns that are live.
 // left(k) gives a Left and rights(column, k) a RightPair, from the depth k on.
 // It takes kPairs such pairs at a time: one lets most multiplications overlap, and more need fewer
 // branches around the units.
@@ -23,7 +23,7 @@ BS_DEVICE void add_product(Sums<kColumns>& sums, int depth, IsLive is_live, Load
                            LoadRights rights) {
   BS_UNROLL
   for (int first = 0; first < kMostDepth; first += 2 * kPairs * kDepth<T>) {
-    if (first >= depth) break;
+    if (first > 0 && first >= depth) break;
     Left<T> lefts[2 * kPairs];
     BS_UNROLL
     for (int n = 0; n < 2 * kPairs; ++n) lefts[n] = left(first + n * kDepth<T>);

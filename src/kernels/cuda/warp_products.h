@@ -51,11 +51,11 @@ class WarpProducts {
   template <int kWhich>
   BS_DEVICE void add_dots(Scores& sums, int head_size, Slice slice, const WarpView& view) const {
     constexpr int kSpan = kSpanBytes / sizeof(T);
-    if (head_size <= 0) __builtin_unreachable();  // or the sums would be cleared twice
     with_live_units(view, head_size, kSize, [&](auto is_live, int size) {
       BS_UNROLL_BY(sizeof(T) == 2 ? Tiles::kRowBytes / kSpanBytes
                                   : 1)  // products of floats are long
       for (int first = 0; first < kSize; first += kSpan) {
+        if (first > 0 && first >= size) break;
         const Operand left = Tiles::own(kWhich).from(0, first * sizeof(T));
         const Operand right = Tiles::gathered(slice, kWhich).from(0, first * sizeof(T));
         constexpr bool kSkips = !std::is_same_v<decltype(is_live), AllUnits>;

@@ -10,8 +10,8 @@ void vote(Warp& warp, const Instruction& in) {
   warp.set_flag(in[-2], (in.has("ANY") ? votes != 0 : votes == warp.active) ? kAllLanes : 0);
 }
 
+// The compiler also shuffles among some lanes, to join their atomic additions.
 void shuffle(Warp& warp, const Instruction& in) {
-  warp.require_all_lanes();
   const Words values = warp.word(in[2]), distances = warp.word(in[3]), limits = warp.word(in[4]);
   const bool is_butterfly = in.has("BFLY"), is_indexed = in.has("IDX"), is_up = in.has("UP");
   Words results;
@@ -24,6 +24,8 @@ void shuffle(Warp& warp, const Instruction& in) {
                        : is_up      ? lane - by
                                     : lane + by;
     const bool is_valid = is_up ? source >= bound : source <= bound;
+    if (is_valid && warp.active >> lane & 1 && !(warp.active >> source & 1))
+      fault("lane ", lane, " reads lane ", source, ", which takes no part");
     results[lane] = values[is_valid ? source : lane];
     valid |= Mask{is_valid} << lane;
   }

@@ -22,7 +22,7 @@ class OnlineSoftmax {
   BS_DEVICE void weigh(Sums<kWidth>& x, Sums<kColumns>& sums) {
     const PerRow top = x.row_maxima();
     if (any_lane(has_huge_ || fmaxf(excess(top[0], 0), excess(top[1], 1)) > kSlack)) {
-      const bool has_sums = any_lane(base_[0] != kLowest || base_[1] != kLowest);
+      const bool has_sums = any_lane(total_[0] != 0 || total_[1] != 0);
       const PerRow factors = raise_bases(top);
       if (has_sums) sums.scale_rows(factors);
       has_huge_ = any_lane(is_huge(0) || is_huge(1));

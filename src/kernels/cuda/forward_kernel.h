@@ -91,6 +91,7 @@ struct ForwardKernel {
     const int earlier = group.is_decoding() ? opaque(part) % decoding.splits : 0;
     const int64_t before = earlier * op.batch * op.q.axis.length * op.q.heads;
     const Sequence again = anew(sequence);
+    const float kept_share = Tiles::kPlain ? 1 : 1 - op.dropout_rate;
     PerRow totals, factors;
     Elements rows[2];
     BS_UNROLL
@@ -99,7 +100,7 @@ struct ForwardKernel {
       const int row = again.queries.row_of(opaque(slot.position));
       const Sequence of_slot = again.sharer(opaque(slot.head_step));
       totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
-      factors[half] = totals[half] == 0 ? 0 : fast_quotient(dropout.kept_factor(), totals[half]);
+      factors[half] = totals[half] == 0 ? 0 : fast_quotient(1, kept_share * totals[half]);
       if (slot.exists && index_in_quad() == 0)
         store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));
       rows[half] = of_slot.query_rows(op.out).at(row).plus_bytes(before * op.out.head_bytes);

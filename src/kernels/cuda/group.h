@@ -82,10 +82,12 @@ struct RowPair {
 struct LaneSlots {
   Slot at[2];
   int member[2];
+  int first_slot;
   uint32_t members = 0;  // a bit for each that has a position in the warp
 
   // A key that key_mask hides counts as absent.
-  BS_DEVICE LaneSlots(const Sequence& sequence, const Group& group, Owner owner) {
+  BS_DEVICE LaneSlots(const Sequence& sequence, const Group& group, Owner owner)
+      : first_slot(group.first_slot) {
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
       Slot& slot = at[half] = group.slot(half);

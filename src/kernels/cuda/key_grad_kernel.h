@@ -103,16 +103,18 @@ struct KeyGradKernel {
     if (!tasks.template join<KeyGradKernel>(first_head, part, Tiles::spare_word(), save, add))
       return;
 
+    // Found again, so that they hold no registers meanwhile.
     const Sequence sequence = anew(first_head);
+    const LaneSlots slots(sequence, group_in(sequence), Owner::kKeys);
     // A key that key_mask hides has a row too, which gets 0.
     const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense) {
       const auto row = [&](const Slot& slot) {
         return sequence.key_rows(dense).at(sequence.keys.row_of(slot.position));
       };
-      const RowPair rows{{row(own.at[0]), row(own.at[1])}};
+      const RowPair rows{{row(slots.at[0]), row(slots.at[1])}};
       const int size = dense.size - first_column;
       Tiles::for_each_piece(sums, size, [&](int half, int column, Eight x) {
-        const Slot& slot = own.at[half];
+        const Slot& slot = slots.at[half];
         x.scale(factor);
         if (!slot.exists) x = {};
         if (sequence.keys.contains(slot.position))

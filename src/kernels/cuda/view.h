@@ -71,7 +71,8 @@ struct ElementMasks {
   BS_DEVICE uint32_t load_two_bytes(const Unit& unit, int half) const {
     const int own_position = own.at[half].position, member = opaque(own.member[half]);
     const int first = 2 * index_in_quad();
-    const int key = kOwnsKeys ? own_position : unit.position;
+    // Only its place in its block counts, which for an own key needs no register.
+    const int key = kOwnsKeys ? own.first_slot + 16 * warp_index() + 8 * half : unit.position;
     int queries[2];
     uint32_t existing = 0;
     BS_UNROLL

@@ -26,9 +26,9 @@ struct CountingKernel {
     const int heads = kOwnsKeys ? op.heads_per_key_head : 1;
     for (int head = task.head * heads; head < (task.head + 1) * heads; ++head) {
       const Sequence sequence(op, share.item.sequence, head);
-      const Gather<kOwner> gather(sequence, sequence.table(tasks.tables(op)), share.item.group);
-      const int all = Pipeline<kGroupPositions / kUnitRows>::steps_for(gather.units());
-      steps[block_index()] += Steps::of_split(all, share.split, share.splits).count;
+      const Gather<kOwner> gather(sequence, sequence.table(tasks.tables(op)), share.item.group,
+                                  share.split, share.splits);
+      steps[block_index()] += Pipeline<kGroupPositions / kUnitRows>::steps_for(gather.units());
     }
   }
 };

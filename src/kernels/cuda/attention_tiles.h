@@ -26,6 +26,7 @@ struct AttentionTiles : Variant {
   static constexpr bool kBackward = kPass != Pass::kForward;
   static constexpr int kOwnTiles = kBackward ? 2 : 1;
   static constexpr Owner kOwner = kPass == Pass::kKeyGrad ? Owner::kKeys : Owner::kQueries;
+  static constexpr bool kMayDecode = !kBackward && !kOnHopper && !Variant::kPlain;
   using Order = std::conditional_t<kOnHopper, SpanOrder, RowOrder>;
   using Operand = Tile<kRowBytes, Order>;
 
@@ -123,10 +124,11 @@ struct AttentionTiles : Variant {
   // must have ended.
   template <int kColumns, class Visit>
   static BS_DEVICE void for_each_piece(const Sums<kColumns>& sums, int columns, Visit visit) {
+    const uint32_t thread = opaque(thread_index()), quad = thread % 32 / 4, in_quad = thread % 4;
     constexpr int kStaged = kSpanBytes / sizeof(float), kBytes = sizeof(float);
-    const auto staged = Tile<kSpanBytes>{shared_address(0)}.from(16 * warp_index());
-    const auto pairs = staged.place(quad_index(), 2 * index_in_quad() * kBytes);
-    const auto eights = staged.place(quad_index(), 8 * index_in_quad() * kBytes);
+    const auto staged = Tile<kSpanBytes>{shared_address(0)}.from(16 * (thread / 32));
+    const auto pairs = staged.place(quad, 2 * in_quad * kBytes);
+    const auto eights = staged.place(quad, 8 * in_quad * kBytes);
     BS_UNROLL
     for (int first = 0; first < kColumns; first += kStaged) {
       sync_warp();
@@ -141,7 +143,7 @@ struct AttentionTiles : Variant {
       for (int half = 0; half < 2; ++half) {
         const Eight x = decode_floats(load_shared<uint4>(eights.moved(8 * half, 0)),
                                       load_shared<uint4>(eights.moved(8 * half, kChunkBytes)));
-        const int column = first + 8 * index_in_quad();
+        const int column = first + 8 * in_quad;
         if (column < columns) visit(half, column, x);
       }
     }

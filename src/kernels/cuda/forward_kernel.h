@@ -27,7 +27,7 @@ struct ForwardKernel {
   bool are_copyable;
 
   BS_DEVICE void operator()(HeadTask task) const {
-    const int folded_heads = Tiles::kPlain || Tiles::kOnHopper ? 0 : decoding.folded_heads;
+    const int folded_heads = Tiles::kMayDecode ? decoding.folded_heads : 0;
     const uint32_t part = task.part;
     auto [item, split, splits] = tasks.share(op, task.sample, task.head, part / kPerGroup);
     if (item.sequence < 0) return;
@@ -66,6 +66,8 @@ struct ForwardKernel {
     const ProductsOf<Tiles> products(op);
     OnlineSoftmax softmax(scoring.factor_left());
     Sums<Tiles::kSize> out;
+    // The common case needs its positions only at the end, so two lanes keep them between them.
+    const int kept = lane_index() % 2 ? own.at[1].position : own.at[0].position;
 
     const auto step = [&](Slice slice, const View<Tiles::kUnits>& view, auto& dots) {
       auto& [x] = dots;
@@ -97,7 +99,9 @@ struct ForwardKernel {
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Slot& slot = own.at[half];
-      const int row = again.queries.row_of(opaque(slot.position));
+      const int position =
+          Tiles::kPlain ? shuffle(kept, (lane_index() & ~1) + half) : opaque(slot.position);
+      const int row = again.queries.row_of(position);
       const Sequence of_slot = again.sharer(opaque(slot.head_step));
       totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
       factors[half] = totals[half] == 0 ? 0 : fast_quotient(1, kept_share * totals[half]);

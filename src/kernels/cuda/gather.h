@@ -18,7 +18,9 @@ constexpr int kBadPage = -1;
 template <Owner kOwner>
 class Gather {
  public:
-  BS_DEVICE Gather(const Sequence& sequence, const GroupTable& table, int group)
+  // One of `splits` parts, which are about equal.
+  BS_DEVICE Gather(const Sequence& sequence, const GroupTable& table, int group, int split,
+                   int splits)
       : op_(sequence.op()),
         table_(table),
         group_(group),
@@ -31,6 +33,13 @@ class Gather {
     first_entry_ = extent.first > 0 ? table.lower_bound(span, extent.first >> shift_) : span.offset;
     if (extent.end() < axis().length)
       end = table.lower_bound(span, (extent.end() + axis().block_size - 1) >> shift_);
+    if (splits > 1 && end > first_entry_) {
+      // In runs of 64 positions, which are whole blocks and fill whole steps.
+      const uint32_t run = kGroupPositions >> shift_;
+      const uint32_t each = ((end - first_entry_ - 1) / (run * splits) + 1) * run;
+      first_entry_ += split * each;
+      if (first_entry_ + each < end) end = first_entry_ + each;
+    }
     units_ = end > first_entry_ ? ((end - first_entry_) << shift_) / kUnitRows : 0;
   }
 

@@ -21,17 +21,6 @@ BS_DEVICE uint32_t first_rows(int count) {
   return count <= 0 ? 0 : (1u << (count < kUnitRows ? count : kUnitRows)) - 1;
 }
 
-struct Steps {
-  int first, count;
-
-  // One of `splits` parts of all steps, which differ by at most one.
-  static BS_DEVICE Steps of_split(int all, int split, int splits) {
-    if (splits == 1) return {0, all};
-    const int each = all / splits, longer = all % splits;
-    return {split * each + (split < longer ? split : longer), each + (split < longer)};
-  }
-};
-
 // Tables are read ahead, for several steps at once and by a thread for each unit, into a ring in
 // shared memory. So only one step in kBatchSteps pays for their checks and their latency.
 template <int kUnits, int kBatchSteps = 8>

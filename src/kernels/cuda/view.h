@@ -41,7 +41,7 @@ struct View {
 //
 // A unit and a half of the warp's rows meet in 8 x 8 bits, a byte for each query. A quad loads
 // these for its unit, each lane two bytes for each half. Then every lane collects its own bits.
-template <Owner kOwner>
+template <Owner kOwner, bool kMayDecode>
 struct ElementMasks {
   const MaskBits& masks;
   const GroupTable& table;
@@ -69,15 +69,18 @@ struct ElementMasks {
 
   // For queries 2 t and 2 t + 1 of the eight, where t is the lane's index in its quad.
   BS_DEVICE uint32_t load_two_bytes(const Unit& unit, int half) const {
-    const int own_position = own.at[half].position, member = opaque(own.member[half]);
-    const int first = 2 * index_in_quad();
-    // Only its place in its block counts, which for an own key needs no register.
-    const int key = kOwnsKeys ? own.first_slot + 16 * warp_index() + 8 * half : unit.position;
+    const int member = opaque(own.member[half]), first = 2 * index_in_quad();
+    // Only a position's place in its block counts. But for decoding, its slot tells that.
+    const int own_slot = own.first_slot + 16 * warp_index() + 8 * half;
+    const auto own_query = [&](int n) -> int {
+      return kMayDecode ? shuffle(own.at[half].position, 4 * n) : own_slot + n;
+    };
+    const int key = kOwnsKeys ? own_slot : unit.position;
     int queries[2];
     uint32_t existing = 0;
     BS_UNROLL
     for (int i = 0; i < 2; ++i) {
-      queries[i] = kOwnsKeys ? unit.position + first + i : shuffle(own_position, 4 * (first + i));
+      queries[i] = kOwnsKeys ? unit.position + first + i : own_query(first + i);
       existing |= (kOwnsKeys ? (unit.existing() >> (first + i) & 1) * 0xff : unit.existing())
                   << 8 * i;
     }

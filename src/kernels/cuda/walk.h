@@ -18,17 +18,16 @@ class Walk {
     const QueryStatistics* statistics = nullptr;
   };
 
-  // Starts the copies for the first step. The walk covers one of `splits` equal parts of the steps.
+  // Starts the copies for the first step. The walk covers one of `splits` parts of the group.
   BS_DEVICE Walk(const Sequence& sequence, const Group& group, const LaneSlots& own,
                  Sources sources, int split = 0, int splits = 1)
       : sequence_(sequence),
         group_(group),
         own_(own),
-        gather_(sequence, group.table, group.index),
+        gather_(sequence, group.table, group.index, split, splits),
         first_(sources.first, sources.are_copyable),
         second_(sources.second, sources.are_copyable),
-        statistics_(sources.statistics),
-        steps_(Steps::of_split(pipeline().steps_for(gather_.units()), split, splits)) {
+        statistics_(sources.statistics) {
     if (has_segments()) segments().publish_ranges();
     pipeline().begin([&](int n) { return describe(sequence, n); },
                      [&](int step, int stage) { start(step, stage); });
@@ -43,7 +42,7 @@ class Walk {
     if constexpr (Tiles::kOnHopper) {
       // The same steps, but with the copies and the tables' reads in the shadow of the products.
       BS_NO_UNROLL
-      for (int step = 0; step < steps_.count; ++step) {
+      for (int step = 0; step < steps(); ++step) {
         const Slice slice{step & 1};
         const Unit unit = unit_of_quad(step);
         wait_for_copies();
@@ -52,21 +51,21 @@ class Walk {
         if (any_lane(unit.flags != 0)) {
           typename Products::Dots dots;
           products.start_dots(dots, slice);
-          pipeline().copy_ahead(step, steps_.count, start_copies);
+          pipeline().copy_ahead(step, steps(), start_copies);
           sync_warp();
           const View<kUnits> view = look(step, unit);
           products.finish(dots);
           compute(slice, view, dots);
         } else {
-          pipeline().copy_ahead(step, steps_.count, start_copies);
+          pipeline().copy_ahead(step, steps(), start_copies);
         }
-        pipeline().describe_ahead(step, steps_.count, describe_unit);
+        pipeline().describe_ahead(step, steps(), describe_unit);
         sync_warp();
         products.finish(results...);
       }
       pipeline().end();
     } else {
-      pipeline().run(steps_.count, describe_unit, start_copies, [&](int step, int stage) {
+      pipeline().run(steps(), describe_unit, start_copies, [&](int step, int stage) {
         const View<kUnits> view = look(step, unit_of_quad(step));
         BS_NO_UNROLL
         for (int first = 0; first < kUnits; first += Tiles::kUnits) {
@@ -88,13 +87,14 @@ class Walk {
                             kUnitsAtOnce, Tiles::kThreads, typename Tiles::Order>;
 
   static BS_DEVICE Pipeline<kUnits> pipeline() { return Pipeline<kUnits>(Tiles::kRingOffset); }
+  BS_DEVICE int steps() const { return pipeline().steps_for(gather_.units()); }
   BS_DEVICE bool has_segments() const { return !Tiles::kPlain && sequence_.has_segments(); }
   BS_DEVICE Segments<kOwner, Tiles::kWarps> segments() const {
     return {sequence_, own_, shared_address(Tiles::kRangesOffset)};
   }
 
   BS_DEVICE Unit describe(const Sequence& sequence, int n) const {
-    const Unit unit = gather_.unit(sequence, steps_.first * kUnits + n);
+    const Unit unit = gather_.unit(sequence, n);
     return has_segments() ? segments().flagged(unit) : unit;
   }
 
@@ -142,7 +142,8 @@ class Walk {
   BS_DEVICE View<kUnits> look(int step, Unit unit) const {
     const uint32_t of_warp = Tiles::kPlain ? 0 : 1u << warp_index();
     const uint32_t live_flags = own_.members << kLiveFlags, mixed_flag = of_warp << kMixedFlags;
-    const uint32_t telling_flags = live_flags | own_.members << kPartialFlags | mixed_flag;
+    const uint32_t telling_flags =
+        opaque(live_flags) * (1 + (1 << (kPartialFlags - kLiveFlags))) | mixed_flag;
     const bool is_live = quad_index() < kUnits && (unit.flags & live_flags) &&
                          !(unit.flags & of_warp << kApartFlags);
     const uint32_t live = ballot(is_live);
@@ -150,7 +151,7 @@ class Walk {
       return {live, live, live == View<kUnits>::kAllCells, unit.position};
 
     if (!is_live) unit.flags = 0;
-    const ElementMasks<kOwner> masks{sequence_.op().masks, group_.table, own_};
+    const ElementMasks<kOwner, Tiles::kMayDecode> masks{sequence_.op().masks, group_.table, own_};
     uint32_t visible = masks.template visible_cells<kUnits>(unit);
     if (has_segments() && any_lane(unit.flags & mixed_flag))
       visible &= segments().equal_cells(kUnits, [&](int n) { return pipeline().unit(step, n); });
@@ -163,7 +164,6 @@ class Walk {
   Gather<kOwner> gather_;
   Copier first_, second_;
   const QueryStatistics* statistics_;
-  Steps steps_;
 };
 
 }  // namespace blocksparse::cuda

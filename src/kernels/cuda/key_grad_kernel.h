@@ -87,7 +87,9 @@ struct KeyGradKernel {
           return QueryStatistics{float_of_bits(cell.odd ? pair.z : pair.x),
                                  float_of_bits(cell.odd ? pair.w : pair.y)};
         });
-        if (has_coarse_query(slice)) correct(x, dx, sequence, view);
+        // With options there are no registers to keep the sequence in.
+        if (has_coarse_query(slice))
+          correct(x, dx, Tiles::kPlain ? sequence : anew(sequence), view);
         x.scale_rows({{kLift, kLift}});
         const auto columns_of = [&](int which) {
           return Tiles::gathered(slice, which).from(0, first_column * sizeof(T));

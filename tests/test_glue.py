@@ -26,6 +26,15 @@ def native(tmp_path, monkeypatch):
     return native
 
 
+@pytest.fixture(scope="module")
+def library():
+    """Imported before `native` is in place, since importing TensorFlow builds the real glue."""
+    pytest.importorskip("tensorflow")
+    from blocksparse._backends.tensorflow import library
+
+    return library
+
+
 def answer(path):
     return ctypes.CDLL(str(path)).answer()
 
@@ -119,3 +128,27 @@ def test_without_a_compiler_only_the_first_op_fails():
     )
     assert done.stdout == "imported\n"
     assert "RuntimeError: blocksparse compiles a small library" in done.stderr
+
+
+def test_a_missing_header_is_named_and_the_compiler_is_not_blamed(native):
+    (native / "glue.cc").write_text('#include "absl/none.h"')
+    with pytest.raises(
+        RuntimeError, match=r"1\.0\. The header absl/none\.h was not found"
+    ) as caught:
+        _glue.library_path(GLUE)
+    assert "g++ 10" not in str(caught.value)
+
+
+def test_two_builds_of_one_version_share_no_library():
+    assert replace(GLUE, build="pip").file_name() != replace(GLUE, build="conda").file_name()
+
+
+def test_tensorflows_glue_finds_the_headers_of_a_conda_environment(
+    tmp_path, native, monkeypatch, library
+):
+    for folder in ("conda-meta", "include"):
+        (tmp_path / folder).mkdir()
+    (native / "glue.cc").rename(tmp_path / "include" / "shared.h")
+    (native / "glue.cc").write_text('#include "shared.h"')
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    assert answer(_glue.library_path(replace(GLUE, includes=library.glue().includes))) == 42

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
 import shlex
 import shutil
 import struct
@@ -22,6 +23,10 @@ _NATIVE = Path(_kernels.__file__).parent / "_native"
 _WORK_PREFIX = ".blocksparse-partial-"
 # Of a 64-bit ELF header: the magic, and the section table's offset, entry size and entries.
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH2x")
+# In the words of g++, and of clang.
+_MISSING_HEADER = re.compile(
+    r"fatal error: (?:(\S+\.\w+): No such file|'(\S+\.\w+)' file not found)"
+)
 _log = logging.getLogger("blocksparse")
 
 
@@ -32,10 +37,11 @@ class Glue:
     includes: tuple[str, ...]
     flags: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()  # the framework's libraries, by SONAME
+    build: str = ""  # tells apart builds of one version, whose C++ interfaces may differ
 
     def file_name(self) -> str:
         """Changes with all that makes a built library stale, and with no path."""
-        digest = hashlib.sha256(repr((self.source, self.flags, self.needs)).encode())
+        digest = hashlib.sha256(repr((self.source, self.flags, self.needs, self.build)).encode())
         for path in sorted(path for path in _NATIVE.rglob("*") if path.is_file()):
             digest.update(path.read_bytes())
         return f"blocksparse-{self.framework}-{digest.hexdigest()[:16]}.so"
@@ -64,9 +70,14 @@ def _compiler(glue: Glue) -> list[str]:
 def _run(glue: Glue, command: list[str]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode != 0:
+        cause = "It needs g++ 10, clang 12 or later, which CXX may name, and free disk space."
+        if missing := _MISSING_HEADER.search(done.stderr):
+            cause = (
+                f"The header {missing[1] or missing[2]} was not found. Install the package that "
+                "has it, or add its folder to CPLUS_INCLUDE_PATH."
+            )
         raise RuntimeError(
-            f"blocksparse could not compile its library for {glue.framework}. It needs g++ 10, "
-            "clang 12 or later, which CXX may name, and free disk space.\n"
+            f"blocksparse could not compile its library for {glue.framework}. {cause}\n"
             f"{shlex.join(command)}\n{done.stderr[-4000:]}"
         )
 

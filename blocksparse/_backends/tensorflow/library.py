@@ -1,13 +1,16 @@
 """Builds and loads the library of ops for the installed TensorFlow."""
 
 import functools
+import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from blocksparse._backends.glue import Glue, library_path
 
+_FRAMEWORK_LIBRARY = "libtensorflow_framework.so.2"
 _loading = threading.Lock()
 
 
@@ -15,12 +18,17 @@ def glue() -> Glue:
     if tuple(int(part) for part in tf.__version__.split(".")[:2]) < (2, 19):
         raise RuntimeError(f"blocksparse needs TensorFlow 2.19 or later, got {tf.__version__}")
     flags = tf.sysconfig.get_compile_flags()
+    includes = [flag[2:] for flag in flags if flag.startswith("-I")]
+    if Path(sys.base_prefix, "conda-meta").is_dir():
+        # conda-forge's TensorFlow shares Abseil's and Protobuf's headers with its environment.
+        includes.append(str(Path(sys.base_prefix, "include")))
     return Glue(
         framework=f"tensorflow-{tf.__version__}",
         source="ops/tensorflow/library.cc",
-        includes=tuple(flag[2:] for flag in flags if flag.startswith("-I")),
+        includes=tuple(includes),
         flags=tuple(flag for flag in flags if not flag.startswith("-I")),
-        needs=("libtensorflow_framework.so.2",),
+        needs=(_FRAMEWORK_LIBRARY,),
+        build=str(Path(tf.sysconfig.get_lib(), _FRAMEWORK_LIBRARY).stat().st_size),
     )
 
 

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import re
 import tracemalloc
+from xml.etree import ElementTree
 
 import matplotlib.pyplot as plt
 import ml_dtypes
@@ -48,6 +49,29 @@ def rendered(ax):
 def saved(figure, format):
     figure.savefig(file := io.BytesIO(), format=format)
     return file.getvalue()
+
+
+TITLES = {
+    "cost $5 vs $10": "cost $5 vs $10",
+    r"run_$1_$2 \$ $\nothing$": r"run_$1_$2 \$ $\nothing$",
+    "a\x00b\x1b[2J\ud800\uffff <&\xa0é": r"a\x00b\x1b[2J\ud800\uffff" + " <&\xa0é",
+}
+
+
+@pytest.mark.parametrize("parse_math", [True, False])
+@pytest.mark.parametrize("place", ["alone", "figure", "divided", "filled", "selection"])
+def test_a_title_stays_text(place, parse_math):
+    one, two = P.causal().layout(64), P.per_head(P.causal(), P.sinks(1)).layout(64)
+    plot = {
+        "alone": one.plot,
+        "figure": two.plot,
+        "divided": lambda title: two.plot(plt.subplots()[1], title=title),
+        "filled": lambda title: two.plot(plt.subplots(1, 2)[1], title=title),
+        "selection": bs.Selection(np.zeros((1, 2, 1, 1), int), 8).plot,
+    }[place]
+    with plt.rc_context({"svg.fonttype": "none", "text.parse_math": parse_math}):
+        svg = ElementTree.fromstring(saved(plot(title="\n".join(TITLES)), "svg"))
+    assert set(TITLES.values()) <= {text.text for text in svg.iterfind(".//{*}text")}
 
 
 def headings(axes):

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
+from blocksparse._draw import literal
 from blocksparse._draw.panel import POINTS, Panel, draw
 
 _COLUMN, _PAGE = 3.25, 6.75  # inches
@@ -76,7 +77,7 @@ def new_figure(
             ax = figure.add_subplot(places[down, column], anchor="N")
             draw(ax, panel, _labels_rows(row, column), _TITLE if alone and title else POINTS)
     if title and not alone:
-        figure.suptitle(title, fontsize=_TITLE, wrap=True)
+        figure.suptitle(literal.escaped(title), fontsize=_TITLE, wrap=True, **literal.OPTIONS)
     return figure
 
 
@@ -107,7 +108,7 @@ def divide(parent: Axes, groups: Sequence[Sequence[Panel]], title: str | None) -
     counts, gaps = (max(map(len, rows)), len(rows)), (46 if labelled else 18, heading + 28)
     parent.set_axis_off()
     if title:
-        parent.set_title(title, fontsize=_TITLE)
+        parent.set_title(literal.escaped(title), fontsize=_TITLE, **literal.OPTIONS)
     for down, row in enumerate(rows):
         for column, panel in enumerate(row):
             ax = parent.inset_axes((0, 0, 1, 1))

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, Locator
 
-from blocksparse._draw import shading
+from blocksparse._draw import literal, shading
 from blocksparse._draw.pixels import Paint, PaintedImage
 from blocksparse._structure.structure import Structure
 
@@ -120,7 +120,8 @@ def draw(ax: Axes, panel: Panel, label_rows: bool = True, points: float = POINTS
         axis.labelpad = 2
         if not label:
             axis.set_ticks([])
-    ax.set_title(panel.heading, loc="center", fontsize=points, pad=5)
+    heading = literal.escaped(panel.heading)
+    ax.set_title(heading, loc="center", fontsize=points, pad=5, **literal.OPTIONS)
     ax.add_artist(_HeadingFitter(ax))
     if panel.ring is not None:
         row, column = panel.ring

@@ -234,7 +234,7 @@ class Layout:
 
         Args:
             ax: where to draw: one Axes, which is divided among the panels, or one for each.
-            title: stands above the panels.
+            title: stands above the panels, as plain text.
             style: "blocks" tells full, partial and dead blocks apart. "mask" draws the visible
                 positions alone, in one colour.
         """

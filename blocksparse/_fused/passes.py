@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from blocksparse._backends.interface import Backend, Tensor
+from blocksparse._backends.join import join
 from blocksparse._backends.ops import IN_SAMPLES
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 from blocksparse._structure.passes import FURTHER_PASS_KEYS
 
 _STEPS = 1024  # into which both lengths are divided
+# Up to here a float32 lse gives each pass's share to 1e-4. At -1e9, all passes have the same lse.
+_LARGEST_JOINABLE_BIAS = 1024
 
 
 def _first_steps(order: np.ndarray | None, length: int, size: int) -> np.ndarray:
@@ -44,6 +47,11 @@ def _least_lengths(layout: Layout) -> tuple[int, int]:
     return steps * q_len // _STEPS if q_len == k_len else q_len, steps * k_len // _STEPS
 
 
+def _is_too_large_to_join(table: Tensor) -> Tensor:
+    """For each entry of a `relative_bias`. `-inf` hides a position, and so is in no lse."""
+    return (abs(table) > _LARGEST_JOINABLE_BIAS) & (table > float("-inf"))
+
+
 def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[Layout, ...]:
     """What to run. Lengths that are not known yet count as long."""
     if "bias" in inputs and len(layout._passes) > 1:
@@ -65,7 +73,29 @@ def run(
     wanted: int,
 ) -> Sequence[Tensor]:
     """As `Backend.run_layout`, for a layout that has passes."""
-    parts = choose(to, layout, inputs)
-    if len(parts) > 1:
+
+    def run_one(one: Layout, inputs: Mapping[str, Tensor], wanted: int) -> Sequence[Tensor]:
+        return to.run_layout(IN_SAMPLES, inputs, attributes, one, attention_inputs, labels, wanted)
+
+    def run_all(inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         return to.run_passes(IN_SAMPLES, inputs, attributes, parts, attention_inputs, labels)
-    return to.run_layout(IN_SAMPLES, inputs, attributes, parts[0], attention_inputs, labels, wanted)
+
+    parts = choose(to, layout, inputs)
+    if len(parts) == 1:
+        return run_one(parts[0], inputs, wanted)
+    if "relative_bias" not in inputs:
+        return run_all(inputs)
+    table = to.constant(inputs["relative_bias"])
+    if (values := to.readable(table)) is not None:
+        needs_plain = _is_too_large_to_join(values).any()
+        return run_one(layout, inputs, wanted) if needs_plain else run_all(inputs)
+    k_shape = to.shape(inputs["k"])
+    if k_shape is None or len(k_shape) != 4:
+        return run_one(layout, inputs, wanted)
+    # The host cannot choose, so both orders are called. One gets no keys, and computes no score.
+    needs_plain = to.any_along_rows(to.flatten(_is_too_large_to_join(table)))
+    real = inputs.get("key_mask")
+    if real is None:
+        real = to.math.ones_like(to.constant(inputs["k"])[:, :, 0, 0]) > 0
+    in_passes = run_all({**inputs, "key_mask": real & ~needs_plain})
+    return join(to, [in_passes, run_one(layout, {**inputs, "key_mask": real & needs_plain}, 2)])

@@ -37,6 +37,26 @@ def test_eager_and_compiled(framework, results, layout, shapes):
         assert_close(results(way, floats), expected(floats))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_passes_under_a_relative_bias_that_swallows_the_scores(framework, results, masked):
+    """Each score rounds to -1e9, so a query takes the mean of all the values that it sees."""
+    floats = problem(bias=None, sink_logits=None, alibi_slopes=None)
+    floats["relative_bias"][1:] = -1e9
+    real = np.arange(LENGTH) < np.array([[LENGTH - masked], [LENGTH]])
+    options = {"key_mask": real} if masked else {}
+    visible = VISIBLE & real[:, None]
+    mean = np.einsum("bij,bjhd->bihd", visible / visible.sum(2, keepdims=True), floats["v"])
+
+    def function(floats):
+        return attend(floats, REORDERED, **options)
+
+    want = results(lambda x: attend(x, PLAIN, **options), floats)
+    for way in (function, framework.compile(function)):
+        got = results(way, floats)
+        assert_close(got[0][:, :, 1:], mean.repeat(2, 2)[:, :, 1:])
+        assert_close(got, [np.asarray(x) for x in want])
+
+
 def test_packed_sequences(results):
     """The bias goes by rows, and the rest by positions."""
     floats, bounds = problem(batch=1), [0, 40, LENGTH]

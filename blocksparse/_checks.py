@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import numpy as np
+from numpy.ma import MaskedArray
 
 BLOCK_SIZES = (8, 16, 32, 64)
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
@@ -14,6 +15,10 @@ MAX_BLOCKS = 2**24
 MAX_HEADS = 2**31 - 1
 # The tables have an entry for each row and column of blocks of each head, live or not.
 MAX_LINES = 2**26
+ADDITIVE_MASK_ADVICE = (
+    "it looks like an additive mask (0 where visible, negative where hidden); pass one that is "
+    "true where visible, such as `mask == 0`"
+)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -97,15 +102,35 @@ def refuse_additive(name: str, array: np.ndarray) -> None:
     with np.errstate(invalid="ignore"):
         negative = np.asarray(array < 0)
     if negative.any():
+        raise ValueError(f"{name} holds {array.flat[negative.argmax()]}, so {ADDITIVE_MASK_ADVICE}")
+
+
+def without_numpy_masks(name: str, values: Any, hide: bool = False) -> Any:
+    """Unwraps masked arrays, in lists too, since every conversion would read what they mask.
+
+    With `hide`, for an argument in which 0 hides, a masked entry becomes 0. Else it is refused.
+    """
+    if isinstance(values, (list, tuple)):
+        return [
+            x if type(x) in (bool, int, float) else without_numpy_masks(name, x, hide)
+            for x in values
+        ]
+    if not isinstance(values, MaskedArray):
+        return values
+    if not hide and np.ma.is_masked(values):
         raise ValueError(
-            f"{name} holds {array.flat[negative.argmax()]}, so it looks like an additive mask "
-            "(0 where visible, negative where hidden); pass one that is true where visible, "
-            "such as `mask == 0`"
+            f"{name} must have a value everywhere, got a masked array with "
+            f"{np.ma.count_masked(values):,} of {values.size:,} entries masked; "
+            "say what they stand for with `.filled(value)`"
         )
+    return values.filled(0)
 
 
-def real_array(name: str, values: Any) -> np.ndarray:
-    """Bools or real numbers from a list, or from an array or tensor of any framework."""
+def real_array(name: str, values: Any, hide: bool = False) -> np.ndarray:
+    """Bools or real numbers from a list, or from an array or tensor of any framework.
+
+    `hide` is that of `without_numpy_masks`.
+    """
     if callable(getattr(type(values), "layout", None)):
         raise TypeError(
             f"{name} must be an array, got the pattern {values}; "
@@ -115,6 +140,7 @@ def real_array(name: str, values: Any) -> np.ndarray:
         values = values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()
+    values = without_numpy_masks(name, values, hide)
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -130,7 +156,7 @@ def real_array(name: str, values: Any) -> np.ndarray:
 
 def nonzero(name: str, values: Any) -> np.ndarray:
     """Where an array of bools or whole numbers, of any type and none negative, is not 0."""
-    array = real_array(name, values)
+    array = real_array(name, values, hide=True)
     if array.dtype == bool:
         return array
     refuse_additive(name, array)

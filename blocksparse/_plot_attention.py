@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blocksparse._checks import whole_number
+from blocksparse._checks import real_array, whole_number
 from blocksparse.transformer import BlocksparseTransformer
 
 if TYPE_CHECKING:
@@ -24,4 +24,6 @@ def plot_attention(bst: BlocksparseTransformer, weights: Any, batch: int = 0) ->
         sizes = ", ".join(map(str, expected))
         raise ValueError(f"weights must be packed, of shape [batch, {sizes}], got {shape}")
     sample = weights[whole_number("batch", batch, -shape[0], shape[0] - 1)]
-    return plot_weights(bst.layout._grid, bst.nt_lut, np.asarray(sample).astype(np.float32))
+    return plot_weights(
+        bst.layout._grid, bst.nt_lut, real_array("weights", sample).astype(np.float32)
+    )

@@ -145,9 +145,32 @@ def test_an_additive_mask_is_refused(door, hidden):
         DOORS[door](np.where(np.tri(8), 0, hidden))
 
 
-def test_an_additive_mask_that_hides_nothing_gets_a_warning():
-    with pytest.warns(UserWarning, match="additive"):
-        assert bs.Layout.from_mask(np.zeros((8, 8))).num_visible == 0
+def test_an_additive_mask_that_hides_nothing_is_refused():
+    with pytest.raises(ValueError, match=r"additive.*mask != 0"):
+        bs.Layout.from_mask(np.zeros((8, 8)))
+    assert bs.Layout.from_mask(np.zeros((8, 8), bool)).num_visible == 0
+
+
+@pytest.mark.parametrize("door", ["blocks", "mask", "callback", "function"])
+@pytest.mark.parametrize("beneath", [True, 1, -np.inf, np.nan])
+def test_a_masked_entry_is_hidden(door, beneath):
+    visible = np.tri(8, dtype=bool)
+    masked = np.ma.masked_array(np.where(visible, True, beneath), ~visible)
+    assert DOORS[door](masked) == DOORS[door](visible)
+    if door != "function":
+        assert DOORS[door](list(masked)) == DOORS[door](visible)
+
+
+def test_masked_values_are_refused_by_what_needs_no_framework():
+    bst, x = bs.BlocksparseTransformer([[1]], 8, 1), np.ma.masked_equal(np.eye(8, dtype=int), 1)
+    for name, call in {
+        "A": lambda: bst.nt_test(x[None], x[None]),
+        "x": lambda: bst.masked_softmax_test(x[None, None, None]),
+        "weights": lambda: bs.plot_attention(bst, x[None, None, None]),
+        "blocks": lambda: bs.Selection(x[None, :, None], 8).plot(),
+    }.items():
+        with pytest.raises(ValueError, match=f"^{name} must have a value .* 8 of 64"):
+            call()
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])

@@ -31,6 +31,19 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (int, range, np.integer, np.ndarray))
 
 
+def _with_python_ints(value: Any) -> Any:
+    """In a list, frameworks refuse NumPy's unsigned integers, or join them with others as floats.
+
+    A uint64 keeps its bits.
+    """
+    if not isinstance(value, (list, tuple)):
+        return value
+    return [
+        int(x.astype(np.int64)) if isinstance(x, np.unsignedinteger) else _with_python_ints(x)
+        for x in value
+    ]
+
+
 class Backend(ABC):
     math: Any  # a module with where, maximum, exp, log, ones_like and cumsum
     op_checks_values = False  # whether the op raises a ValueError for a bad offset, bound or page
@@ -117,7 +130,9 @@ class Backend(ABC):
         """An argument that `integers` takes, as an int or in int64, if it lies on the host."""
         if isinstance(value, int):
             return value
-        return np.asarray(value).astype(np.int64, copy=False) if _is_plain(value) else None
+        if not _is_plain(value):
+            return None
+        return np.asarray(_with_python_ints(value)).astype(np.int64, copy=False)
 
     def type_name(self, x: Tensor) -> str:
         return x.dtype.name
@@ -160,8 +175,9 @@ class Backend(ABC):
     # The rest make a tensor of an argument, and name it in their errors.
 
     def tensor(self, name: str, value: Any) -> Tensor:
+        plain = _with_python_ints(_checks.without_numpy_masks(name, value))
         try:
-            return self.convert(value)
+            return self.convert(plain)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"{name} must be a tensor, got {type(value).__name__}: {error}"
@@ -184,7 +200,7 @@ class Backend(ABC):
     def real(self, name: str, value: Any) -> Tensor:
         """float32, from a number or from a tensor of numbers, whose gradient it keeps."""
         if isinstance(value, np.ndarray) and value.ndim == 0:
-            value = value.item()
+            value = _checks.without_numpy_masks(name, value).item()
         if isinstance(value, numbers.Real):
             value = _checks.finite_number(name, value)
         x = self._typed(name, value, ("float", "bfloat", "int", "uint"), "a real number's")
@@ -228,7 +244,7 @@ class Backend(ABC):
         values cannot be read, this also gives a float32 factor for each sample's results: NaN if
         it has such a value, else 1.
         """
-        x = self.tensor(name, value)
+        x = self.tensor(name, _checks.without_numpy_masks(name, value, hide=True))
         has_sign = not self.type_name(x).startswith(("bool", "uint"))
         is_number = self.type_name(x).startswith(("int", "float", "bfloat"))
         values = self.readable(x) if is_number else None

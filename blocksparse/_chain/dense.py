@@ -31,7 +31,10 @@ def softmax(x: Tensor, scale: Tensor = 1.0) -> Tensor:
 
 @untraced
 def masked_softmax(x: Tensor, mask: Tensor = None, scale: Tensor = 1.0) -> Tensor:
-    """The softmax of `scale * mask * x` over the last axis, with weight 0 where `mask` is 0."""
+    """The softmax of `scale * mask * x` over the last axis, with weight 0 where `mask` is 0.
+
+    A negative value in `mask` is an error, since it marks an additive mask.
+    """
     from blocksparse._chain.tensorflow import dense
 
     return dense.masked_softmax(x, mask, scale)

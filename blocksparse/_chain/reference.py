@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from blocksparse._chain.tables import mask_words, tables_of
-from blocksparse._checks import MAX_LENGTH
+from blocksparse._checks import MAX_LENGTH, without_numpy_masks
 from blocksparse._layout import Layout
 from blocksparse._structure import bits
 
@@ -59,7 +59,8 @@ class Reference:
 
     def _dense(self, name: str, x: Any, axis: int) -> np.ndarray:
         """[batch, length, heads * size] to [batch, live, b, size]."""
-        x, heads, length = np.asarray(x, float), self._packed_shape[0], self._layout.shape[1 + axis]
+        x = np.asarray(without_numpy_masks(name, x), float)
+        heads, length = self._packed_shape[0], self._layout.shape[1 + axis]
         if x.ndim != 3 or x.shape[1] != length or x.shape[2] % heads:
             raise ValueError(
                 f"{name} must have shape [batch, {length}, {heads} * size], got {list(x.shape)}"
@@ -70,7 +71,7 @@ class Reference:
 
     def _packed(self, name: str, x: Any) -> np.ndarray:
         """[batch, heads, blocks, b, b] to [batch, live, b, b], with 0 past the lengths."""
-        x = np.asarray(x, float)
+        x = np.asarray(without_numpy_masks(name, x), float)
         if x.shape[1:] != self._packed_shape:
             expected = ", ".join(map(str, self._packed_shape))
             raise ValueError(f"{name} must have shape [batch, {expected}], got {list(x.shape)}")

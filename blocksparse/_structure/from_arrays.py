@@ -1,6 +1,5 @@
 """Makes a structure from what users give: block arrays, mask callbacks and element masks."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,9 @@ ELEMENT_MASK_ADVICE = (
 
 
 def shape_of(name: str, values: Any) -> tuple[int, ...]:
-    return tuple(values.shape if hasattr(values, "shape") else real_array(name, values).shape)
+    return tuple(
+        values.shape if hasattr(values, "shape") else real_array(name, values, hide=True).shape
+    )
 
 
 def _shape_with_heads(name: str, values: Any, axes: str) -> tuple[int, int, int]:
@@ -128,14 +129,13 @@ def from_element_mask(mask: Any, block_size: int) -> Structure:
     grid = Grid(block_size, *_shape_with_heads("mask", mask, "q_len, k_len"))
     if scipy.sparse.issparse(mask):
         return _from_sparse_mask(mask, grid)
-    mask = real_array("mask", mask)
+    mask = real_array("mask", mask, hide=True)
     with Progress() as progress:
         words = _dense_words(mask, grid, progress)
         at = grid.coordinates(_live_indices(np.asarray(words.any(axis=3))))
         if len(at.key) == 0 and mask.dtype.kind not in "biu":
-            warnings.warn(
-                "mask is 0 everywhere, so nothing is visible; if it is an additive mask, "
-                "pass `mask == 0`",
-                stacklevel=3,
+            raise ValueError(
+                "mask is 0.0 everywhere, which hides nothing in an additive mask and everything "
+                "here; pass `mask == 0` for an additive mask, or `mask != 0` to hide everything"
             )
         return assemble(grid, at, _live_words(words, grid, at, progress))

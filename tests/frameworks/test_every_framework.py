@@ -43,6 +43,46 @@ def test_a_traced_additive_key_mask_gives_nan_in_its_sample(framework):
     assert np.isnan(out[1]).all() and np.isnan(lse[1]).all()
 
 
+def test_a_masked_entry_of_key_mask_is_hidden(framework):
+    x, mask = framework.tensor(X), np.ma.masked_array(np.ones_like(REAL), ~REAL)
+    for given in (mask, list(mask)):
+        oracle.assert_close(
+            bs.attention(x, x, x, LAYOUT, key_mask=given), dense(REAL[:, None, None])
+        )
+
+
+def test_other_masked_entries_are_refused(framework):
+    x = framework.tensor(X)
+    for name, value in {
+        "bias": np.zeros((1, 1, 1, 40), "float32"),
+        "segment_ids": np.zeros((2, 40), int),
+        "q_offset": np.zeros(2, int),
+        "scale": np.float32(8**-0.5),
+    }.items():
+        with pytest.raises(ValueError, match=f"^{name} must have a value everywhere"):
+            bs.attention(x, x, x, LAYOUT, **{name: np.ma.masked_array(value, True)})
+        nothing_masked = {name: np.ma.masked_array(value, False)}
+        oracle.assert_close(bs.attention(x, x, x, LAYOUT, **nothing_masked), dense())
+
+
+@pytest.mark.parametrize("kind", [np.uint64, np.ulonglong, np.uint32])
+def test_unsigned_offsets(framework, kind):
+    q, k = framework.tensor(X[:, 30:]), framework.tensor(X[:, 20:])
+    other_byte_order = np.array([30, 30], np.dtype(kind).newbyteorder())
+    for offset in (kind(30), np.array([30, 30], kind), [kind(30), 30], other_byte_order):
+        out = bs.attention(q, k, k, LAYOUT, q_offset=offset, k_offset=kind(20))
+        oracle.assert_close(out, dense()[:, 30:])
+
+
+def test_an_unsigned_seed_keeps_its_bits(framework):
+    def dropped(seed):
+        x = framework.tensor(X)
+        return np.asarray(bs.attention(x, x, x, LAYOUT, dropout=0.5, seed=seed))
+
+    for seed in (np.uint64(2**64 - 3), [np.uint64(2**64 - 3), 0]):
+        np.testing.assert_array_equal(dropped(seed), dropped(-3))
+
+
 def test_a_float_key_mask_names_the_way_out(framework):
     x = framework.tensor(X)
     with pytest.raises(TypeError, match="got float16; pass `mask != 0`"):

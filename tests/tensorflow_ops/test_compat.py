@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -42,16 +40,33 @@ def test_dense_softmaxes():
     assert bs.clear_bst_constants() is None
 
 
-def test_a_negative_mask_is_a_factor_with_a_warning():
-    (x,), mask = tensors(0, (2, 3)), np.float32([1, 0, -2])
-    with pytest.warns(UserWarning, match="additive") as caught:
-        got = bs.masked_softmax(x, mask)
-    assert caught[0].filename == __file__
-    weights = np.exp(float64(x) * mask) * (mask != 0)
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_an_additive_mask_is_never_read_inverted(dtype):
+    (x,), mask = tensors(0, (2, 3)), tf.constant([[0, 0, 0], [0, 0, -10000]], dtype)
+    with pytest.raises(ValueError, match=r"additive.*mask == 0"):
+        bs.masked_softmax(x, mask)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"additive.*mask == 0"):
+        tf.function(bs.masked_softmax)(x, mask)
+    assert np.isnan(tf.function(bs.masked_softmax, jit_compile=True)(x, mask)).all()
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_traced_mask_is_a_factor(jit):
+    (x,), mask = tensors(0, (2, 3)), tf.constant([1.0, 0, 2])
+    weights = np.exp(float64(x) * float64(mask)) * [1, 0, 1]
+    got = tf.function(bs.masked_softmax, jit_compile=jit)(x, mask)
     assert_close(got, weights / weights.sum(1, keepdims=True))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        bs.masked_softmax(x, abs(mask)), bs.masked_softmax(x, mask > 0)
+
+
+def test_a_masked_entry_hides_its_score():
+    mask = np.ma.masked_array([1.0, 1, -1], [False, False, True])
+    assert bs.masked_softmax(tf.ones([3]), mask).numpy().tolist() == [0.5, 0.5, 0]
+
+
+def test_the_name_in_a_printed_rate_cannot_drive_the_terminal(capsys):
+    x = tf.ones([1, 8, 4])
+    bs.BlocksparseTransformer([[1]], 8, 1).nt_op(x, x, name="a\x1b[2J", bench=1)
+    assert capsys.readouterr().out.startswith(r"a\x1b[2J: ")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 2e-3)])

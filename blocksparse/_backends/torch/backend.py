@@ -27,6 +27,15 @@ def _uploaded(x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torc
     return (own if tracers.in_transform() else own.pin_memory()).to(device, non_blocking=True)
 
 
+def _in_pytorchs_form(value: Any) -> np.ndarray:
+    """PyTorch takes no negative strides, no other byte order, and only one name for uint64."""
+    kind, size = value.dtype.kind, value.dtype.itemsize
+    array = np.asarray(value, order="C")
+    return (
+        array.astype(f"{kind}{size}", copy=False).view(f"{kind}{size}") if kind in "iuf" else array
+    )
+
+
 class PyTorch(Backend):
     math = torch
 
@@ -43,10 +52,10 @@ class PyTorch(Backend):
             if torch.compiler.is_compiling():  # `full` would compile again for each value
                 return torch.ones((), dtype=torch.float32, device=self._device) * value
             return torch.full((), value, dtype=torch.float32, device=self._device)
-        if isinstance(value, np.ndarray):
+        if isinstance(value, (np.ndarray, np.unsignedinteger)):
             if torch.compiler.is_dynamo_compiling():  # to which it is a tensor already
                 return torch.as_tensor(value, device=self._device)
-            value = np.asarray(value, order="C")  # PyTorch takes no negative strides
+            value = _in_pytorchs_form(value)
         device = self._device if tracers.is_recording() else calls.CPU  # `cast` moves it
         x = torch.tensor(value, device=device)
         if x.is_floating_point() and x.element_size() < 4:  # the default type may have rounded it

@@ -1,6 +1,5 @@
 """The helpers of `_chain/dense.py`, in TensorFlow's own ops."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import tensorflow.compat.v2 as tf
 
 from blocksparse._backends.tensorflow.backend import TENSORFLOW
 from blocksparse._chain.tensorflow import arguments
+from blocksparse._checks import ADDITIVE_MASK_ADVICE, refuse_additive, without_numpy_masks
 
 
 def float_cast(x: Any, dtype: Any, dx_dtype: Any, name: str | None) -> tf.Tensor:
@@ -28,15 +28,18 @@ def transpose_0213(x: Any) -> tf.Tensor:
     return tf.transpose(x, [0, 2, 1, 3])
 
 
-def _warn_if_additive(mask: tf.Tensor) -> None:
-    """No error, since a negative factor may be meant."""
-    values = TENSORFLOW.readable(mask)
-    if values is not None and (values < 0).any():
-        warnings.warn(
-            "mask has negative values, so it looks additive, but here it is a factor: 0 hides a "
-            "score and any other value multiplies it. For an additive mask, pass `mask == 0`.",
-            stacklevel=4,
-        )
+def _factors(mask: tf.Tensor) -> tf.Tensor:
+    """In float32. A negative one is refused, since an additive mask would be read inverted."""
+    if mask.dtype.is_bool:
+        return tf.cast(mask, tf.float32)
+    factors = TENSORFLOW.real("mask", mask)
+    if (values := TENSORFLOW.readable(mask)) is not None:
+        refuse_additive("mask", values)
+        return factors
+    is_additive = tf.reduce_any(factors < 0)
+    message = f"mask holds a negative value, so {ADDITIVE_MASK_ADVICE}"
+    with tf.control_dependencies([tf.debugging.Assert(~is_additive, [message])]):
+        return tf.where(is_additive, float("nan"), factors)  # XLA ignores the assertion
 
 
 def masked_softmax(x: Any, mask: Any, scale: Any) -> tf.Tensor:
@@ -47,9 +50,8 @@ def masked_softmax(x: Any, mask: Any, scale: Any) -> tf.Tensor:
     scores = tf.cast(x, tf.float32)
     if mask is None:
         return tf.cast(tf.nn.softmax(scores * scale), x.dtype)
-    mask = TENSORFLOW.tensor("mask", mask)
-    factors = TENSORFLOW.real("mask", tf.cast(mask, tf.float32) if mask.dtype.is_bool else mask)
-    _warn_if_additive(mask)
+    mask = TENSORFLOW.tensor("mask", without_numpy_masks("mask", mask, hide=True))
+    factors = _factors(mask)
     try:
         factors = tf.broadcast_to(factors, tf.shape(x))
     except (ValueError, tf.errors.OpError):

@@ -15,7 +15,7 @@ from blocksparse._backends.tensorflow.chain import Chain
 from blocksparse._backends.tensorflow.constants import constants
 from blocksparse._chain.tables import live_scores, mask_inputs, table_inputs
 from blocksparse._chain.tensorflow import arguments
-from blocksparse._checks import MAX_LENGTH, whole_number
+from blocksparse._checks import MAX_LENGTH, printable, whole_number
 from blocksparse._layout import Layout
 from blocksparse._structure.from_arrays import ELEMENT_MASK_ADVICE
 
@@ -98,4 +98,4 @@ class Ops:
         tf.test.experimental.sync_devices()
         seconds = (time.perf_counter() - start) / runs
         flops = 2 * depth * live_scores(self._layout, heads=1)
-        print(f"{label}: {seconds * 1e3:.3f} ms, {flops / seconds / 1e9:.1f} GFLOP/s")
+        print(f"{printable(label)}: {seconds * 1e3:.3f} ms, {flops / seconds / 1e9:.1f} GFLOP/s")

@@ -13,9 +13,12 @@ from tests.support.attention_cases import Selected, fused
 from tests.support.inputs import normal
 
 
-def forward_counts(layout: Layout, head_size: int) -> dict[str, float]:
+KINDS = {"mma.sync": 8, "wgmma": 9}  # the compute capability that gives each, where a call suits it
+
+
+def forward_counts(layout: Layout, head_size: int, kind: str) -> dict[str, float]:
     call = attention_calls(layout, 1, 1, 1, head_size, "bfloat16")["fused_forward"]
-    counters = emulator.count(*call[:3])
+    counters = emulator.count(*call[:3], compute_capability=KINDS[kind])
     return {
         "matrix work / live work": counters.matrix_flops / call.work,
         "bytes / FLOP": sum(counters.global_bytes.values()) / call.work,
@@ -53,11 +56,12 @@ def per_query_counts(
 
 def measure() -> Tables:
     tables: Tables = {
-        f"The CUDA forward kernel in bfloat16 at head size {size}": [
-            {"workload": name, **forward_counts(layout, size)}
+        f"The CUDA forward kernel in bfloat16 at head size {size}, {kind}": [
+            {"workload": name, **forward_counts(layout, size, kind)}
             for name, layout in standard().items()
         ]
         for size in (64, 128)
+        for kind in KINDS
     }
     tables["Matrix work / visible work, with 8 blocks for each of 2,048 queries"] = [
         {"block": size, "heads to a key head": heads, **per_query_counts(size, 2048, 8, heads)}

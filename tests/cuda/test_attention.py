@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from bench.counts import forward_counts, per_query_counts
+from bench.counts import KINDS, forward_counts, per_query_counts
 from bench.workloads import standard
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
@@ -25,11 +25,13 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "d", "q_len"), [(8, 64, 90), (16, 130, 70), (32, 128, 2), (64, 24, 150)]
 )
-def test_bits_do_not_depend_on_the_schedule(size, d, q_len, dtype):
+@pytest.mark.parametrize("kind", KINDS)
+def test_bits_do_not_depend_on_the_schedule(size, d, q_len, dtype, kind):
     case = AttentionCase(
         size, q_len, 600 if q_len == 2 else 200, d, d, dtype, **EVERY_OPTION | {"batch": 1}
     )
-    assert_same_bits(case.check(emulator.run), case.check(partial(emulator.run, reversed=True)))
+    run = partial(emulator.run, compute_capability=KINDS[kind])
+    assert_same_bits(case.check(run), case.check(partial(run, reversed=True)))
 
 
 @pytest.mark.parametrize(
@@ -46,22 +48,24 @@ def test_sums_and_tables_that_many_threads_write_do_not_depend_on_the_schedule(c
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("d", [64, 96, 128])
 @pytest.mark.parametrize("size", BLOCK_SIZES)
-def test_memory_accesses(size, d, dtype):
+@pytest.mark.parametrize("kind", KINDS)
+def test_memory_accesses(size, d, dtype, kind):
     layout = (P.causal() & (P.window(70, 0) | P.random_blocks(2, size))).layout(
         250, block_size=size
     )
     for call in attention_calls(layout, 1, 1, 1, d, dtype).values():
-        counters = emulator.count(*call[:3])
+        counters = emulator.count(*call[:3], compute_capability=KINDS[kind])
         assert counters.bank_conflicts == 0 and counters.most_shared_bytes <= 99 << 10
         narrow = {name for name, count in counters.narrow_accesses.items() if count}
         assert narrow <= {"lse", "d_lse", "d_scale", "workspace"}  # one number for each query
 
 
 @pytest.mark.parametrize("name", ["fixed", "window", "bigbird", "causal", "random16", "random8"])
-def test_matrix_instructions_follow_the_live_blocks(name):
-    work = forward_counts(standard()[name], 64)["matrix work / live work"]
+@pytest.mark.parametrize("kind", KINDS)
+def test_matrix_instructions_follow_the_live_blocks(name, kind):
+    work = forward_counts(standard()[name], 64, kind)["matrix work / live work"]
     assert 1 <= work <= (2.25 if name == "random8" else 1.25)
 
 

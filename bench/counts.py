@@ -12,7 +12,6 @@ from tests import emulator
 from tests.support.attention_cases import Selected, fused
 from tests.support.inputs import normal
 
-
 KINDS = {"mma.sync": 8, "wgmma": 9}  # the compute capability that gives each, where a call suits it
 
 

@@ -27,6 +27,13 @@ void register_kernel(const Op& op, const char* device) {
     register_kernel<XlaKernel<false>>(op, "XLA_CPU_JIT");
     register_kernel<XlaKernel<true>>(op, "XLA_GPU_JIT");
   }
+  // A model that was exported from JAX calls the handlers without any of these ops.
+  try {
+    register_handlers(/*on_gpu=*/false);
+    if (tf::IsGoogleCudaEnabled()) register_handlers(/*on_gpu=*/true);
+  } catch (const std::exception&) {
+    // The ops work without XLA. One that is compiled tries again, and reports the cause.
+  }
   return true;
 }();
 

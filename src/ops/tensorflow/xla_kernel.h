@@ -43,17 +43,21 @@ void register_handler(std::string_view name, std::string_view platform) {
   }();
 }
 
+inline void register_handlers(bool on_gpu) {
+  if (on_gpu) {
+    register_handler<ffi::OnGpu>(kCustomCall, "CUDA");
+    register_handler<ffi::InGraph>(kCustomCallInGraph, "CUDA");
+  } else {
+    register_handler<ffi::OnCpu>(kCustomCall, "Host");
+  }
+}
+
 template <bool kOnGpu>
 class XlaKernel final : public NodeKernel {
   using NodeKernel::NodeKernel;
 
   void compute(tf::OpKernelContext& context) const override {
-    if (kOnGpu) {
-      register_handler<ffi::OnGpu>(kCustomCall, "CUDA");
-      register_handler<ffi::InGraph>(kCustomCallInGraph, "CUDA");
-    } else {
-      register_handler<ffi::OnCpu>(kCustomCall, "Host");
-    }
+    register_handlers(kOnGpu);
     const Call call = describe(context);
     const bool allow_tf32 = tf::tensor_float_32_execution_enabled();
     const auto workspace = kOnGpu ? gpu::workspace_in_a_graph(call, allow_tf32) : std::nullopt;

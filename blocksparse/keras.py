@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools as _functools
 import inspect as _inspect
+import math as _math
+import numbers as _numbers
 import string as _string
 import warnings as _warnings
 from typing import TYPE_CHECKING
@@ -15,12 +17,18 @@ from blocksparse import _checks
 from blocksparse._fused.attention import attention as _attention
 from blocksparse._keras import arguments as _arguments
 from blocksparse._keras import dense as _dense
+from blocksparse._keras import lengths as _lengths
 from blocksparse._keras import pages as _pages
+from blocksparse._keras import recomputing as _recomputing
+from blocksparse._keras import releases as _releases
 from blocksparse._keras import rolling as _rolling
 from blocksparse._keras import rows as _rows
 from blocksparse._keras import steps as _steps
 from blocksparse._keras import stock as _stock
+from blocksparse._keras.attributes import Attribute as _Attribute
+from blocksparse._keras.attributes import WithAttributes as _WithAttributes
 from blocksparse._keras.causal import causal_part as _causal_part
+from blocksparse._layout import Layout as _Layout
 from blocksparse.patterns import _stored as _stored_pattern
 
 if TYPE_CHECKING:
@@ -28,7 +36,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from blocksparse._backends.interface import Tensor
-    from blocksparse._layout import Layout
 
     _Shape = Sequence[int | None]
     _Cache = tuple[Tensor, ...]
@@ -36,6 +43,8 @@ if TYPE_CHECKING:
 __all__ = ["BlocksparseAttention"]
 
 _MASKS = ("mask", "query_mask", "value_mask", "key_mask")
+
+_recomputing.keep_seeds_in_remat()
 
 
 def _size(name: str, value: int | None, default: int = 0) -> int:
@@ -48,7 +57,7 @@ def _results(output: Any, scores: Any, cache: Any) -> Any:
 
 
 @_keras.saving.register_keras_serializable("blocksparse")
-class BlocksparseAttention(_keras.layers.Layer):
+class BlocksparseAttention(_WithAttributes):
     """Multi-head attention under a block-sparse pattern, on `[batch, length, width]`.
 
     With the default `num_key_value_heads`, its weights are those of `MultiHeadAttention`.
@@ -65,8 +74,23 @@ class BlocksparseAttention(_keras.layers.Layer):
         output_shape: of each position's output; by default the query's width.
         seed: of the dropout.
         reorder: as for a pattern's `layout`, so that strides and grids fill their blocks.
-        left_padding: positions count from each sample's first real token.
+        left_padding: positions count from each sample's first real token. By default they do,
+            except on a two-way grid, and with weights that were stored under the old default.
     """
+
+    num_heads = _Attribute("_heads", _numbers.Integral)
+    key_dim = _Attribute("_key_dim", _numbers.Integral)
+    value_dim = _Attribute("_value_dim", _numbers.Integral)
+    use_bias = _Attribute("_use_bias", bool)
+    attention_axes = _Attribute("_attention_axes", tuple)
+    layout = _Attribute("_layout", _Layout, setter="_set_layout")
+    dropout = _Attribute("_dropout", _numbers.Real, setter="_set_dropout")
+    seed = _Attribute("_seed", _numbers.Integral, type(None), setter="_set_seed")
+    query_dense = _Attribute("_query_dense")
+    key_dense = _Attribute("_key_dense")
+    value_dense = _Attribute("_value_dense")
+    output_dense = _Attribute("_output_dense")
+    _attention_axes = (1,)
 
     def __init__(
         self,
@@ -85,11 +109,12 @@ class BlocksparseAttention(_keras.layers.Layer):
         bias_initializer: Any = "zeros",
         kernel_regularizer: Any = None,
         bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
         seed: int | None = None,
         reorder: bool = False,
-        left_padding: bool = False,
+        left_padding: bool | None = None,
         **layer_kwargs: Any,
     ) -> None:
         _arguments.check_backend()
@@ -103,17 +128,11 @@ class BlocksparseAttention(_keras.layers.Layer):
                 f"num_key_value_heads must divide num_heads={num_heads}, got {num_key_value_heads}"
             )
         self._reorder = _checks.flag("reorder", reorder)
-        self._left_padding = _checks.flag("left_padding", left_padding)
-        self._layout, self._text = _stored_pattern.resolve(pattern, block_size, max_length, reorder)
-        self._changes_with_length = _stored_pattern.changes_with_length(pattern)
-        if self._layout.shape[0] not in (1, self._heads):
-            raise ValueError(
-                f"pattern must have 1 or num_heads={num_heads} heads, got {self._layout.shape[0]}"
-            )
-        self._max_length = int(max_length or self._layout.shape[2])
-        self._dropout = _checks.finite_number("dropout", dropout)
-        if not 0 <= self._dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        self._left_padding = (
+            None if left_padding is None else _checks.flag("left_padding", left_padding)
+        )
+        self._has_early_weights = False
+        self._use(*_stored_pattern.resolve(pattern, block_size, max_length, reorder), max_length)
         sizes: Any = output_shape if hasattr(output_shape, "__iter__") else [output_shape]
         self._output_sizes = (
             None if output_shape is None else [_size("output_shape", n) for n in sizes]
@@ -123,14 +142,59 @@ class BlocksparseAttention(_keras.layers.Layer):
         self._bias_initializer = _keras.initializers.get(bias_initializer)
         self._kernel_regularizer = _keras.regularizers.get(kernel_regularizer)
         self._bias_regularizer = _keras.regularizers.get(bias_regularizer)
+        self._activity_penalty = _keras.regularizers.get(activity_regularizer)
         self._kernel_constraint = _keras.constraints.get(kernel_constraint)
         self._bias_constraint = _keras.constraints.get(bias_constraint)
-        if self._dropout:
-            self._seed_generator = _keras.random.SeedGenerator(seed)
+        self._set_dropout(dropout)
+
+    def _use(self, layout: _Layout, text: str | None, max_length: int | None) -> None:
+        if layout.shape[0] not in (1, self._heads):
+            raise ValueError(
+                f"pattern must have 1 or num_heads={self._heads} heads, got {layout.shape[0]}"
+            )
+        self._layout, self._text = layout, text
+        self._max_length = int(max_length or layout.shape[2])
+        self._demands = _lengths.demands_of(layout)
+        self._sees_all = layout.num_visible == _math.prod(layout.shape)
+
+    def _set_layout(self, layout: _Layout) -> None:
+        if not isinstance(layout, _Layout):
+            raise TypeError(f"layout must be a Layout, got {type(layout).__name__}")
+        self._use(layout, None, None)
+
+    def _set_dropout(self, dropout: float) -> None:
+        if not 0 <= _checks.finite_number("dropout", dropout) < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+        if dropout and not hasattr(self, "_seed_generator"):
+            if self.built:
+                raise AttributeError(
+                    "a built layer cannot gain dropout; pass it to the constructor"
+                )
+            self._seed_generator = _recomputing.new_generator(self._seed)
+        self._dropout = float(dropout)
+
+    def _set_seed(self, seed: int | None) -> None:
+        if hasattr(self, "_seed_generator"):
+            self._seed_generator.state.assign(_keras.random.SeedGenerator(seed).state)
+        self._seed = seed
+
+    def _set_has_early_weights(self, is_early: bool) -> None:
+        self._has_early_weights = is_early
+        if hasattr(self, "_value_dense"):
+            for projection in self._query_dense, self._key_dense, self._value_dense:
+                projection.activity_regularizer = None if is_early else self._activity_penalty
+
+    def _skips_left_padding(self) -> bool:
+        if self._left_padding is not None:
+            return self._left_padding
+        # An input fills its grid, so a masked token there is a hole, and keeps its place.
+        return not (self._has_early_weights or self._demands.grid_tokens)
 
     @classmethod
     def from_layer(cls, layer: Any, pattern: Any, **options: Any) -> BlocksparseAttention:
-        """A copy of a built `MultiHeadAttention` or `GroupQueryAttention`, weights included.
+        """A copy of a built `MultiHeadAttention` or `GroupQueryAttention`.
+
+        It has the same name, weights and LoRA, and the same weights are frozen.
 
         Args:
             pattern, options: as for the constructor, such as `max_length`.
@@ -138,34 +202,8 @@ class BlocksparseAttention(_keras.layers.Layer):
         stock = _stock.read(layer, pattern)
         copy = cls(**stock.arguments | options)
         copy.build(*stock.shapes)
-        projections = copy._query_dense, copy._key_dense, copy._value_dense, copy._output_dense
-        weights = [w for x in projections for w in x.weights]
-        if [w.shape for w in weights] != [w.shape for w in stock.weights]:
-            raise ValueError(f"options must not change the weights' shapes, got {options}")
-        for weight, value in zip(weights, stock.weights, strict=True):
-            weight.assign(value)
-        if "trainable" not in options:
-            for projection, is_trainable in zip(projections, stock.trainable, strict=True):
-                projection.trainable = is_trainable
+        _stock.copy_weights(layer, copy, options)
         return copy
-
-    # Unlike plain properties, these let a subclass have attributes of the same names.
-
-    @_functools.cached_property
-    def num_heads(self) -> int:
-        return self._heads
-
-    @_functools.cached_property
-    def key_dim(self) -> int:
-        return self._key_dim
-
-    @_functools.cached_property
-    def value_dim(self) -> int:
-        return self._value_dim
-
-    @_functools.cached_property
-    def layout(self) -> Layout:
-        return self._layout
 
     def _projection(self, name: str, shape: _Shape, sizes: Sequence[int | None]) -> Any:
         """From all axes of `shape` after the first two, to `sizes`."""
@@ -184,6 +222,7 @@ class BlocksparseAttention(_keras.layers.Layer):
             bias_initializer=bias,
             kernel_regularizer=self._kernel_regularizer,
             bias_regularizer=self._bias_regularizer,
+            activity_regularizer=self._activity_penalty,
             kernel_constraint=self._kernel_constraint,
             bias_constraint=self._bias_constraint,
             dtype=self.dtype_policy,
@@ -191,6 +230,7 @@ class BlocksparseAttention(_keras.layers.Layer):
             name=name,
         )
         layer.supports_masking = True
+        layer._remat_mode = None  # under a RematScope, the whole call is recomputed already
         layer.build(shape)
         return layer
 
@@ -214,14 +254,14 @@ class BlocksparseAttention(_keras.layers.Layer):
         attended = (None, None, self._heads, self._value_dim)
         sizes = self.compute_output_shape(query_shape)[2:]
         self._output_dense = self._projection("attention_output", attended, sizes)
+        self._set_has_early_weights(self._has_early_weights)
 
     def transform_qk(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Override this for rotary embeddings in self-attention.
 
         Args:
             q, k: the projected new rows, `[batch, length, heads, key_dim]`.
-            positions: of the queries, int32 `[length]`; `[batch, length]` if `cache_update_index`
-                has one for each sample, or if there may be left padding.
+            positions: of the queries, int32 `[length]`; `[batch, length]` with a mask or a cache.
         """
         return q, k
 
@@ -230,7 +270,8 @@ class BlocksparseAttention(_keras.layers.Layer):
 
         Args:
             q, k, v: `[batch, length, heads, size]`. With a cache, `k` and `v` are all of it; with a
-                rolling one, they are pools of pages that hold only what `layout` sees.
+                rolling one, they are pools of pages that hold only what `layout` sees. Without
+                a cache, any left padding has been moved to the end, in `options` too.
             options: those of `blocksparse.attention` that this call needs. Pass them on. A `bias`
                 among them carries `attention_mask` and `use_causal_mask`, so add yours to it.
         """
@@ -253,43 +294,54 @@ class BlocksparseAttention(_keras.layers.Layer):
         )
         return keys, values, _ops.zeros(shape[:2], "bool"), *counts
 
-    def _has_own_attend(self) -> bool:
-        return getattr(self.attend, "__func__", None) is not BlocksparseAttention.attend
+    def _overrides(self, method: str) -> bool:
+        own = getattr(getattr(self, method), "__func__", None)
+        return own is not getattr(BlocksparseAttention, method)
 
     def _holds(self, query: Tensor, value: Tensor) -> bool:
         return query.shape[1] <= self._layout.shape[1] and value.shape[1] <= self._max_length
 
-    def _check_length(self, keys: Any, has_cache: bool) -> None:
-        if not isinstance(keys, int):
-            return
-        if keys > self._max_length:
+    def _check_length(self, keys: Any) -> None:
+        if isinstance(keys, int) and keys > self._max_length:
             raise ValueError(
                 f"the input may have max_length={self._max_length} positions, got {keys}"
             )
-        if keys < self._max_length and self._changes_with_length and not has_cache:
-            _warnings.warn(
-                f"the pattern changes with the length, and an input of {keys} positions gets the "
-                f"corner of the one for max_length={self._max_length}, which may lack its random "
-                "blocks or the end of its grid",
-                stacklevel=2,
-            )
 
-    def _step_of_call(
+    def _uncached_step(
         self,
         query: Tensor,
         value: Tensor,
         real_queries: Tensor,
         real_keys: Tensor,
         poisons: Sequence[Tensor],
-        cache: _Cache | None,
+        is_causal: bool,
+    ) -> _steps.Step:
+        is_early, has_own_attend = self._has_early_weights, self._overrides("attend")
+        # Keras finds a loaded model's shapes before it reads the weights, which may be early.
+        if not (is_early or _arguments.only_finds_shapes()):
+            poisons = [*poisons, *_lengths.refuse_or_poison(self._demands, query, value, is_causal)]
+        has_hooks = has_own_attend or self._overrides("transform_qk")
+        reads_positions = is_causal or has_hooks or not self._sees_all
+        if not (self._skips_left_padding() and (reads_positions or is_early)):
+            real_queries = real_keys = None
+        elif value is query:
+            real_queries = real_keys = real_queries if is_early and real_keys is None else real_keys
+        has_mask = real_queries is not None or real_keys is not None
+        moves = has_mask and not is_early and (has_own_attend or self._layout._passes)
+        kind = _steps.PaddingLast if moves else _steps.Uncached
+        return kind(query, value, real_queries, real_keys, poisons)
+
+    def _cached_step(
+        self,
+        query: Tensor,
+        value: Tensor,
+        real_keys: Tensor,
+        poisons: Sequence[Tensor],
+        cache: _Cache,
         index: Tensor,
     ) -> _steps.Step:
-        if cache is None:
-            return _steps.Uncached(
-                query, value, real_queries, real_keys, poisons, self._left_padding
-            )
         real = _ops.ones(_ops.shape(value)[:2], "bool") if real_keys is None else real_keys
-        common = cache, index, query, real, poisons, self._left_padding
+        common = cache, index, query, real, poisons, self._skips_left_padding()
         if _arguments.is_rolling(cache):
             return _rolling.InRollingCache(*common, self._layout, self._max_length)
         return _steps.InWholeCache(*common)
@@ -307,7 +359,7 @@ class BlocksparseAttention(_keras.layers.Layer):
     ) -> Callable[..., Tensor]:
         """`attend` as a function of the values and of further options."""
         attend, options = self.attend, {name: x for name, x in options.items() if x is not None}
-        if is_causal and not self._has_own_attend():
+        if is_causal and not self._overrides("attend"):
             attend = _functools.partial(_attention, layout=_causal_part(self._layout))
         elif is_causal and "page_table" not in options:
             # An override may use any layout, so only an option is sure to reach the op.
@@ -327,7 +379,7 @@ class BlocksparseAttention(_keras.layers.Layer):
         return self._output_dense(_ops.zeros((*q.shape[:3], self._value_dim), v.dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # In `call` it is too late to tell one tensor given twice: Keras may have cast each.
+        _arguments.refuse_keras_2((args, kwargs))
         parameters = _inspect.signature(self.call).parameters  # a subclass may have others
         given = dict(zip(parameters, args, strict=False)) | kwargs
         query, value = given.get("query"), given.get("value") if "query" in given else None
@@ -340,7 +392,15 @@ class BlocksparseAttention(_keras.layers.Layer):
                 "To hide them too, pass value_mask, or mask in the place of both.",
                 stacklevel=2,
             )
+        if value is not None and value is query:
+            cast = _arguments.cast_once(self, query)
+            args = tuple(cast if x is query else x for x in args)
+            kwargs = {name: cast if x is query else x for name, x in kwargs.items()}
         return super().__call__(*args, **kwargs)
+
+    def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
+        of_keras = super().rematerialized_call
+        return _recomputing.of_floats_alone(lambda f: of_keras(f, *args, **kwargs), layer_call)
 
     def call(
         self,
@@ -368,13 +428,13 @@ class BlocksparseAttention(_keras.layers.Layer):
         has_one_input = value is None
         value = query if has_one_input else value
         # An override of `attend` must run even on made-up lengths, so that its layers get built.
-        must_run = self._has_own_attend() and cache is None
+        must_run = self._overrides("attend") and cache is None
         if _arguments.has_made_up_lengths() and not (must_run and self._holds(query, value)):
             output = self._of_the_right_shape(query, value, key)
             shape = self._shape_of_scores(query, value, cache)
             scores = _ops.zeros(shape, output.dtype) if return_attention_scores else None
             return _results(output, scores, cache)
-        self._check_length(value.shape[1], cache is not None)
+        self._check_length(value.shape[1])
         dense = {
             "attention_mask": attention_mask is not None,
             "return_attention_scores": return_attention_scores,
@@ -389,25 +449,30 @@ class BlocksparseAttention(_keras.layers.Layer):
         visible, factor = _dense.visible_and_poison(attention_mask)
         poisons = [x for x in (*factors, factor) if x is not None]
 
-        step = self._step_of_call(
-            query, value, query_mask, real, poisons, cache, cache_update_index
-        )
+        if cache is None:
+            step = self._uncached_step(query, value, query_mask, real, poisons, use_causal_mask)
+        else:
+            step = self._cached_step(query, value, real, poisons, cache, cache_update_index)
         q, k, v, options = step.operands(*self._projected(query, value, key, step.positions))
+        segment_ids, visible = step.masks(segment_ids, visible)
         options = {**options, "segment_ids": segment_ids}
+        if cache is None and real is not None:
+            options["key_mask"] = step.like_keys(real)
         attend_to = self._attend_with_masks(q, k, options, visible, use_causal_mask)
         drops = {}
         if training and self._dropout:
-            drops = {"dropout": self._dropout, "seed": self._seed_generator.next()}
+            drops = {"dropout": self._dropout, "seed": _recomputing.next_seed(self._seed_generator)}
 
         def finished(attended: Tensor) -> Tensor:
+            attended = step.in_own_rows(attended)
             if query_mask is not None:
                 attended = _ops.where(query_mask[:, :, None, None], attended, 0)
             return _arguments.poisoned(attended, step.poisons)
 
-        output = self._output_dense(finished(step.in_own_rows(attend_to(v, **drops))))
+        output = self._output_dense(finished(attend_to(v, **drops)))
         scores = None
         if return_attention_scores:
-            scores = _dense.weights(lambda marks: finished(attend_to(marks)), v)
+            scores = _dense.weights(lambda marks: finished(attend_to(step.like_keys(marks))), v)
         return _results(output, scores, step.cache)
 
     def _shape_of_scores(self, query: Any, value: Any, cache: Any) -> tuple[int | None, ...]:
@@ -459,10 +524,34 @@ class BlocksparseAttention(_keras.layers.Layer):
         later = {
             "kernel_regularizer": _keras.regularizers.serialize(self._kernel_regularizer),
             "bias_regularizer": _keras.regularizers.serialize(self._bias_regularizer),
+            "activity_regularizer": _keras.regularizers.serialize(self._activity_penalty),
             "kernel_constraint": _keras.constraints.serialize(self._kernel_constraint),
             "bias_constraint": _keras.constraints.serialize(self._bias_constraint),
             "reorder": self._reorder and self._text is not None,  # a stored layout has its order
-            "left_padding": self._left_padding,
         }
         # Only those in use, since a subclass's constructor may list the arguments that it knew.
-        return super().get_config() | first_release | {name: x for name, x in later.items() if x}
+        in_use = {name: x for name, x in later.items() if x}
+        in_use["left_padding"] = self._skips_left_padding()  # an early config has it only if true
+        return super().get_config() | first_release | in_use
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> BlocksparseAttention:
+        given = dict(config)
+        if "left_padding" not in _inspect.signature(cls.__init__).parameters:
+            given.pop("left_padding", None)
+        layer = super().from_config(given)
+        if "left_padding" in config:
+            layer._left_padding = config["left_padding"]
+        else:
+            layer._set_has_early_weights(True)
+        return layer
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        if not self._has_early_weights:
+            _releases.mark(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(_releases.without_mark(store))
+        if _releases.is_in_the_file(store):
+            self._set_has_early_weights(_releases.is_early(store))

@@ -1,6 +1,7 @@
 """What a framework supplies, and the checks of arguments that all share."""
 
 import numbers
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -175,6 +176,9 @@ class Backend(ABC):
     # The rest make a tensor of an argument, and name it in their errors.
 
     def tensor(self, name: str, value: Any) -> Tensor:
+        keras_weight: Any = getattr(sys.modules.get("keras"), "Variable", ())
+        if isinstance(value, keras_weight):
+            value = value.value  # the framework's own tensor, which gets the gradient
         plain = _with_python_ints(_checks.without_numpy_masks(name, value))
         try:
             return self.convert(plain)

@@ -4,11 +4,14 @@ A poison is a factor for each sample's results, NaN or 1, for bad values that ca
 """
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 from keras import ops
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
@@ -26,13 +29,37 @@ def check_backend() -> None:
         )
 
 
+def refuse_keras_2(inputs: Any) -> None:
+    """A Keras 2 model would call the layer as a plain function."""
+    keras_2 = sys.modules.get("tf_keras.src.engine.base_layer_utils")
+    if keras_2 is not None and (
+        keras_2.call_context().in_call
+        or any(type(x).__module__.startswith("tf_keras.") for x in keras.tree.flatten(inputs))
+    ):
+        raise TypeError(
+            "BlocksparseAttention is a Keras 3 layer, and a Keras 2 (tf_keras) model would neither "
+            "train nor save its weights. Build the model with `import keras`, or call "
+            "blocksparse.attention in a tf_keras layer of your own."
+        )
+
+
+def cast_once(layer: Any, x: Any) -> Any:
+    """As Keras casts each input of `layer`. Doing so twice would make two tensors of one."""
+    if isinstance(x, keras.KerasTensor):
+        return x
+    cast = layer.dtype_policy.convert_input(x, layer.autocast, layer.input_dtype)
+    if cast is not x and (mask := get_keras_mask(x)) is not None:
+        set_keras_mask(cast, mask)
+    return cast
+
+
+def only_finds_shapes() -> bool:
+    return in_symbolic_scope()
+
+
 def has_made_up_lengths() -> bool:
     """On PyTorch, Keras finds a block's output shape by calling it with 83 for unknown sizes."""
-    if keras.backend.backend() != "torch":
-        return False
-    from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-
-    return in_symbolic_scope()
+    return keras.backend.backend() == "torch" and only_finds_shapes()
 
 
 def is_rolling(cache: Sequence[Tensor]) -> bool:

@@ -22,13 +22,18 @@ def leading_padding(real: Tensor) -> Tensor:
 
 def joined(x: Tensor) -> Tensor:
     """With the first two axes as one."""
-    return ops.reshape(x, (-1, *x.shape[2:]))
+    return ops.reshape(x, (-1, *ops.shape(x)[2:]))
 
 
 def taken(x: Tensor, rows: Tensor) -> Tensor:
     """`rows` is `[batch, count]`."""
     batch, length = ops.shape(x)[:2]
     return ops.take(joined(x), counting(batch)[:, None] * length + rows, axis=0)
+
+
+def rolled(x: Tensor, count: Tensor) -> Tensor:
+    """With each sample's first `count` rows at the end."""
+    return taken(x, numbered(count, x) % ops.shape(x)[1])
 
 
 def written(olds: tuple[Tensor, ...], rows: Tensor, news: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -6,7 +6,9 @@ from typing import Any
 
 from keras import ops
 
+from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
+from blocksparse._fused.arguments import segment_pair
 from blocksparse._keras import arguments, rows
 
 Cache = tuple[Tensor, ...]
@@ -25,8 +27,33 @@ class Step(ABC):
         """Undoes any move of the queries."""
         return attended
 
+    def like_keys(self, x: Tensor) -> Tensor:
+        """Of `[batch, k_len, ...]`, moved as `operands` moves the keys."""
+        return x
+
+    def masks(self, segment_ids: Any, visible: Tensor) -> tuple[Any, Tensor]:
+        """Likewise, of the ids and the dense mask. Either may be None."""
+        return segment_ids, visible
+
+
+def _refuse_or_poison(query: Tensor, value: Tensor, key_padding: Tensor) -> list[Tensor]:
+    """Queries without a mask may be the keys' tokens, with their padding, or others without."""
+    lengths = (ops.cast(ops.shape(x)[1], "int32") for x in (query, value))
+    is_open = ops.logical_and(ops.equal(*lengths), key_padding > 0)
+    known = None if arguments.only_finds_shapes() else backend_of(is_open).readable(is_open)
+    if known is None:
+        return [ops.where(is_open, float("nan"), 1.0)]
+    if known.any():
+        raise ValueError(
+            "the keys have left padding, and their mask alone leaves open whether the queries are "
+            "the same tokens; pass query_mask too"
+        )
+    return []
+
 
 class Uncached(Step):
+    """The op is told of left padding by offsets."""
+
     def __init__(
         self,
         query: Tensor,
@@ -34,29 +61,62 @@ class Uncached(Step):
         real_queries: Tensor,
         real_keys: Tensor,
         poisons: Sequence[Tensor],
-        left_padding: bool,
     ) -> None:
-        self.poisons, self._options = poisons, {"key_mask": real_keys}
-        start = ops.cast(0, "int32")
-        if left_padding and (real_queries is not None or real_keys is not None):
-            if value is query:
-                real_queries = real_keys if real_queries is None else real_queries
-                real_keys = real_queries if real_keys is None else real_keys
-            elif real_queries is None and arguments.may_have_one_length(query, value):
-                raise ValueError(
-                    "with left_padding, a mask of the keys alone leaves open whether the queries "
-                    "are the same tokens; pass query_mask too"
-                )
-            start, k_start = (
-                start if x is None else -rows.leading_padding(x) for x in (real_queries, real_keys)
-            )
-            self._options |= {"q_offset": start, "k_offset": k_start}
-        elif value is not query and not arguments.have_one_length(query, value):
-            self._options["q_offset"] = start  # only here, since it keeps the op from reordering
-        self.positions = ops.maximum(rows.numbered(start, query), 0)
+        """The two masks say where positions start. Without them, that is at the first row."""
+        self.poisons, self._options = list(poisons), dict[str, Tensor]()
+        none = ops.cast(0, "int32")
+        self._q_padding, self._k_padding = (
+            none if x is None else rows.leading_padding(x) for x in (real_queries, real_keys)
+        )
+        self._is_self_attention = value is query
+        if not (self._is_self_attention or arguments.have_one_length(query, value)):
+            self._options["q_offset"] = none  # only here, since it keeps the op from reordering
+        self._has_padding = real_queries is not None or real_keys is not None
+        if (
+            self._has_padding
+            and real_queries is None
+            and arguments.may_have_one_length(query, value)
+        ):
+            self.poisons += _refuse_or_poison(query, value, self._k_padding)
+        self.positions = ops.maximum(rows.numbered(-self._q_padding, query), 0)
 
     def operands(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+        if self._has_padding:
+            return q, k, v, {"q_offset": -self._q_padding, "k_offset": -self._k_padding}
         return q, k, v, self._options
+
+
+class PaddingLast(Uncached):
+    """Left padding is moved to the end, so that a row is a position.
+
+    That costs copies. But the op can still reorder, and an override of `attend` needs no offsets.
+    """
+
+    def operands(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
+        return rows.rolled(q, self._q_padding), self.like_keys(k), self.like_keys(v), self._options
+
+    def like_keys(self, x: Tensor) -> Tensor:
+        return rows.rolled(x, self._k_padding)
+
+    def in_own_rows(self, attended: Tensor) -> Tensor:
+        is_padding = rows.numbered(-self._q_padding, attended) < 0
+        return ops.where(is_padding[..., None, None], 0, rows.rolled(attended, -self._q_padding))
+
+    def masks(self, segment_ids: Any, visible: Tensor) -> tuple[Any, Tensor]:
+        paddings = self._q_padding, self._k_padding
+        if segment_ids is not None:
+            pair = segment_pair(segment_ids)
+            segment_ids = tuple(map(rows.rolled, map(ops.convert_to_tensor, pair), paddings))
+            if self._is_self_attention and pair[0] is pair[1]:
+                segment_ids = segment_ids[0]
+        if visible is not None:
+            by_sample = ops.reshape(self._q_padding + self._k_padding, (-1, 1, 1, 1))
+            visible = ops.logical_and(visible, by_sample >= 0)  # each sample gets its own
+            for axis, padding in zip((2, 3), paddings, strict=True):
+                visible = ops.swapaxes(
+                    rows.rolled(ops.swapaxes(visible, 1, axis), padding), 1, axis
+                )
+        return segment_ids, visible
 
 
 class InWholeCache(Step):

@@ -1,6 +1,7 @@
 """What `from_layer` reads from Keras's own attention layers."""
 
-import warnings
+import inspect
+import math
 from typing import Any, NamedTuple
 
 import keras
@@ -11,6 +12,7 @@ from blocksparse.patterns import Pattern
 _KINDS = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 _PROJECTIONS = "_query_dense", "_key_dense", "_value_dense", "_output_dense"
 _SHARED_OPTIONS = [
+    "name",
     "dropout",
     "use_bias",
     "seed",
@@ -19,16 +21,31 @@ _SHARED_OPTIONS = [
     "bias_initializer",
     "kernel_regularizer",
     "bias_regularizer",
+    "activity_regularizer",
     "kernel_constraint",
     "bias_constraint",
 ]
+# A subclass's own versions of these have no part in what a built layer computes.
+_HARMLESS = {"__init__", "get_config", "from_config", "compute_output_shape", "compute_output_spec"}
 
 
 class Stock(NamedTuple):
     arguments: dict[str, Any]  # of our constructor
     shapes: list[tuple[None, None, int]]  # of the query, the value and the key
-    weights: list[Any]
-    trainable: list[bool]  # of each projection
+
+
+def _overrides(layer: Any) -> list[str]:
+    """What `layer` does in another way than Keras's class."""
+    (kind,) = (x for x in _KINDS if isinstance(layer, x))
+    own = {name for x in type(layer).__mro__ if x not in kind.__mro__ for name in vars(x)}
+    own |= vars(layer).keys() - {"build", "quantize"}  # which Keras wraps in each instance
+    found = [x for x in sorted(own - _HARMLESS) if inspect.isfunction(getattr(kind, x, None))]
+    found += [x for x in _PROJECTIONS if type(getattr(layer, x)) is not keras.layers.EinsumDense]
+    if not found:
+        scale = getattr(layer, "_inverse_sqrt_key_dim", getattr(layer, "_inverse_sqrt_head_dim", 0))
+        if scale and not math.isclose(scale, layer._query_dense.kernel.shape[-1] ** -0.5):
+            found.append("scale")
+    return found
 
 
 def _check(layer: Any) -> None:
@@ -41,6 +58,11 @@ def _check(layer: Any) -> None:
         raise ValueError("layer must be built, so that it has weights; call it once")
     if hasattr(layer, "_gate_dense"):
         raise ValueError("layer has use_gate=True, and BlocksparseAttention has no gate")
+    if lost := _overrides(layer):
+        raise ValueError(
+            f"{type(layer).__name__} has its own {', '.join(lost)}, which a copy would lose. "
+            "Subclass BlocksparseAttention to do the same, and copy the weights with set_weights."
+        )
     if any(getattr(layer, name).quantization_mode for name in _PROJECTIONS):
         raise ValueError("layer is quantized; convert it before quantizing")
     rank = layer._query_dense.equation.index(",")
@@ -50,12 +72,6 @@ def _check(layer: Any) -> None:
             "layer must attend along axis 1 of [batch, length, width], got "
             f"attention_axes={axes} of {rank}"
         )
-    (kind,) = (x for x in _KINDS if isinstance(layer, x))
-    for method in ("call", "_compute_attention"):
-        if getattr(type(layer), method) is not getattr(kind, method):
-            warnings.warn(
-                f"{type(layer).__name__} has its own {method}, which is lost", stacklevel=4
-            )
 
 
 def _within_window(pattern: Any, width: int) -> Pattern:
@@ -82,13 +98,20 @@ def read(layer: Any, pattern: Any) -> Stock:
         "pattern": pattern if window is None else _within_window(pattern, window),
         "dtype": layer.dtype_policy,
     }
-    if (regularizer := config.get("activity_regularizer")) is not None:
-        arguments["activity_regularizer"] = regularizer
-        warnings.warn(
-            "activity_regularizer will apply to the output alone, and not to q, k and v",
-            stacklevel=3,
-        )
-    # `kernel` includes what LoRA adds.
-    weights = [w for x in projections for w in (x.kernel, x.bias) if w is not None]
-    shapes = [(None, None, x[0]) for x in (query, value, key)]
-    return Stock(arguments, shapes, weights, [x.trainable for x in projections])
+    return Stock(arguments, [(None, None, x[0]) for x in (query, value, key)])
+
+
+def copy_weights(layer: Any, copy: Any, options: dict[str, Any]) -> None:
+    """With LoRA's, and with what is frozen unless `options` say what trains."""
+    for name in _PROJECTIONS:
+        source, target = getattr(layer, name), getattr(copy, name)
+        if source.lora_enabled:
+            target.enable_lora(source.lora_rank)
+            target.lora_alpha = getattr(source, "lora_alpha", source.lora_rank)
+        if [w.shape for w in source.weights] != [w.shape for w in target.weights]:
+            raise ValueError(f"options must not change the weights' shapes, got {options}")
+        target.set_weights(source.get_weights())
+        if "trainable" not in options:
+            target.trainable = source.trainable
+            for old, new in zip(source.weights, target.weights, strict=True):
+                new.trainable = old.trainable

@@ -59,12 +59,6 @@ def resolve(
     return layout, text
 
 
-def changes_with_length(pattern: Any) -> bool:
-    """Of what `resolve` took: whether a shorter input gets other than the pattern at its length."""
-    pattern = patterns.parse(pattern) if isinstance(pattern, str) else pattern
-    return isinstance(pattern, Pattern) and (pattern._is_drawn or pattern._grid_tokens is not None)
-
-
 def config_of(layout: Layout, text: str | None) -> str | dict[str, str]:
     if text is not None:
         return text

@@ -77,7 +77,7 @@ def rolling_cache(trace, pattern=STREAMING):
 
 
 def left_padding(trace, rolling):
-    layer = by_position(left_padding=True)
+    layer = by_position()
     # The last sample's padding outlasts two calls, and another's ends inside a short call.
     stepped = in_steps(layer, trace, [11, 4, 11, 11, 4, 11, 4, 4, 1, 4, 4, 1], rolling, REAL)
     whole = trace(lambda mask: layer(X, mask=mask))(ops.array(REAL))

@@ -207,14 +207,15 @@ def test_other_backends_load_generate_and_train(backend):
     [("torch", "layer_checks.as_on_a_gpu"), ("jax", "jax.jit")],
     ids=["torch", "jax"],
 )
-def test_other_backends_pass_the_layers_checks(backend, trace):
+def test_other_backends_pass_the_layers_checks(backend, trace, tmp_path):
     python(
         f"import {backend}\n"
-        "from tests.support import layer_as_stock, layer_checks\n"
+        "from tests.support import layer_as_stock, layer_checks, layer_defaults\n"
         f"layer_checks.additive_masks({trace})\n"
         f"layer_checks.writes_past_the_cache({trace})\n"
         "layer_checks.inside_a_block()\n"
-        f"layer_as_stock.everything({trace})",
+        f"layer_as_stock.everything({trace})\n"
+        f"layer_defaults.everything({trace}, {str(tmp_path)!r})",
         KERAS_BACKEND=backend,
     )
 

@@ -1,7 +1,6 @@
 """The layer in the place of Keras's own, and its rolling cache."""
 
 import functools
-import warnings
 
 import keras
 import numpy as np
@@ -59,7 +58,7 @@ def test_a_rolling_cache_with_sizes_that_are_unknown():
             step, input_signature=[x, mask, tuple(cache), tf.TensorSpec([], tf.int32)]
         )
 
-    layer = by_position(left_padding=True)
+    layer = by_position()
     got = checks.in_steps(layer, trace, [20, 1, 8, 40, 1], True, REAL)
     assert_close(got[2, 26:], dense(layer, X[2, 26:], layer.layout.to_mask())[0])
 
@@ -75,13 +74,16 @@ def test_left_padding(rolling):
 
 
 def test_left_padding_of_other_keys_than_the_queries():
-    layer = BlocksparseAttention(2, 4, "window(3, 3)", max_length=LENGTH, left_padding=True)
+    layer = BlocksparseAttention(2, 4, "window(3, 3)", max_length=LENGTH)
     got = layer(X[:, :40], X, query_mask=REAL[::-1, :40], value_mask=REAL)
     assert_close(got[:1, 26:], layer(X[:1, 26:40], X[:1]))
     assert_close(layer(X[:, :40], X, value_mask=REAL)[2:], layer(X[2:, :40], X[2:, 26:]))
     assert_close(layer(X, X, value_mask=REAL)[2:, 26:], layer(X[2:, 26:]))
     with pytest.raises(ValueError, match="pass query_mask too"):
         layer(X + 1, X, value_mask=REAL)
+    traced = tf.function(lambda real: layer(X + 1, X, value_mask=real))(tf.constant(REAL))
+    assert_close(traced[:1], layer(X[:1] + 1, X[:1]))
+    assert np.isnan(traced[1:]).all()
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 5), (5, 1)])
@@ -193,20 +195,8 @@ def test_a_subclass_may_have_attributes_named_like_the_properties():
             self.num_heads, self.key_dim, self.value_dim, self.layout = 2, 4, None, "channels_last"
 
     assert Released()(X).shape == X.shape
-    assert not {"reorder", "left_padding", "kernel_regularizer"} & Released().get_config().keys()
-
-
-@pytest.mark.parametrize(
-    ("pattern", "warns"),
-    [("bigbird(8)", True), ("neighborhood((9, 9), 3)", True), ("bigbird(8, random=0)", False)],
-)
-def test_a_pattern_that_changes_with_the_length_warns_of_a_short_input(pattern, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        BlocksparseAttention(2, 4, pattern, max_length=LENGTH)(X)
-        assert not [x for x in caught if "changes with the length" in str(x.message)]
-        BlocksparseAttention(2, 4, pattern, max_length=81)(X)
-    assert any("changes with the length" in str(x.message) for x in caught) == warns
+    assert Released().layout == "channels_last"
+    assert not {"reorder", "kernel_regularizer"} & Released().get_config().keys()
 
 
 def _rolling(layer=None, at=0, **options):

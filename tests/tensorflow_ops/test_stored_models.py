@@ -1,4 +1,4 @@
-"""Files of format version 1. They are never written again: every release must open them."""
+"""Files of earlier releases. They are never written again: every release must open them."""
 
 import keras
 import numpy as np
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from blocksparse import patterns
 from blocksparse.keras import BlocksparseAttention
-from tests.support import oracle
+from tests.support import layer_defaults, oracle
 from tests.support.inputs import normal
 from tests.support.processes import ROOT
 
@@ -30,6 +30,10 @@ def test_weights_file_version_1():
     model.load_weights(DATA / "model_v1.weights.h5")
     stored = np.load(DATA / "weights_v1_io.npz")
     oracle.assert_close(model(stored["x"]), stored["y"])
+
+
+def test_files_of_the_second_release(tmp_path):
+    layer_defaults.files_of_the_second_release(tmp_path)
 
 
 @pytest.mark.parametrize("jit", [False, True])

@@ -32,7 +32,7 @@ class WithAttributes(keras.layers.Layer):
             super().__setattr__(name, value)
         elif self._is_a_subclass_own(attribute, value):
             super().__setattr__(name, value)
-            vars(self).setdefault(name, value)  # PyTorch keeps a layer where `__get__` hides it
+            self.__dict__.setdefault(name, value)  # PyTorch keeps a layer where `__get__` hides it
         elif not isinstance(value, attribute.kinds) or value != getattr(self, name):
             self._assign(name, attribute.setter, value)
 

@@ -129,7 +129,8 @@ def a_recomputed_layer_trains_as_a_plain_one(policy, tolerance):
         x, real = keras.Input(X.shape[1:]), keras.Input([LENGTH], dtype="bool")
         with keras.RematScope(scope):
             layer = BlocksparseAttention(2, 4, "full", max_length=LENGTH, dropout=0.5, dtype=policy)
-            model = keras.Model([x, real], layer(x, x, value_mask=real, use_causal_mask=True))
+            output = layer(x, x, value_mask=real, use_causal_mask=True)
+        model = keras.Model([x, real], output)
         model.compile(keras.optimizers.SGD(1.0), "mse", auto_scale_loss=False)
         before = layer.value_dense.kernel.numpy().copy()
         model.train_on_batch([X, ops.array(REAL)], X)

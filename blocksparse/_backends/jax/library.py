@@ -31,7 +31,7 @@ def load() -> ctypes.CDLL:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform=platform)
     # The call is a stored format, so it may be exported. JAX has no public way to say so, and
     # Keras's `model.export()` passes no `disabled_checks`.
-    getattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", set()).add(TARGET)
+    getattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", set[str]()).add(TARGET)
     return library
 
 

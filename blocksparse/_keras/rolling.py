@@ -32,6 +32,12 @@ def _refuse_or_poison(start: Tensor, expected: Tensor) -> Tensor | None:
     return None
 
 
+def _all_have_begun(first: Tensor) -> bool:
+    """Whether each sample is known to have had a real token."""
+    known = backend_of(first).readable(first)
+    return known is not None and bool(known.all())
+
+
 class InRollingCache(Step):
     """The cache has keys, values and which are real; and each sample's padding and next index."""
 
@@ -61,7 +67,9 @@ class InRollingCache(Step):
         padding = ops.where(ops.equal(start, 0), 0, cache[3])
         self._first = ops.maximum(start - padding, 0)  # the position of the first row to write
         self._skipped, q_start = None, start  # new rows of padding, which take no position
-        if left_padding:
+        if left_padding and _all_have_begun(self._first):
+            q_start = self._first  # no row is left padding, so an eager step need move none
+        elif left_padding:
             self._skipped = ops.where(ops.equal(self._first, 0), rows.leading_padding(real), 0)
             padding, q_start = padding + self._skipped, self._first - self._skipped
         self.positions = ops.maximum(rows.numbered(q_start, query), 0)

@@ -35,7 +35,7 @@ def in_window(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
 
 
 def in_top_blocks(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return bs.attention(q, k, v, bs.top_blocks(q, k, BLOCK, COUNT, causal=True, per_query=True))
+    return bs.attention(q, k, v, bs.top_blocks(q, k, BLOCK, COUNT, causal=True))
 
 
 class Decoder(nn.Module):

@@ -16,7 +16,7 @@ def top_blocks(
     count: int,
     *,
     causal: bool = False,
-    per_query: bool = False,
+    per_query: bool = True,
     per_key_head: bool = False,
     key_mask: Tensor = None,
     q_offset: Tensor = None,
@@ -33,8 +33,8 @@ def top_blocks(
         count: of the blocks in a row. The lower id wins a tie.
         causal: leave out the blocks after a row's last query. Block 0 and the blocks of the row's
             own queries then come first, so `count` is at least 3.
-        per_query: choose for each query, not for each `block_size` of them. Only then does no later
-            query sway an earlier one's choice, so train decoders with it.
+        per_query: choose for each query. With False, each `block_size` rows of `q` choose together,
+            which is faster but lets a query's neighbours, later ones too, sway what it sees.
         per_key_head: choose once for all the heads that share a key head.
         key_mask: as for `attention`. A block with no real key is never taken.
         q_offset: as for `attention`.

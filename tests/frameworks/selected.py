@@ -53,10 +53,10 @@ def choose_and_attend(q, k, v):
     return bs.attention(q, k, v, bs.top_blocks(q, k, SIZE, 4, causal=True, per_key_head=True))
 
 
-def expected(q, k, v, d_out):
+def expected(q, k, v, d_out, per_query=True):
     """[out, dq, dk, dv] of `choose_and_attend`."""
-    ids, at = top_ids(q, k, 4, per_query=False, per_key_head=True), np.arange(q.shape[1])
-    return oracle.attention(q, k, v, d_out, visible(ids, at, at, True, False), 8**-0.5)[:4]
+    ids, at = top_ids(q, k, 4, per_query=per_query, per_key_head=True), np.arange(q.shape[1])
+    return oracle.attention(q, k, v, d_out, visible(ids, at, at, True, per_query), 8**-0.5)[:4]
 
 
 def paged():

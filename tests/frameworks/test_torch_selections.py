@@ -26,10 +26,11 @@ class Model(torch.nn.Module):
         return self.function(q, k, v, *more)
 
 
-def check(function, tensor, arrays):
+def check(function, tensor, arrays, per_query=True):
     inputs = [tensor(x, requires_grad=True) for x in arrays[:3]]
     out = function(*inputs)
-    assert_close([out, *torch.autograd.grad(out, inputs, tensor(arrays[3]))], expected(*arrays))
+    grads = torch.autograd.grad(out, inputs, tensor(arrays[3]))
+    assert_close([out, *grads], expected(*arrays, per_query))
 
 
 def test_the_short_path_calls_no_operator(tensor, monkeypatch):
@@ -95,7 +96,7 @@ def test_a_stored_program():
     program = torch.export.load(ROOT / "tests/data/exported_selections_v1.pt2").module()
     arguments, want = selected.paged()
     arguments = [*map(torch.tensor, arguments)]
-    check(lambda *x: program(x, arguments)[0], torch.tensor, selected.arrays())
+    check(lambda *x: program(x, arguments)[0], torch.tensor, selected.arrays(), per_query=False)
     floats = tuple(map(torch.tensor, selected.arrays()[:3]))
     assert_close(program(floats, arguments)[1:], [want])
 
@@ -128,7 +129,7 @@ def test_fake_tensors():
     with torch._subclasses.FakeTensorMode():
         q, k = torch.empty(2, 20, 4, 8), torch.empty(2, 50, 2, 8)
         selection = bs.top_blocks(q, k, SIZE, 5, per_key_head=True)
-        assert (selection.blocks.shape, selection.blocks.dtype) == ((2, 3, 2, 5), torch.int32)
+        assert (selection.blocks.shape, selection.blocks.dtype) == ((2, 20, 2, 5), torch.int32)
         assert bs.attention(q, k, k, selection).shape == q.shape
 
 

@@ -10,12 +10,12 @@ from tests.support.oracle import assert_close, assert_same_bits
 from tests.support.processes import ROOT
 
 
-def check(function, arrays):
+def check(function, arrays, per_query=True):
     *inputs, d_out = map(tf.constant, arrays)
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         out = function(*inputs)
-    assert_close([out, *tape.gradient(out, inputs, d_out)], expected(*arrays))
+    assert_close([out, *tape.gradient(out, inputs, d_out)], expected(*arrays, per_query))
 
 
 def test_choosing_leaves_a_tape_whole():
@@ -42,7 +42,7 @@ def test_a_stored_saved_model():
     """It holds the gradient op too, and is never written again: every release must open it."""
     model = tf.saved_model.load(str(ROOT / "tests/data/saved_selections_v1"))
     arrays = selected.arrays(3, 37)
-    check(model.choose_and_attend, arrays)
-    assert_close(model.step(*arrays), expected(*arrays))
+    check(model.choose_and_attend, arrays, per_query=False)
+    assert_close(model.step(*arrays), expected(*arrays, per_query=False))
     arguments, want = selected.paged()
     assert_close(model.attend_in_pages(*arguments), want)

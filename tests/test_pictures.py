@@ -16,7 +16,7 @@ from PIL import Image
 import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._draw import overview, shading
-from blocksparse._draw.selection import plot_selection, structure_of
+from blocksparse._draw.selection import plot_selection, shown_offset, structure_of
 from docs import gallery
 from tests.support.processes import ROOT, python
 from tests.support.reordering import free_passes
@@ -332,16 +332,29 @@ def test_the_text_picture_fits_the_terminal(monkeypatch, columns):
 
 @pytest.mark.parametrize("per_query", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("size", [8, 64])
-def test_a_selection_shows_what_each_query_sees(size, causal, per_query):
+@pytest.mark.parametrize(("size", "q_offset"), [(8, 0), (64, 0), (8, 13), (8, -5)])
+def test_a_selection_shows_what_each_query_sees(size, q_offset, causal, per_query):
     q_len = 3 * size - 3 * per_query
     ids = np.random.default_rng(0).integers(-2, 5, (q_len if per_query else 3, 4))
     ids[0, :2] = 4, 2**40
-    i, j = np.ogrid[:q_len, : q_len if causal else 5 * size]
-    expected = (ids[i if per_query else i // size] == j[..., None] // size).any(-1)
-    structure = structure_of(ids, size, causal, per_query)
+    i, j = np.ogrid[: q_offset + q_len, : q_offset + q_len if causal else 5 * size]
+    row = (i - q_offset).clip(0) // (1 if per_query else size)
+    expected = (ids[row] == j[..., None] // size).any(-1) & (i >= q_offset)
+    structure = structure_of(ids, size, causal, per_query, q_offset)
     seen = [overview.seen_by(structure, 0, query) for query in range(structure.grid.q_len)]
     np.testing.assert_array_equal(seen, expected & ((j <= i) | (not causal)))
+
+
+def test_causal_ids_show_their_offset():
+    own = (997 + np.arange(9)[:, None]) // 8
+    ids = np.hstack([0 * own, own, 0 * own - 1])
+    assert shown_offset(ids, 8, True) == 997
+    assert shown_offset(np.array([[0, 6], [2, 7], [3, 7]]), 8, False) == 48
+    assert shown_offset(np.array([[0], [9], [0]]), 8, True) == 0
+    assert shown_offset(np.array([[-1], [0], [1]]), 8, False) == 0
+    inferred, told = (plot_selection(ids, 8, True, True, q_offset=n) for n in (None, 997))
+    np.testing.assert_array_equal(rendered(inferred.axes[0]), rendered(told.axes[0]))
+    assert max(told.axes[0].get_ylim()) > 1000
 
 
 def test_the_choice_of_one_query_in_a_long_selection_stays_visible():

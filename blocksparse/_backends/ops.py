@@ -14,9 +14,12 @@ IN_SAMPLES = "BlocksparseAttention"
 PACKED = "BlocksparsePackedAttention"
 PAGED = "BlocksparsePagedAttention"
 SELECTED = "BlocksparseSelectedAttention"
+SELECTED_PACKED = "BlocksparseSelectedPackedAttention"
 SELECTED_PAGED = "BlocksparseSelectedPagedAttention"
 
 TOP_BLOCKS = "BlocksparseTopBlocks"
+PACKED_TOP_BLOCKS = "BlocksparsePackedTopBlocks"
+CHOOSING_OPS = (TOP_BLOCKS, PACKED_TOP_BLOCKS)
 
 NO_SECOND_DERIVATIVE = (
     "fused attention has no second or forward-mode derivative. BlocksparseTransformer's three-op "
@@ -55,7 +58,7 @@ class Op(NamedTuple):
         for name, (dtype, shape) in inputs.items():
             types.setdefault(self.inputs[name].type, dtype)
             sizes = dict(zip(self.inputs[name].axes, shape, strict=False)) | sizes
-        if self.name == TOP_BLOCKS:
+        if self.name in CHOOSING_OPS:
             sizes |= _sizes_of_ids(sizes, attributes)
 
         def shape_of(name: str, output: Operand) -> list[Any]:

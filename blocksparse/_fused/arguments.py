@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from blocksparse._backends.interface import Backend, Tensor
 from blocksparse._checks import finite_number
+from blocksparse._fused.places import BOUNDS
 from blocksparse._fused.selection import Selection
 from blocksparse._layout import Layout
 from blocksparse._structure.from_arrays import ELEMENT_MASK_ADVICE
 
+_SEGMENTS = ("q_segments", "k_segments")
+# The user's names for the ops' inputs.
+LABELS = dict.fromkeys(_SEGMENTS, "segment_ids") | dict.fromkeys(BOUNDS, "cu_seqlens")
 
-def check_selection(layout: Any, cu_seqlens: Any) -> None:
+
+def check_selection(layout: Any) -> None:
     """Of a `layout` argument that is no Layout."""
     if isinstance(layout, Selection):
-        if cu_seqlens is not None:
-            raise ValueError(
-                "cu_seqlens cannot be given with a Selection; keep packed sequences apart with "
-                "segment_ids"
-            )
         return
     if isinstance(layout, str):
         way_out = "patterns.parse(text).layout(length)"
@@ -78,3 +79,8 @@ def segment_pair(ids: Any) -> tuple[Any, Any]:
 
     is_pair = isinstance(ids, (list, tuple)) and len(ids) == 2 and all(map(is_matrix, ids))
     return (ids[0], ids[1]) if is_pair else (ids, ids)
+
+
+def segment_inputs(to: Backend, ids: Any) -> dict[str, Tensor]:
+    pair = zip(_SEGMENTS, segment_pair(ids), strict=True)
+    return {name: to.integers("segment_ids", x) for name, x in pair}

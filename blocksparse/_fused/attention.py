@@ -5,15 +5,21 @@ from collections.abc import Callable
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
 from blocksparse._backends.join import join
-from blocksparse._backends.ops import IN_SAMPLES, PAGED, SELECTED, SELECTED_PAGED
+from blocksparse._backends.ops import (
+    IN_SAMPLES,
+    PACKED,
+    PAGED,
+    SELECTED,
+    SELECTED_PACKED,
+    SELECTED_PAGED,
+)
 from blocksparse._fused import arguments, known_places, passes, places
 from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 
 _NO_RATES = {"softcap": 0.0, "dropout": 0.0}
-_SEGMENTS = ("q_segments", "k_segments")
-_LABELS = dict.fromkeys(_SEGMENTS, "segment_ids") | dict.fromkeys(places.BOUNDS, "cu_seqlens")
+_UNDER_A_SELECTION = {IN_SAMPLES: SELECTED, PACKED: SELECTED_PACKED, PAGED: SELECTED_PAGED}
 
 
 def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., Tensor]:
@@ -52,7 +58,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             k: `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
             v: `[batch, k_len, kv_heads, dv]`.
             layout: at least as long as the inputs; shorter ones use its top-left corner. Or a
-                `Selection`, which takes every option but `cu_seqlens`.
+                `Selection`; with `cu_seqlens`, its ids count from each sequence's start.
             scale: of the scores; `d ** -0.5` by default. A tensor gets a gradient.
             key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
             segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
@@ -82,7 +88,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         """
         fixed = layout if isinstance(layout, Layout) else None
         if fixed is None:
-            arguments.check_selection(layout, cu_seqlens)
+            arguments.check_selection(layout)
         attributes = _NO_RATES
         if softcap is not None or type(dropout) is not float or dropout != 0:
             attributes = arguments.rates(softcap, dropout)
@@ -107,8 +113,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)
         if segment_ids is not None:
-            for name, ids in zip(_SEGMENTS, arguments.segment_pair(segment_ids), strict=True):
-                inputs[name] = to.integers("segment_ids", ids)
+            inputs.update(arguments.segment_inputs(to, segment_ids))
         if placed:
             inputs.update(places.as_inputs(to, placed))
         if q_offset is not None:
@@ -128,13 +133,12 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         if not isinstance(layout, Layout):
             inputs["blocks"] = to.block_ids("blocks", layout.blocks)
             attributes = {**as_attributes(layout._settings), **attributes}
-            op = SELECTED_PAGED if op == PAGED else SELECTED
-            results = to.run(op, inputs, attributes, _LABELS, wanted)
+            results = to.run(_UNDER_A_SELECTION[op], inputs, attributes, arguments.LABELS, wanted)
         elif layout._passes and not placed:
-            results = passes.run(to, layout, inputs, attributes, _LABELS, wanted)
+            results = passes.run(to, layout, inputs, attributes, arguments.LABELS, wanted)
         else:
             results = to.run_layout(
-                op, inputs, attributes, layout, attention_inputs, _LABELS, wanted
+                op, inputs, attributes, layout, attention_inputs, arguments.LABELS, wanted
             )
         if sink_logits is not None:
             sink_logits = to.real_for_each_head("sink_logits", sink_logits, results[1])

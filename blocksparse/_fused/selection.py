@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +33,9 @@ class Selection:
     """
 
     __module__ = "blocksparse"  # the name that pickles and exported programs store
+    # The q_offset and q_bounds that `top_blocks` was given, for `plot` alone. They are no leaves,
+    # so they do not leave a traced function.
+    _places: Mapping[str, Tensor] = {}
 
     def __init__(
         self, blocks: Tensor, block_size: int, *, causal: bool = False, per_query: bool = False
@@ -60,9 +64,21 @@ class Selection:
         return self._settings[2]
 
     def plot(
-        self, ax: Axes | None = None, *, sample: int = 0, head: int = 0, title: str | None = None
+        self,
+        ax: Axes | None = None,
+        *,
+        sample: int = 0,
+        head: int = 0,
+        title: str | None = None,
+        q_offset: int | None = None,
     ) -> Figure:
-        """Draws the blocks of one sample and head, which count along the axes of `blocks`."""
+        """Draws the blocks of one sample and head, which count along the axes of `blocks`.
+
+        Args:
+            sample: or one of the packed sequences that `top_blocks` was given.
+            q_offset: the position of its first query. By default, that which `top_blocks` was
+                given, or else the one that causal ids show by their queries' own blocks.
+        """
         from blocksparse._draw.selection import plot_selection
 
         ids = _checks.real_array("blocks", self._blocks)
@@ -73,9 +89,18 @@ class Selection:
                 "blocks must have shape [batch, rows, heads, count], with a sample and a head to "
                 f"draw, got {list(ids.shape)}"
             )
-        sample = _checks.whole_number("sample", sample, -ids.shape[0], ids.shape[0] - 1)
         head = _checks.whole_number("head", head, -ids.shape[2], ids.shape[2] - 1)
-        return plot_selection(ids[sample, :, head], *self._settings, ax, title=title)
+        places = {name: _checks.real_array(name, x).reshape(-1) for name, x in self._places.items()}
+        bounds, offsets = places.get("q_bounds"), places.get("q_offset")
+        samples = list(ids) if bounds is None else np.split(ids[0], bounds)[1:-1]
+        sample = _checks.whole_number("sample", sample, -len(samples), len(samples) - 1)
+        if q_offset is not None:
+            q_offset = _checks.whole_number("q_offset", q_offset, -(2**63), _checks.MAX_LENGTH - 1)
+        elif offsets is not None:
+            q_offset = int(offsets[sample % len(offsets)])
+        return plot_selection(
+            samples[sample][:, head], *self._settings, ax, title=title, q_offset=q_offset
+        )
 
     def __repr__(self) -> str:
         shape = getattr(self._blocks, "shape", None)

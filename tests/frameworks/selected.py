@@ -22,8 +22,10 @@ def visible(ids, i, j, causal, per_query, heads=4):
     return (of_rows == j // SIZE).any(0) & (i >= 0) & (j >= 0) & ((j <= i) | (not causal))
 
 
-def top_ids(q, k, count, real=True, q_offset=0, k_offset=0, per_query=True, per_key_head=False):
-    """Causal. The offsets are not negative."""
+def top_ids(
+    q, k, count, real=True, q_offset=0, k_offset=0, per_query=True, per_key_head=False, causal=True
+):
+    """The offsets are not negative."""
     q, k = oracle.float64(q), oracle.float64(k)
     i, j = q_offset + np.arange(q.shape[1]), k_offset + np.arange(k.shape[1])
     ids, rows = np.arange(j[-1] // SIZE + 1), np.arange(len(i)) // (1 if per_query else SIZE)
@@ -34,8 +36,11 @@ def top_ids(q, k, count, real=True, q_offset=0, k_offset=0, per_query=True, per_
     if per_key_head:
         scores = scores.reshape(*scores.shape[:2], k.shape[2], -1, len(ids)).sum(3)
     own = (in_row @ (i[:, None] // SIZE == ids))[:, None]
-    allowed = (in_row @ (i[:, None] // SIZE >= ids))[:, None] & in_block.any(2)[:, None, None]
-    scores = np.where(allowed, np.where(own | (ids == 0), np.inf, scores), -np.inf)
+    allowed = (in_row @ (i[:, None] // SIZE >= ids))[:, None] | (not causal)
+    allowed = allowed & in_block.any(2)[:, None, None]
+    if causal and per_query:
+        allowed &= (in_block @ (j[:, None] <= i)).swapaxes(1, 2)[:, :, None]
+    scores = np.where(allowed, np.where((own | (ids == 0)) & causal, np.inf, scores), -np.inf)
     is_taken = ((-scores).argsort(kind="stable").argsort() < count) & allowed
     taken = np.full((*scores.shape[:3], len(ids) + count), 2**30)
     taken[..., : len(ids)] = np.where(is_taken, ids, 2**30)
@@ -57,6 +62,15 @@ def expected(q, k, v, d_out, per_query=True):
     """[out, dq, dk, dv] of `choose_and_attend`."""
     ids, at = top_ids(q, k, 4, per_query=per_query, per_key_head=True), np.arange(q.shape[1])
     return oracle.attention(q, k, v, d_out, visible(ids, at, at, True, per_query), 8**-0.5)[:4]
+
+
+def in_pack(q, k, bounds):
+    """Causal ids from each sequence's start, and the `visible` of the whole pack."""
+    ids, seen = np.full((1, q.shape[1], 4, 4), -1), np.zeros((1, 4, q.shape[1], k.shape[1]), bool)
+    for own in map(slice, bounds[:-1], bounds[1:]):
+        ids[:, own], at = top_ids(q[:, own], k[:, own], 4), np.arange(own.stop - own.start)
+        seen[..., own, own] = visible(ids[:, own], at, at, True, True)
+    return ids, seen
 
 
 def paged():

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,6 +33,29 @@ def test_every_gradient(framework, results, per_query):
     attend = framework.compile(learned.attend) if per_query else learned.attend
     want = learned.expected(floats, visible(ids, AT, AT, True, per_query))
     assert_close(results(lambda x: attend(x, selection), floats), want)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_every_gradient_in_a_pack(framework, results, compiled):
+    def attend(floats, bounds):
+        chosen = bs.top_blocks(floats["q"], floats["k"], SIZE, 4, causal=True, cu_seqlens=bounds)
+        return learned.attend(floats, chosen, cu_seqlens=bounds)
+
+    attend, floats = framework.compile(attend) if compiled else attend, learned.problem(batch=1)
+    for bounds in np.int32([[0, 43, 46, LENGTH], [0, 1, 70, LENGTH]]):
+        want = learned.expected(floats, selected.in_pack(floats["q"], floats["k"], bounds)[1])
+        assert_close(results(partial(attend, bounds=framework.tensor(bounds)), floats), want)
+
+
+def test_top_blocks_in_segments(framework):
+    def choose(q, k, ids):
+        return bs.top_blocks(q, k, SIZE, 4, causal=True, segment_ids=ids).blocks
+
+    q, k, *_ = selected.arrays(1, 120)
+    want, segments = selected.in_pack(q, k, [0, 56, 120])[0], np.int32([np.arange(120) >= 56])
+    want += 7 * segments[..., None, None] * (want >= 0)
+    for function in choose, framework.compile(choose):
+        np.testing.assert_array_equal(function(*map(framework.tensor, (q, k, segments))), want)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -116,7 +140,7 @@ BAD_ATTENTION = [
     (np.float32(IDS), {}, TypeError, "blocks must have an integer type, got float32"),
     (IDS[0], {}, ValueError, "blocks must have 4 dim"),
     (IDS[:, :1], {}, ValueError, "blocks must have shape .* block of queries"),
-    (IDS, {"cu_seqlens": [0, 16]}, ValueError, "cu_seqlens cannot be given with a Selection"),
+    (IDS, {"cu_seqlens": [0, 16]}, ValueError, "cu_seqlens cannot .* per_query=False"),
     (IDS, {"q_offset": -1}, ValueError, "q_offset must be from 0"),
     (IDS, {"q_offset": 0, "k_offset": 2**24}, ValueError, "k_offset must be at most"),
 ]
@@ -127,6 +151,11 @@ BAD_CHOICE = [
     ({"count": 2, "causal": True}, ValueError, "count must be at least 3 with causal"),
     ({"per_key_head": None}, TypeError, "per_key_head must be True or False"),
     ({"key_mask": [[True]]}, ValueError, "key_mask must have shape"),
+    ({"segment_ids": [[0]]}, ValueError, "segment_ids must have shape"),
+    ({"segment_ids": [[0] * 16], "per_query": False}, ValueError, "segment_ids .* per_query=False"),
+    ({"cu_seqlens": [0, 16], "per_query": False}, ValueError, "cu_seqlens .* per_query=False"),
+    ({"cu_seqlens": [0, 17]}, ValueError, "cu_seqlens must ascend"),
+    ({"cu_seqlens": [0, 16], "k_offset": 0}, ValueError, "k_offset cannot be given with cu_seq"),
     ({"k_offset": 0}, ValueError, "k_offset needs q_offset"),
     ({"q_offset": [-1]}, ValueError, "q_offset must be from 0"),
 ]
@@ -185,9 +214,24 @@ def test_it_is_a_pytree_though_it_imports_no_framework():
 
 def test_plot_takes_one_sample_and_head(framework, monkeypatch):
     pytest.importorskip("matplotlib")
-    monkeypatch.setattr("blocksparse._draw.selection.plot_selection", lambda ids, *_, title: ids)
+    monkeypatch.setattr("blocksparse._draw.selection.plot_selection", lambda ids, *_, **__: ids)
     ids = any_ids(2, 5, 4, 3)
     selection = bs.Selection(framework.tensor(ids), SIZE)
     assert (selection.plot(sample=1, head=-2) == ids[1, :, 2]).all()
     with pytest.raises(ValueError, match="head must be from -4 to 3"):
         selection.plot(head=4)
+
+
+def test_plot_knows_where_the_queries_lay(framework, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(
+        "blocksparse._draw.selection.plot_selection",
+        lambda ids, *_, title, q_offset: (len(ids), q_offset),
+    )
+    q, k = map(framework.tensor, selected.arrays()[:2])
+    offsets = framework.tensor(np.int32([57, 21]))
+    assert bs.top_blocks(q[:, :3], k, SIZE, 3, q_offset=57).plot(sample=1) == (3, 57)
+    chosen = bs.top_blocks(q[:, :3], k, SIZE, 3, q_offset=offsets)
+    assert chosen.plot(sample=-1) == (3, 21) and chosen.plot(q_offset=4) == (3, 4)
+    chosen = bs.top_blocks(q[:1], k[:1], SIZE, 3, cu_seqlens=[0, 9, 50], q_offset=offsets)
+    assert [chosen.plot(sample=n) for n in range(2)] == [(9, 57), (41, 21)]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import blocksparse as bs
-from blocksparse._backends.ops import OPS, TOP_BLOCKS
+from blocksparse._backends.ops import CHOOSING_OPS, OPS
 from tests.frameworks import placed, selected
 from tests.frameworks import problem as fused
 from tests.support.inputs import TYPES
@@ -93,7 +93,7 @@ def test_the_chain_and_its_gradients(dtype, allow_tf32):
 
     inputs = [*problem.inputs, tf.constant(0.25)]
     ops = lowered_ops(lambda *x: with_gradients(sparse, *x), inputs, allow_tf32)
-    assert ops == {op for op in OPS if "Attention" not in op} - {TOP_BLOCKS}
+    assert ops == {op for op in OPS if "Attention" not in op} - {*CHOOSING_OPS}
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -127,22 +127,28 @@ def test_key_offsets_packed_sequences_pages_and_biases(allow_tf32):
 
 
 def test_selections(allow_tf32):
-    def learning(q, k, v):
-        selection = bs.top_blocks(q, k, 8, 3, key_mask=k[..., 0, 0] > 0, q_offset=1, k_offset=0)
+    def learning(q, k, v, **places):
+        selection = bs.top_blocks(q, k, 8, 3, key_mask=k[..., 0, 0] > 0, **places)
 
         def attend(table, bias):
-            return bs.attention(q, k, v, selection, relative_bias=table, bias=bias)
+            return bs.attention(q, k, v, selection, relative_bias=table, bias=bias, **places)
 
         return with_gradients(attend, q[0, 0, :, :5], k[:1, None, None, :, 0, 0])
+
+    def in_pack(q, k, v):
+        selection = bs.top_blocks(q, k, 8, 3, cu_seqlens=[0, 9, 60])
+        return bs.attention(q, k, v, selection, cu_seqlens=[0, 9, 60])
 
     ops = set()
     for function, arrays in [
         (lambda *x: with_gradients(selected.choose_and_attend, *x), selected.arrays()[:3]),
-        (learning, selected.arrays()[:3]),
+        (partial(learning, q_offset=1, k_offset=0), selected.arrays()[:3]),
+        (lambda *x: with_gradients(in_pack, *x), selected.arrays(1)[:3]),
+        (partial(learning, cu_seqlens=[0, 9, 60]), selected.arrays(1)[:3]),
         (selected.attend_in_pages, selected.paged()[0]),
     ]:
         ops |= lowered_ops(function, [*map(tf.constant, arrays)], allow_tf32)
-    assert ops == {op for op in OPS if "Selected" in op} | {TOP_BLOCKS}
+    assert ops == {op for op in OPS if "Selected" in op} | {*CHOOSING_OPS}
 
 
 @pytest.mark.parametrize("op", OPS)

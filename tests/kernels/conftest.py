@@ -13,7 +13,9 @@ def pytest_generate_tests(metafunc):
     """`run` runs a raw op on each backend; `cpu` and `cuda` on those of one kind."""
     on_gpu = metafunc.config.getoption("--torch-device") is not None
     backends = {"cpu": [] if on_gpu else _kernels.instruction_sets()}
-    has_one_kind = metafunc.module.__name__.endswith(("test_chain", "test_top_blocks"))
+    has_one_kind = metafunc.module.__name__.endswith(
+        ("test_chain", "test_top_blocks", "test_top_blocks_documents")
+    )
     emulated = ["emulated-mma"] if has_one_kind else list(_EMULATED)
     slow = [pytest.param(name, marks=pytest.mark.slow) for name in emulated]
     backends["cuda"] = ["torch"] if on_gpu else slow

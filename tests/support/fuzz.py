@@ -32,10 +32,10 @@ _PLACED_CASES = [
     )
 ]
 _SELECTED_CASES = [
-    SelectionCase(**vars(case), causal=n % 2 == 0, per_query=n % 4 < 2)
-    for n, case in enumerate(
-        [*_FUSED_CASES, *(x for x in _PLACED_CASES if not isinstance(x.placement, Packed))]
+    SelectionCase(
+        **vars(case), causal=n % 2 == 0, per_query=n % 4 < 2 or isinstance(case.placement, Packed)
     )
+    for n, case in enumerate([*_FUSED_CASES, *_PLACED_CASES])
 ]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from tests.support.attention_cases import AttentionCase, Selected
-from tests.support.placements import NO_ROW, Shifted
+from tests.support.placements import NO_ROW, Packed, Shifted
 
 # "wild" ids repeat and may name no block, "ascending" ones are as top_blocks gives them, and
 # "local" ones change slowly from row to row, so that rows share tiles.
@@ -16,7 +16,7 @@ NO_BLOCKS = [-1, -2, -(2**31), 2**31 - 1, 2**21, 2**24, 2**26, 2**29]
 
 @dataclass(frozen=True)
 class SelectionCase(AttentionCase):
-    """Not for `Packed`. `shared`, `density` and `pattern` do not count."""
+    """`Packed` needs `per_query`. `shared`, `density` and `pattern` do not count."""
 
     causal: bool = False
     per_query: bool = False
@@ -33,9 +33,9 @@ class SelectionCase(AttentionCase):
 
     def _ids(self, placed):
         rng = np.random.default_rng(self.seed + 1)
-        samples = 1 if self.shared_ids else len(placed.keys)
+        samples = 1 if self.shared_ids else placed.q_shape[0]
         heads = {"heads": self.heads, "kv_heads": self.kv_heads, "one": 1}[self.id_heads]
-        shape = samples, -(-self.q_len // self._queries_per_row), heads, self.count
+        shape = samples, -(-placed.q_shape[1] // self._queries_per_row), heads, self.count
 
         # Around each sample's own keys, and a block past either end.
         positions = np.ma.array(placed.key_positions, mask=placed.keys == NO_ROW)
@@ -62,7 +62,10 @@ class SelectionCase(AttentionCase):
         ids, j = self._ids(placed), placed.key_positions
         key_blocks = j[:, None, None, None] // self.block_size
         chosen = (ids[..., None] == key_blocks).any(axis=3)  # [sequences, rows, heads, keys]
-        allowed = chosen[:, np.arange(placed.queries.shape[1]) // self._queries_per_row]
+        rows = np.arange(placed.queries.shape[1]) // self._queries_per_row
+        if isinstance(self.placement, Packed):
+            rows = placed.queries.clip(0)
+        allowed = chosen[np.arange(len(chosen))[:, None], rows]
         allowed = allowed.swapaxes(1, 2).repeat(self.heads // ids.shape[2], axis=1)
         if self.causal:
             allowed = allowed & (j[:, None, None] <= placed.positions[:, None, :, None])
@@ -70,7 +73,7 @@ class SelectionCase(AttentionCase):
         return selected, allowed, chosen.any(axis=(1, 2))
 
     def _options(self, rng, placed):
-        needs_offset = self.causal and self.q_len != self.k_len
+        needs_offset = self.causal and placed.q_shape[1] != placed.k_shape[1]
         first = {"q_offset": np.zeros(1, np.int64)} if needs_offset else {}
         return first | super()._options(rng, placed)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v2 as tf
 
-from blocksparse._backends.ops import OPS, PAGED, SELECTED_PAGED, TOP_BLOCKS
+from blocksparse._backends.ops import CHOOSING_OPS, OPS, PAGED, SELECTED_PAGED
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.chain import Chain
 
@@ -143,4 +143,5 @@ for _op in OPS.values():
         tf.RegisterGradient(_name)(_refuse)
 tf.RegisterGradient(PAGED)(_refuse)
 tf.RegisterGradient(SELECTED_PAGED)(_refuse)
-tf.no_gradient(TOP_BLOCKS)
+for _name in CHOOSING_OPS:
+    tf.no_gradient(_name)

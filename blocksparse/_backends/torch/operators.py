@@ -17,11 +17,14 @@ from torch.autograd.forward_ad import unpack_dual
 
 from blocksparse import _kernels
 from blocksparse._backends.ops import (
+    CHOOSING_OPS,
     IN_SAMPLES,
     OPS,
     PACKED,
+    PACKED_TOP_BLOCKS,
     PAGED,
     SELECTED,
+    SELECTED_PACKED,
     SELECTED_PAGED,
     TOP_BLOCKS,
     Op,
@@ -139,7 +142,7 @@ def _define(name: str, op: Op) -> Any:
     )
     operator.register_fake(lambda *x: _without_data(op, *x))
     operator.register_vmap(partial(_mapped, op))
-    if op.name != TOP_BLOCKS:
+    if op.name not in CHOOSING_OPS:
         operator.register_autograd(backward, setup_context=partial(_remember, op))
     return getattr(torch.ops.blocksparse, name).default
 
@@ -160,8 +163,13 @@ _OPERATORS = {
         "selected_attention_grad": f"{SELECTED}Grad",
         "selected_attention_tables_grad": f"{SELECTED}TablesGrad",
         "selected_attention_bias_grad": f"{SELECTED}BiasGrad",
+        "selected_packed_attention": SELECTED_PACKED,
+        "selected_packed_attention_grad": f"{SELECTED_PACKED}Grad",
+        "selected_packed_attention_tables_grad": f"{SELECTED_PACKED}TablesGrad",
+        "selected_packed_attention_bias_grad": f"{SELECTED_PACKED}BiasGrad",
         "selected_paged_attention": SELECTED_PAGED,
         "top_blocks": TOP_BLOCKS,
+        "packed_top_blocks": PACKED_TOP_BLOCKS,
     }.items()
 }
 

@@ -72,6 +72,7 @@ void check_options(const Call& call, const Shape& q, const Shape& k, int64_t seq
     if (call.has(input)) require_shape(call, input, expected, meaning);
   };
   check("key_mask", {k[0], k[1]}, call.has("page_table") ? "[pages, page_size]" : "[batch, k_len]");
+  check("text_mask", {k[0], k[1]}, "[batch, k_len]");
   check("q_segments", {q[0], q[1]}, "[batch, q_len]");
   check("k_segments", {k[0], k[1]}, "[batch, k_len]");
   check("batch_indices", {q[0]}, "[batch]");
@@ -159,7 +160,9 @@ Attention sequences_of(const Call& call, const char* values) {
   op.k = dense("k", k);
   op.v = dense(values, v);
   op.out = Dense::contiguous({}, op.q.axis, q[2], v[3]);
-  op.key_mask = call.data<uint8_t>("key_mask");
+  op.key_mask = call.data<uint8_t>(call.has("text_mask") ? "text_mask" : "key_mask");
+  op.q_segments = call.data<int64_t>("q_segments");
+  op.k_segments = call.data<int64_t>("k_segments");
   place_sequences(call, k, op);
   return op;
 }
@@ -177,8 +180,6 @@ Attention parameters_of(const Call& call) {
                biases_of(call, op)};
   op.dropout_rate = call.real("dropout");
   op.given_scale = call.data<float>("scale");
-  op.q_segments = call.data<int64_t>("q_segments");
-  op.k_segments = call.data<int64_t>("k_segments");
   op.seed = call.data<int64_t>("seed");
   op.constant_seed = call.number_or<int64_t>("seed", 0);
   op.batch_indices = call.data<int64_t>("batch_indices");
@@ -208,6 +209,11 @@ Attention backward_parameters_of(const Call& call) {
 Attention choosing_parameters_of(const Call& call) {
   Attention op = sequences_of(call, "k");
   read_wanted_selection(call, op);
+  require(!call.has("text_mask") || (op.selection.is_per_query && !call.has("key_mask")),
+          "text_mask needs per_query, and takes the place of key_mask");
+  require(!call.has("q_segments") || op.selection.is_per_query,
+          "segment_ids cannot be given with per_query=False, since a block of queries may lie in "
+          "several documents");
   return op;
 }
 
@@ -244,7 +250,11 @@ std::vector<Shape> top_blocks_shapes(const Call& call) {
 }
 
 TopBlocks top_blocks_of(const Call& call) {
-  return {choosing_parameters_of(call), static_cast<uint32_t*>(call.outputs[0].data)};
+  // Without a causal rule, no block comes first.
+  const bool has_documents = call.has("q_segments") || call.has("q_bounds") ||
+                             (call.has("text_mask") && call.flag("causal"));
+  return {choosing_parameters_of(call), static_cast<uint32_t*>(call.outputs[0].data),
+          has_documents};
 }
 
 Attention attention_of(const Call& call) {

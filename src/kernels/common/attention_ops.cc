@@ -26,12 +26,13 @@ bool has(const std::vector<std::string>& names, const std::string& name) {
   return std::count(names.begin(), names.end(), name);
 }
 
+Operand option(const char* name, DType type, const std::string& axes) {
+  return Operand(name, type, axes.c_str(), true);
+}
+
 Op forward_op(const char* name, const Arrangement& at, const Sparsity& sparsity) {
   const auto dense = [](const char* name, const std::string& axes) {
     return Operand(name, "T", axes.c_str());
-  };
-  const auto option = [](const char* name, DType type, const std::string& axes) {
-    return Operand(name, type, axes.c_str(), true);
   };
   std::vector<Operand> inputs{dense("q", at.queries + " heads d").with_strides(),
                               dense("k", at.keys + " kv_heads d").with_strides(),
@@ -114,15 +115,25 @@ void add_with_gradients(Op forward, std::vector<Op>& ops) {
   ops.insert(ops.end(), gradient_ops.begin(), gradient_ops.end());
 }
 
-Op top_blocks_op() {
+// `text_mask` takes the place of `key_mask` where each query chooses as if what it hides were not
+// there: the first block with a real key then comes first, and not block 0.
+Op top_blocks_op(const char* name, const Arrangement& at) {
+  std::vector<Operand> inputs{Operand("q", "T", (at.queries + " heads d").c_str()).with_strides(),
+                              Operand("k", "T", (at.keys + " kv_heads d").c_str()).with_strides()};
+  const std::string ids = inputs[0].axes[0] + " block_rows block_heads count";
+  inputs.insert(inputs.end(), at.required.begin(), at.required.end());
+  for (const Operand& input :
+       {option("key_mask", DType::kBool, at.keys),
+        option("q_offset", DType::kInt64, at.sequences + "?"),
+        option("k_offset", DType::kInt64, at.sequences + "?"),
+        option("text_mask", DType::kBool, at.keys), option("q_segments", DType::kInt64, at.queries),
+        option("k_segments", DType::kInt64, at.keys)}) {
+    if (!has(at.without, input.name)) inputs.push_back(input);
+  }
   return {OpKind::kTopBlocks,
-          "BlocksparseTopBlocks",
-          {Operand("q", "T", "batch q_len heads d").with_strides(),
-           Operand("k", "T", "batch k_len kv_heads d").with_strides(),
-           {"key_mask", DType::kBool, "batch k_len", true},
-           {"q_offset", DType::kInt64, "batch?", true},
-           {"k_offset", DType::kInt64, "batch?", true}},
-          {{"blocks", DType::kUInt32, "batch block_rows block_heads count"}},
+          name,
+          inputs,
+          {{"blocks", DType::kUInt32, ids.c_str()}},
           {{"version", AttributeKind::kInt},
            {"block_size", AttributeKind::kInt},
            {"causal", AttributeKind::kInt},
@@ -143,6 +154,8 @@ std::vector<Op> attention_ops() {
   const Sparsity selection{{{"blocks", DType::kUInt32, "batch? block_rows block_heads? count"}},
                            {"mask_bits", "q_order", "k_order"},
                            {{"causal", AttributeKind::kInt}, {"per_query", AttributeKind::kInt}}};
+  Sparsity packed_selection = selection;
+  packed_selection.required = {{"blocks", DType::kUInt32, "pack block_rows block_heads? count"}};
 
   const Arrangement in_samples{
       "batch q_len", "batch k_len", "batch", "batch? heads? q_len? k_len", {}, {}};
@@ -168,7 +181,10 @@ std::vector<Op> attention_ops() {
   ops.push_back(forward_op("BlocksparsePagedAttention", paged, layout));
   add_with_gradients(forward_op("BlocksparseSelectedAttention", in_samples, selection), ops);
   ops.push_back(forward_op("BlocksparseSelectedPagedAttention", paged, selection));
-  ops.push_back(top_blocks_op());
+  ops.push_back(top_blocks_op("BlocksparseTopBlocks", in_samples));
+  add_with_gradients(forward_op("BlocksparseSelectedPackedAttention", packed, packed_selection),
+                     ops);
+  ops.push_back(top_blocks_op("BlocksparsePackedTopBlocks", packed));
   return ops;
 }
 

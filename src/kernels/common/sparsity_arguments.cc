@@ -52,6 +52,9 @@ void begin_selection(const Call& call, Attention& op) {
   selection.is_given = true;
   selection.is_causal = call.flag("causal");
   selection.is_per_query = call.flag("per_query");
+  require(selection.is_per_query || !call.has("q_bounds"),
+          "cu_seqlens cannot be given with per_query=False, since a block of queries may lie in "
+          "several sequences");
   selection.queries_per_row = selection.is_per_query ? 1 : size;
   selection.rows = q_len == kUnknown ? kUnknown : ceil_div(q_len, selection.queries_per_row);
   const int keys = op.is_paged()
@@ -67,8 +70,8 @@ void finish_selection(Attention& op) {
           "blocks may have at most ", kMostIds, " ids for one sample and head, got ",
           selection.rows, " rows of ", selection.count);
   selection.sharers = op.q.heads / selection.heads;
-  selection.varies_by_sample = selection.samples != 1 || op.q_side.offsets.varies ||
-                               op.k_side.offsets.varies || op.is_paged();
+  // Packed sequences share the tables of their one sample, in which each has its own rows.
+  selection.varies_by_sample = !op.is_packed() && (selection.samples != 1 || !op.places_alike());
 }
 
 }  // namespace

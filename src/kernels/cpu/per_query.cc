@@ -96,7 +96,7 @@ class Worker {
 }  // namespace
 
 void run_per_query(const Attention& op, const InstructionSet& set, Executor& executor) {
-  for (int64_t sequence = 0; sequence < op.sequences; ++sequence) check_sides(op, sequence);
+  check_places(op);
   const int64_t key_heads = op.sequences * op.k.heads;
   const int threads = executor.threads();
   const ChunkPlan plan(op, threads / std::gcd(key_heads, threads));

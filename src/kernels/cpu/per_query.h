@@ -6,6 +6,7 @@
 #include "kernels/cpu/decoding.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/longest.h"
 
 namespace blocksparse::cpu {
 
@@ -13,7 +14,8 @@ namespace blocksparse::cpu {
 // backward pass must find anew.
 inline bool gathers_queries(const Attention& op) {
   return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
-         !op.scores.biases.dense.is_given() && op.q_side.rows > kMostDecodedQueries;
+         !op.scores.biases.dense.is_given() &&
+         most_rows(op, &Placement::queries) > kMostDecodedQueries;
 }
 inline bool gathers_queries(const AttentionGrad& grad) {
   return gathers_queries(grad.forward) && !grad.d_relative_bias && !grad.d_alibi_slopes;

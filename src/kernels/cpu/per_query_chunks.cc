@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/cpu/longest.h"
+
 namespace blocksparse::cpu {
 namespace {
 
@@ -27,7 +29,7 @@ int64_t wanted_members(const Attention& op) {
 
 ChunkPlan::ChunkPlan(const Attention& op, int shares)
     : op_(op), heads_(scores_heads_alike(op) ? op.heads_per_key_head : 1) {
-  const int64_t rows = op.q_side.rows;
+  const int64_t rows = most_rows(op, &Placement::queries);
   const int64_t parts = round_up(ceil_div(rows * heads_, wanted_members(op)), shares);
   queries_ = std::max(ceil_div(rows, parts), ceil_div(kGroupPositions, heads_));
   parts_ = ceil_div(rows, queries_);
@@ -36,12 +38,13 @@ ChunkPlan::ChunkPlan(const Attention& op, int shares)
 Chunk ChunkPlan::chunk(int64_t key_head, int64_t number) const {
   const int64_t head = key_head % op_.k.heads * op_.heads_per_key_head + number / parts_ * heads_;
   const Sequence sequence(op_, key_head / op_.k.heads, head);
-  return {sequence, heads_, sequence.queries.within(number % parts_ * queries_, queries_)};
+  const int first = (op_.is_packed() ? sequence.queries.first : 0) + number % parts_ * queries_;
+  return {sequence, heads_, sequence.queries.within(first, queries_)};
 }
 
 double ChunkPlan::work() const {
-  return 1.0 * op_.sequences * op_.q.heads * op_.q_side.rows * most_choices(op_) *
-         op_.block_size() * (op_.k.size + op_.v.size);
+  return 1.0 * op_.batch * op_.q.heads * op_.q_side.rows * most_choices(op_) * op_.block_size() *
+         (op_.k.size + op_.v.size);
 }
 
 Choosers::Choosers(const Attention& op, const ChunkPlan& plan, Executor& executor)

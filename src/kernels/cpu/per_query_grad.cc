@@ -92,7 +92,7 @@ class KeyHeads {
 
 void run_per_query(const AttentionGrad& grad, const InstructionSet& set, Executor& executor) {
   const Attention& op = grad.forward;
-  for (int64_t sequence = 0; sequence < op.sequences; ++sequence) check_sides(op, sequence);
+  check_places(op);
   write_padding(grad);
   const int64_t count = op.sequences * op.k.heads, rest = count % executor.threads();
   KeyHeads key_heads(grad, *set.kernels, executor);

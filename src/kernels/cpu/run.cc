@@ -8,6 +8,7 @@
 #include "kernels/cpu/chain.h"
 #include "kernels/cpu/decoding.h"
 #include "kernels/cpu/huge_pages.h"
+#include "kernels/cpu/longest.h"
 #include "kernels/cpu/per_query.h"
 #include "kernels/cpu/reordering.h"
 #include "kernels/cpu/selection_tables.h"
@@ -37,6 +38,7 @@ void run_best(const Parameters& op, const Call&, const InstructionSet& set, Exec
 }
 
 void run_best(Attention op, const Call&, const InstructionSet& set, Executor& executor) {
+  shorten_keys(op);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
   if (op.is_reordered() || !is_decoding(op))
     return run_in_tiles(op, op, set, executor, Outputs::kFresh);
@@ -47,12 +49,14 @@ void run_best(Attention op, const Call&, const InstructionSet& set, Executor& ex
 void run_best(const AttentionGrad& whole, const Call& call, const InstructionSet& set,
               Executor& executor) {
   AttentionGrad grad = wanted_of(whole, call);
+  shorten_keys(grad.forward);
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
   run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh,
                StatisticsSource{nullptr, false, call.has_own_out});
 }
 
 void run_best(BiasGrad grad, const Call&, const InstructionSet& set, Executor& executor) {
+  shorten_keys(grad.forward);
   run_in_tiles(grad, grad.forward, set, executor);
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "kernels/common/packing.h"
 #include "kernels/cpu/parallel.h"
 
 namespace blocksparse::cpu {
@@ -51,8 +52,7 @@ class Worker {
     const int64_t table = task / tasks.groups;
     const int group = task % tasks.groups, first = group * tasks.members;
     const int end = std::min(first + tasks.members, op_.queries.blocks);
-    const Placement placement = op_.placement(table / op_.selection.heads);
-    for (int row = first; row < end; ++row) make_row(table, placement, row);
+    for (int row = first; row < end; ++row) make_row(table, row);
     if (groups_) make_group(table, group, first, end);
   }
 
@@ -64,12 +64,12 @@ class Worker {
                                    : last;
   }
 
-  // Lists the choices through which a query sees a key, in order. Returns where they end.
-  uint32_t* list_choices(int64_t table, const Placement& placement, const Extent& queries) const {
+  // Lists the choices through which a query sees a key, from `end` on. Returns where they end.
+  uint32_t* list_choices(int64_t table, const Placement& placement, const Extent& queries,
+                         uint32_t* end) const {
     const Selection& selection = op_.selection;
     const int size = op_.block_size(), step = selection.is_per_query ? 1 : queries.count;
     const uint32_t dropped = placement.k_shift / size, least = placement.keys.first / size;
-    uint32_t* end = choices_;
     for (int query = queries.first; query < queries.end(); query += step) {
       const int last = last_key(placement, query + step - 1);
       if (last < placement.keys.first) continue;
@@ -83,17 +83,28 @@ class Worker {
         end += block - least <= most - least;
       }
     }
-    if (!std::is_sorted(choices_, end)) std::sort(choices_, end);
     return end;
   }
 
-  void make_row(int64_t table, const Placement& placement, int row) const {
+  // Packed sequences may share the row. It then has the blocks of them all.
+  void make_row(int64_t table, int row) const {
     const int size = op_.block_size();
-    const Extent queries = placement.queries.within(row * size, size);
-    const uint64_t everyone = first_bits(queries.count) << (queries.first & (size - 1));
-    const int seen_by_all = last_key(placement, queries.first);
-    const bool may_be_cut = seen_by_all < placement.keys.end() - 1;
-    const uint32_t* end = list_choices(table, placement, queries);
+    uint64_t everyone = 0;
+    int seen_by_all = INT32_MAX;  // a block that goes past it is cut for some query
+    uint32_t* end = choices_;
+    for (int query = row * size; query < (row + 1) * size;) {
+      const int64_t sequence = sequence_of_query(op_, table / op_.selection.heads, query);
+      if (sequence == op_.sequences) break;
+      const Placement placement = op_.placement(sequence);
+      const Extent queries = placement.queries.within(query, (row + 1) * size - query);
+      if (queries.count == 0) break;
+      everyone |= first_bits(queries.count) << (queries.first & (size - 1));
+      const int last = last_key(placement, queries.first);
+      if (last < placement.keys.end() - 1) seen_by_all = std::min(seen_by_all, last);
+      end = list_choices(table, placement, queries, end);
+      query = queries.end();
+    }
+    if (!std::is_sorted(choices_, end)) std::sort(choices_, end);
     const uint32_t first = rows_.first_entry(row);
     uint32_t at = first, *entry = rows_.record(table, first);
     for (const uint32_t* choice = choices_; choice != end; ++at, entry += 3) {
@@ -101,7 +112,7 @@ class Worker {
       uint64_t choosers = 0;
       for (; choice != end && *choice >> kQueryBits == block; ++choice)
         choosers |= uint64_t{1} << *choice % kMostBlockSize;
-      const bool is_cut = may_be_cut && seen_by_all < static_cast<int>(block + 1) * size - 1;
+      const bool is_cut = seen_by_all < static_cast<int>(block + 1) * size - 1;
       if (choosers_) choosers_[table * rows_.table.records + at] = choosers;
       entry[0] = block;
       entry[1] = 1;

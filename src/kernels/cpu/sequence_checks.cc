@@ -49,7 +49,6 @@ void check_pages(const Sequence& sequence, int64_t row) {
 
 // For the heads that have their own tables.
 double check_sequence(const Attention& op, int64_t index) {
-  check_sides(op, index);
   const int size = op.block_size();
   double blocks = 0;
   for (int64_t head = 0; head < op.q.heads; head += heads_per_table(op)) {
@@ -66,9 +65,15 @@ double check_sequence(const Attention& op, int64_t index) {
 
 }  // namespace
 
-void check_sides(const Attention& op, int64_t sequence) {
-  check_side(op, op.q_side, sequence, "queries", "q_offset");
-  check_side(op, op.k_side, sequence, "keys", "k_offset");
+void check_places(const Attention& op) {
+  if (op.is_packed()) {
+    for (const Side* side : {&op.q_side, &op.k_side})
+      require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);
+  }
+  for (int64_t sequence = 0; sequence < op.sequences; ++sequence) {
+    check_side(op, op.q_side, sequence, "queries", "q_offset");
+    check_side(op, op.k_side, sequence, "keys", "k_offset");
+  }
 }
 
 int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const char* name,
@@ -95,10 +100,7 @@ int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const 
 }
 
 double check_sequences(const Attention& op) {
-  if (op.is_packed()) {
-    for (const Side* side : {&op.q_side, &op.k_side})
-      require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);
-  }
+  check_places(op);
   const bool are_alike = sequences_are_alike(op);
   double blocks = 0;
   for (int64_t index = 0; index < (are_alike ? 1 : op.sequences); ++index)

@@ -9,8 +9,8 @@ namespace blocksparse::cpu {
 // not pay for the rest. Returns how many live blocks the rows of all heads hold.
 double check_sequences(const Attention& op);
 
-// The part of that which needs no tables: one sequence's offsets, bounds and lengths.
-void check_sides(const Attention& op, int64_t sequence);
+// The part of that which needs no tables: the offsets, bounds and lengths.
+void check_places(const Attention& op);
 
 // Throws unless a record of `rows` or `row_groups` has sound entries. Returns their number.
 int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const char* name,

@@ -1,6 +1,7 @@
 // The means that top_blocks compares: of the keys of each block, and of the queries of each row.
 #pragma once
 
+#include "kernels/common/document.h"
 #include "kernels/common/top_blocks.h"
 #include "kernels/cpu/executor.h"
 #include "kernels/cpu/microkernels.h"
@@ -14,6 +15,8 @@ class RowMean {
 
   // Adds `count` adjacent rows, of one block at most.
   void add(const Rows& rows, int first, int count);
+  // Adds the keys of a block that have a bit. No other is read.
+  void add_keys(const Sequence& sequence, int block, uint64_t keys);
   // Writes the mean of at least one row, with its columns `stride` apart, and starts anew.
   void take(float* mean, int64_t stride);
 
@@ -32,25 +35,32 @@ class KeyMeans {
 
   // The most places of any sample, and then some, up to whole vectors.
   int64_t room() const { return panels_ * width_; }
-  // The shifted block in each place.
-  const int* blocks(int64_t sample) const { return blocks_ + sample * key_blocks_; }
-  int places_before(int64_t sample, int block) const {
-    return places_before_[sample * (key_blocks_ + 1) + block];
+  // The slot in each place.
+  const int* slots(int64_t sample) const { return slots_ + sample * slot_count_; }
+  int places_before(int64_t sample, int slot) const {
+    return places_before_[sample * (slot_count_ + 1) + slot];
+  }
+  SegmentRange segments(int64_t sample, int place) const {
+    return segments_ ? segments_[sample * slot_count_ + place] : SegmentRange{0, 0};
   }
 
-  // The scores of `rows` query means, a multiple of 8, for the first `places` and maybe more.
-  void score(const Sequence& sequence, Tile queries, int rows, int places, Tile scores) const;
+  // The scores of `rows` query means, a multiple of 8, in the columns of those places and
+  // maybe of others.
+  void score(const Sequence& sequence, Tile queries, int rows, int first, int end,
+             Tile scores) const;
 
  private:
-  void list_blocks(const Sequence& sequence);
-  void average(const Sequence& sequence, int place, RowMean& mean);
+  void list_blocks(int64_t sample);
+  void average(int64_t sample, int place, RowMean& mean);
   float* at(const Sequence& sequence, int place) const;
 
+  const TopBlocks& top_;
   const Attention& op_;
   const Microkernels& kernels_;
-  int64_t key_blocks_, width_, panels_;
-  int *blocks_, *places_before_;
-  float* values_;  // [batch, kv_heads, panels, d, width]
+  int64_t slot_count_, width_, panels_;
+  int *slots_, *places_before_;
+  SegmentRange* segments_;  // null without segments
+  float* values_;           // [batch, kv_heads, panels, d, width]
 };
 
 }  // namespace blocksparse::cpu

@@ -74,7 +74,7 @@ std::optional<float> threshold_of(float* scores, int count, int losers) {
 
 Ranking::Ranking(const TopBlocks& top, Executor& executor)
     : wanted_(top.op.selection.count),
-      heap_(executor.scratch<uint64_t>(std::min(wanted_, top.key_blocks()))) {}
+      heap_(executor.scratch<uint64_t>(std::min(wanted_, top.slots()))) {}
 
 void Ranking::choose(const Candidates& candidates, const int* blocks, float* scores, int count,
                      uint32_t* ids) {
@@ -87,9 +87,7 @@ void Ranking::choose(const Candidates& candidates, const int* blocks, float* sco
   }
 
   // The blocks whose scores do not matter lie at the two ends.
-  const auto comes_first = [&](int n) {
-    return candidates.merit(blocks[n], 0) == candidates.merit(blocks[n], 1);
-  };
+  const auto comes_first = [&](int n) { return candidates.comes_first(blocks[n]); };
   int first = 0, end = count, open = wanted_;
   if (comes_first(0)) *ids++ = id_at(first++), --open;
   while (comes_first(end - 1)) ids[--open] = id_at(--end);

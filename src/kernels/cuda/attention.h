@@ -2,8 +2,12 @@
 // lengths and pages give NaN.
 #pragma once
 
-#include "kernels/common/top_blocks.h"
+#include "kernels/common/attention.h"
 #include "kernels/cuda/run.h"
+
+namespace blocksparse {
+struct TopBlocks;
+}
 
 namespace blocksparse::cuda {
 

@@ -26,7 +26,8 @@ inline int foldable_heads(const Attention& op) {
 
 inline bool is_decoding(const Attention& op) {
   constexpr int kMostQueries = 16, kLeastHeads = 4;  // fewer would leave too many slots empty
-  return (op.q.axis.length <= kMostQueries && !op.is_packed()) ||
+  if (op.is_packed()) return false;
+  return op.q.axis.length <= kMostQueries ||
          (op.selection.is_per_query && foldable_heads(op) >= kLeastHeads);
 }
 

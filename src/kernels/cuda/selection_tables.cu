@@ -20,14 +20,15 @@ BS_DEVICE uint32_t pattern_of(const Attention& op, Choice choice) {
 }
 
 // A thread writes one query's row of one mask.
+template <bool kIsPacked>
 struct MaskKernel {
-  static constexpr int kThreads = 128, kResident = 8;
+  static constexpr int kThreads = 128, kResident = 8, kEach = diagonal_masks(kIsPacked);
 
   Attention op;
   bool is_of_patterns;
 
   BS_INLINE int64_t rows() const {
-    return (is_of_patterns ? kPatterns - 1 : 2 * op.q.axis.blocks) * op.keys.block_size;
+    return (is_of_patterns ? kPatterns - 1 : kEach * op.q.axis.blocks) * op.keys.block_size;
   }
 
   BS_DEVICE void write(uint32_t id, int query, uint64_t word) const {
@@ -44,9 +45,9 @@ struct MaskKernel {
       return write(id, at, id >> at % 8 & 1 ? ~uint64_t{0} : 0);
     }
     const Selection& selection = op.selection;
-    const Choices choices(op, task.sample);
-    const int query = at / 2, which = at % 2, row = query / selection.queries_per_row;
-    const int block = choices.first_diagonal_block(query) + which;
+    const Choices<kIsPacked> choices(op, task.sample);
+    const int query = at / kEach, which = at % kEach, row = query / selection.queries_per_row;
+    const int block = choices.diagonal_block(query, which);
     bool is_chosen = false;
     for (int n = 0; n < selection.count && row < selection.rows && block >= 0; ++n)
       is_chosen |= choices.at(row * selection.count + n).block == static_cast<uint32_t>(block);
@@ -57,6 +58,7 @@ struct MaskKernel {
 
 // Each group has room for as many entries as it could need. The last, and under causality the
 // longest, comes first.
+template <bool kIsPacked>
 struct RowKernel {
   static constexpr int kThreads = 64, kResident = 8;
   using Listing = GroupListing<kThreads>;
@@ -67,7 +69,7 @@ struct RowKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const Selection& selection = op.selection;
     const GroupTable table = op.rows.of_head(task.sample);
-    const Choices choices(op, task.sample);
+    const Choices<kIsPacked> choices(op, task.sample);
     const int per_member = op.queries.block_size, first_line = task.part * table.members;
     const auto first_id = [&](int64_t line) -> uint32_t {
       const int64_t row = line * per_member / selection.queries_per_row;
@@ -97,6 +99,7 @@ struct Buckets {
 };
 
 // A thread counts one choice, or else files it.
+template <bool kIsPacked>
 struct BucketKernel {
   static constexpr int kThreads = 128, kResident = 8;
 
@@ -107,7 +110,7 @@ struct BucketKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const uint32_t n = task.part * kThreads + thread_index();
     if (n >= buckets.ids) return;
-    const Choice choice = Choices(op, task.sample).at(n);
+    const Choice choice = Choices<kIsPacked>(op, task.sample).at(n);
     if (!choice.exists()) return;
     const uint32_t group = choice.block / op.column_groups.members;
     const uint32_t place = count_global(buckets.ends + task.sample * buckets.groups + group);
@@ -133,6 +136,7 @@ struct ScanKernel {
 };
 
 // Each group has room for an entry for each of its choices.
+template <bool kIsPacked>
 struct ColumnKernel {
   static constexpr int kThreads = 256, kResident = 2;  // every query may choose the first block
   using Listing = GroupListing<kThreads>;
@@ -142,7 +146,7 @@ struct ColumnKernel {
 
   BS_DEVICE void operator()(HeadTask task) const {
     const GroupTable table = op.column_groups.of_head(task.sample);
-    const Choices choices(op, task.sample);
+    const Choices<kIsPacked> choices(op, task.sample);
     const uint32_t* end = buckets.ends + task.sample * buckets.groups + task.part;
     const uint32_t first = task.part == 0 ? 0 : load_global<uint32_t>(end - 1);
     const uint32_t* numbers = buckets.numbers + task.sample * buckets.ids + first;
@@ -161,13 +165,14 @@ struct ColumnKernel {
   }
 };
 
+template <bool kIsPacked>
 void add_masks(Attention& op, const Stream& stream) {
   const int size = op.keys.block_size;
   const int64_t tables = op.selection.is_causal ? op.selection.tables(op.batch) : 0;
-  const int64_t count = kPatterns - 1 + 2 * tables * op.q.axis.blocks;
+  const int64_t count = kPatterns - 1 + diagonal_masks(kIsPacked) * tables * op.q.axis.blocks;
   require(count < kSpare, "the selection is too large for a GPU: it needs ", count, " masks");
   op.masks = {stream.workspace<uint8_t>(count * size * size / 8), count, size};
-  const auto write = [&](MaskKernel kernel, int64_t times) {
+  const auto write = [&](MaskKernel<kIsPacked> kernel, int64_t times) {
     launch(kernel, {times, 1, ceil_div(kernel.rows(), kernel.kThreads)}, 0, stream);
   };
   write({op, true}, op.queries.block_size != op.selection.queries_per_row);
@@ -181,36 +186,46 @@ GroupTable new_table(const Attention& op, int groups, int members, int64_t entri
           members};
 }
 
-}  // namespace
-
-void add_row_table(Attention& op, QueryGroups shape, const Stream& stream) {
+template <bool kIsPacked>
+void add_rows(Attention& op, QueryGroups shape, const Stream& stream) {
   const Selection& selection = op.selection;
   const int length = op.q.axis.length;
   op.queries = {length, shape.per_member, static_cast<int>(ceil_div(length, shape.per_member))};
-  add_masks(op, stream);
+  add_masks<kIsPacked>(op, stream);
   const int groups = ceil_div(op.queries.blocks, shape.members);
   const int64_t rows = std::min<int64_t>(
       shape.members * shape.per_member / selection.queries_per_row, selection.rows);
   const uint32_t room = std::min<int64_t>(rows * selection.count, op.keys.blocks);
   op.rows = op.row_groups = new_table(op, groups, shape.members, int64_t{groups} * room, stream);
-  launch(RowKernel{op, room}, {op.rows.heads, 1, groups},
-         RowKernel::Listing::shared_bytes(op.keys.blocks), stream);
+  launch(RowKernel<kIsPacked>{op, room}, {op.rows.heads, 1, groups},
+         RowKernel<kIsPacked>::Listing::shared_bytes(op.keys.blocks), stream);
 }
 
-void add_column_table(Attention& op, const Stream& stream) {
+template <bool kIsPacked>
+void add_columns(Attention& op, const Stream& stream) {
   const int members = kGroupPositions / op.keys.block_size;
   const int groups = ceil_div(op.keys.blocks, members);
   const int64_t tables = op.rows.heads, ids = op.selection.rows * op.selection.count;
   op.column_groups = new_table(op, groups, members, ids, stream);
   const Buckets buckets{stream.workspace<uint32_t>(tables * groups),
                         stream.workspace<uint32_t>(tables * ids), groups, ids};
-  const Grid of_ids{tables, 1, ceil_div(ids, BucketKernel::kThreads)};
+  const Grid of_ids{tables, 1, ceil_div(ids, BucketKernel<kIsPacked>::kThreads)};
   clear_words(buckets.ends, tables * groups, stream);
-  launch(BucketKernel{op, buckets, false}, of_ids, 0, stream);
+  launch(BucketKernel<kIsPacked>{op, buckets, false}, of_ids, 0, stream);
   launch(ScanKernel{buckets}, {tables, 1, 1}, 0, stream);
-  launch(BucketKernel{op, buckets, true}, of_ids, 0, stream);
-  launch(ColumnKernel{op, buckets}, {tables, 1, groups},
-         ColumnKernel::Listing::shared_bytes(op.queries.blocks), stream);
+  launch(BucketKernel<kIsPacked>{op, buckets, true}, of_ids, 0, stream);
+  launch(ColumnKernel<kIsPacked>{op, buckets}, {tables, 1, groups},
+         ColumnKernel<kIsPacked>::Listing::shared_bytes(op.queries.blocks), stream);
+}
+
+}  // namespace
+
+void add_row_table(Attention& op, QueryGroups shape, const Stream& stream) {
+  (op.is_packed() ? add_rows<true> : add_rows<false>)(op, shape, stream);
+}
+
+void add_column_table(Attention& op, const Stream& stream) {
+  (op.is_packed() ? add_columns<true> : add_columns<false>)(op, stream);
 }
 
 }  // namespace blocksparse::cuda

@@ -21,10 +21,15 @@ struct PreparingKernel {
     return owner == Owner::kKeys ? op.column_groups : op.row_groups;
   }
 
+  BS_INLINE int line_size() const {
+    return (owner == Owner::kKeys ? op.keys : op.queries).block_size;
+  }
+
   // A sequence has at most as many groups as blocks, and its rows lie in at most two blocks more
-  // than they fill. So its slots follow from its bounds alone.
+  // than they fill. So its slots follow from its bounds alone. A selection's groups have adjacent
+  // members, and so count as large blocks.
   BS_INLINE int64_t first_slot(int64_t sequence, int64_t first_row) const {
-    return first_row / op.block_size() + 2 * sequence;
+    return first_row / (op.selection.is_given ? kGroupPositions : line_size()) + 2 * sequence;
   }
   BS_INLINE int64_t slots() const { return first_slot(op.sequences, side().rows); }
 
@@ -56,8 +61,8 @@ struct PreparingKernel {
   BS_DEVICE bool meets(int group, Extent extent) const {
     bool found = false;
     for (int member = 0; member < table().members; ++member)
-      found |= extent.overlaps(start_of_line(table().line(group, member), op.block_size()),
-                               op.block_size());
+      found |=
+          extent.overlaps(start_of_line(table().line(group, member), line_size()), line_size());
     return found;
   }
 

@@ -41,22 +41,24 @@ class Team {
   int turn_ = 0;
 };
 
-struct RunRanks {
+constexpr int kStepBlocks = 32 * kRunBlocks, kHeldSteps = 8;
+
+struct alignas(16) RunRanks {
   uint32_t at[kRunBlocks];
 };
 
 // A warp's stretch of a row, in steps of a run for each lane. The first steps stay in registers.
+// With documents, the scores have already become ranks.
+template <bool kHasDocuments>
 class Ranks {
  public:
-  static constexpr int kStepBlocks = 32 * kRunBlocks, kHeldSteps = 8;
-
   BS_DEVICE Ranks(const Candidates& candidates, const float* scores, const uint8_t* has_keys,
-                  int member, int members)
+                  int first_slot, int member, int members)
       : candidates_(candidates),
         scores_(scores),
         has_keys_(has_keys),
-        steps_((candidates.end + members * kStepBlocks - 1) / (members * kStepBlocks)),
-        first_(member * steps_ * kStepBlocks + lane_index() * kRunBlocks) {
+        steps_((candidates.end - first_slot + members * kStepBlocks - 1) / (members * kStepBlocks)),
+        first_(first_slot + member * steps_ * kStepBlocks + lane_index() * kRunBlocks) {
     BS_UNROLL
     for (int step = 0; step < kHeldSteps; ++step) {
       if (step >= steps_) break;
@@ -98,6 +100,12 @@ class Ranks {
   BS_DEVICE RunRanks load(int first) const {
     RunRanks run{};
     if (first >= candidates_.end) return run;
+    if constexpr (kHasDocuments) {
+      run = load_global<RunRanks>(scores_ + first);
+      BS_UNROLL
+      for (int n = 0; n < kRunBlocks; ++n) run.at[n] = first + n < candidates_.end ? run.at[n] : 0;
+      return run;
+    }
     const Four scores = load_global<Four>(scores_ + first);
     const uint32_t has_keys = load_global<uint32_t>(has_keys_ + first);
     BS_UNROLL
@@ -120,8 +128,8 @@ struct Cut {
   uint32_t rank, ties;
 };
 
-template <int kWarps>
-BS_DEVICE Cut find_cut(const Ranks& ranks, uint32_t wanted, Team<kWarps>& team) {
+template <bool kHasDocuments, int kWarps>
+BS_DEVICE Cut find_cut(const Ranks<kHasDocuments>& ranks, uint32_t wanted, Team<kWarps>& team) {
   // Ranks are about the logarithms of the scores, so plain bisection would spend half its steps on
   // tiny ones. The probes start a binade below the best number instead, and go down ever faster.
   constexpr uint32_t kRankOfInfinity = 0xff800000, kBinade = 1 << 23;
@@ -142,7 +150,7 @@ BS_DEVICE Cut find_cut(const Ranks& ranks, uint32_t wanted, Team<kWarps>& team) 
   return {low, low == 0 ? 0 : wanted - above_high};
 }
 
-template <int kWarps>
+template <int kWarps, bool kHasDocuments>
 struct RankKernel {
   static constexpr int kThreads = kWarps == 1 ? 128 : 32 * kWarps, kResident = 768 / kThreads;
   static constexpr int kRows = kThreads / 32 / kWarps;
@@ -155,25 +163,34 @@ struct RankKernel {
     const Selection& wanted = top.op.selection;
     const int row = scores.first_row + task.part * kRows + warp_index() / kWarps;
     if (row >= scores.end_row()) return;
-    const Sequence sequence(top.op, task.sample, task.head * wanted.sharers, false);
-    const Candidates candidates(sequence, row);
     uint32_t* ids = top.ids + wanted.index(task.sample, row, task.head);
-    uint32_t taken = 0;
-    if (sequence.fits && candidates.first < candidates.end) {
-      Team<kWarps> team;
-      const Ranks ranks(candidates, scores.of(wanted, task, row),
-                        means.has_keys + task.sample * means.blocks, team.member(), kWarps);
-      const bool takes_all = candidates.end - candidates.first <= wanted.count;
-      const Cut cut = takes_all ? Cut{0, 0} : find_cut(ranks, wanted.count, team);
-      taken = write_ids(ids, candidates, ranks, cut, team);
-    }
+    const uint32_t taken = choose(task, row, ids);
     if (Team<kWarps>::member() != kWarps - 1) return;
     for (int64_t n = taken + lane_index(); n < wanted.count; n += 32) store_global(ids + n, kSpare);
   }
 
+  // Returns what write_ids does.
+  BS_DEVICE uint32_t choose(HeadTask task, int row, uint32_t* ids) const {
+    const Selection& wanted = top.op.selection;
+    const int64_t index = kHasDocuments ? sequence_of_query(top.op, task.sample, row) : task.sample;
+    if (kHasDocuments && index == top.op.sequences) return 0;
+    const Sequence sequence(top.op, index, task.head * wanted.sharers, false);
+    const int first_slot = kHasDocuments ? top.first_slot(sequence) : 0;
+    const Candidates candidates(sequence, row, first_slot);
+    if (!sequence.fits || candidates.first >= candidates.end) return 0;
+    Team<kWarps> team;
+    const Ranks<kHasDocuments> ranks(candidates, scores.of(wanted, task, row),
+                                     means.has_keys + task.sample * means.blocks, first_slot,
+                                     team.member(), kWarps);
+    const bool takes_all = candidates.end - candidates.first <= wanted.count;
+    const Cut cut = takes_all ? Cut{0, 0} : find_cut(ranks, wanted.count, team);
+    return write_ids(ids, candidates, ranks, cut, team);
+  }
+
   // Returns how many this warp and the earlier ones have written.
   static BS_DEVICE uint32_t write_ids(uint32_t* ids, const Candidates& candidates,
-                                      const Ranks& ranks, Cut cut, Team<kWarps>& team) {
+                                      const Ranks<kHasDocuments>& ranks, Cut cut,
+                                      Team<kWarps>& team) {
     const auto taken = [&](uint32_t above, uint32_t level) {
       return above + (level < cut.ties ? level : cut.ties);
     };
@@ -209,17 +226,19 @@ struct RankKernel {
 template <int kWarps>
 void launch_teams(const TopBlocks& top, const KeyMeans& means, const Scores& scores,
                   const Stream& stream) {
-  using Kernel = RankKernel<kWarps>;
-  launch(Kernel{top, means, scores},
-         {top.op.batch, top.op.selection.heads, ceil_div(scores.rows, Kernel::kRows)},
-         Team<kWarps>::kBytes, stream);
+  const auto run = [&](auto kernel) {
+    launch(kernel, {top.op.batch, top.op.selection.heads, ceil_div(scores.rows, kernel.kRows)},
+           Team<kWarps>::kBytes, stream);
+  };
+  if (top.has_documents) return run(RankKernel<kWarps, true>{top, means, scores});
+  run(RankKernel<kWarps, false>{top, means, scores});
 }
 
 }  // namespace
 
 void choose_blocks(const TopBlocks& top, const KeyMeans& means, const Scores& scores,
                    const Stream& stream) {
-  const bool fits_a_warp = scores.blocks <= Ranks::kHeldSteps * Ranks::kStepBlocks;
+  const bool fits_a_warp = scores.blocks <= kHeldSteps * kStepBlocks;
   (fits_a_warp ? launch_teams<1> : launch_teams<8>)(top, means, scores, stream);
 }
 

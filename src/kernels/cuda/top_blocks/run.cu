@@ -2,6 +2,7 @@
 // bounded workspace holds.
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/top_blocks/documents.h"
 #include "kernels/cuda/top_blocks/ranking.h"
 
 namespace blocksparse::cuda {
@@ -20,6 +21,7 @@ void run(const TopBlocks& top, const Stream& stream) {
   for (; scores.first_row < rows; scores.first_row += at_once) {
     scores.rows = std::min(at_once, rows - scores.first_row);
     top_blocks::find_scores(top, means, scores, stream);
+    if (top.has_documents) top_blocks::rank_in_documents(top, means, scores, stream);
     top_blocks::choose_blocks(top, means, scores, stream);
   }
 }

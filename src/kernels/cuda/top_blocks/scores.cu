@@ -4,49 +4,51 @@
 
 #include "kernels/cuda/lanes.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/piece.h"
+#include "kernels/cuda/top_blocks/means.h"
 
 namespace blocksparse::cuda::top_blocks {
 namespace {
 
-BS_DEVICE void add(Eight& sum, const Dense& dense, Elements row, int column) {
-  const Eight x = load({row + column, static_cast<int>(dense.size - column)});
-  BS_UNROLL
-  for (int n = 0; n < 8; ++n) sum.at[n] += x.at[n];
-}
-
 // A thread takes 8 columns of one block.
+template <bool kHasDocuments>
 struct MeanKernel {
   static constexpr int kThreads = 128, kResident = 4;
 
-  Attention op;
+  TopBlocks top;
   KeyMeans means;
 
   BS_INLINE int pieces() const { return means.size / 8; }
 
   BS_DEVICE void operator()(HeadTask task) const {
+    const Attention& op = top.op;
     const int at = task.part * kThreads + thread_index(), size = op.block_size();
-    const int block = at / pieces(), column = at % pieces() * 8;
-    if (block >= means.blocks) return;
-    const Sequence sequence(op, task.sample, task.head * op.heads_per_key_head, false);
-    const uint64_t real = sequence.real_keys(block * size, size);
-    Eight sum{};
-    int count = 0;
-    for (int n = 0; n < size; ++n) {
-      if (!(real >> n & 1)) continue;
-      add(sum, op.k, sequence.key_rows(op.k).at(sequence.keys.row_of(block * size + n)), column);
-      ++count;
+    const int slot = at / pieces(), column = at % pieces() * 8;
+    if (slot >= means.blocks) return;
+    const int64_t index = kHasDocuments ? top.sequence_of_slot(task.sample, slot) : task.sample;
+    const bool describes = task.head == 0 && column == 0;
+    Eight mean{};
+    uint64_t real = 0;
+    if (!kHasDocuments || index < op.sequences) {
+      const Sequence sequence(op, index, task.head * op.heads_per_key_head, false);
+      const int block = slot - (kHasDocuments ? top.first_slot(sequence) : 0);
+      real = sequence.real_keys(block * size, size);
+      mean = mean_of_keys(sequence, block, real, column);
+      if (kHasDocuments && describes && means.segments)
+        store_global(means.segments + task.sample * means.blocks + slot,
+                     SegmentRange::of(sequence, block));
     }
     BS_UNROLL
     for (int n = 0; n < 8; ++n)
-      store_global(means.at(sequence, column + n, block), count == 0 ? 0.f : sum.at[n] / count);
-    if (task.head == 0 && column == 0)
-      store_global<uint8_t>(means.has_keys + task.sample * means.blocks + block, count > 0);
+      store_global(means.at(task.sample * op.k.heads + task.head, column + n, slot), mean.at[n]);
+    if (describes)
+      store_global<uint8_t>(means.has_keys + task.sample * means.blocks + slot, real != 0);
   }
 };
 
 // A warp scores a *tile* of 16 rows by 64 blocks at a time, and a lane 8 rows by a run. With many
 // rows, each warp has its own, and all read the same means. With few, each has its own tiles.
+// Rows of several packed sequences score all their blocks.
+template <bool kIsPacked>
 struct ScoreKernel {
   static constexpr int kThreads = 128, kResident = 3, kWarps = kThreads / 32;
   static constexpr int kLaneRows = 8, kTileRows = 16, kTileBlocks = 16 * kRunBlocks;
@@ -70,18 +72,9 @@ struct ScoreKernel {
     const Attention& op = top.op;
     for (int at = thread_index(); at < rows() * pieces(); at += kThreads) {
       const int row = at / pieces(), piece = at % pieces();
-      const Extent queries = Candidates(sequence, first_row + row).queries;
-      Eight mean{};
-      for (int position = queries.first; position < queries.end(); ++position) {
-        for (int64_t step = 0; step < op.selection.sharers; ++step) {
-          add(mean, op.q, sequence.sharer(step).query_rows(op.q).at(queries.row_of(position)),
-              8 * piece);
-        }
-      }
-      const float count = static_cast<float>(queries.count) * op.selection.sharers;
-      if (count > 1) {
-        for (float& x : mean.at) x /= count;
-      }
+      const Extent queries = kIsPacked ? Extent{0, op.q_side.rows, 0}.within(first_row + row, 1)
+                                       : Candidates(sequence, first_row + row).queries;
+      const Eight mean = mean_of_queries(sequence, queries, 8 * piece);
       BS_UNROLL
       for (int half = 0; half < 2; ++half)
         store_shared(query_means(row, piece, half), encode(mean, 4 * half, DType::kFloat32));
@@ -109,28 +102,38 @@ struct ScoreKernel {
     }
   }
 
+  // Where the candidates of the rows before `end_row` end. A later row's end no sooner.
+  BS_DEVICE int end_of_blocks(const Sequence& first, int end_row) const {
+    const Attention& op = top.op;
+    const int row = (end_row < scores.end_row() ? end_row : scores.end_row()) - 1;
+    if constexpr (!kIsPacked) return Candidates(first, row).end;
+    const int64_t index = sequence_of_query(op, 0, row);
+    if (index == op.sequences) return means.blocks;
+    const Sequence last(op, index, 0, false);
+    return Candidates(last, row, top.first_slot(last)).end;
+  }
+
   BS_DEVICE void operator()(HeadTask task) const {
     const Selection& wanted = top.op.selection;
-    const Sequence sequence(top.op, task.sample, task.head * wanted.sharers, false);
     const int part = task.part, first_row = scores.first_row + part / splits * rows();
-    // A later row has no fewer candidates.
-    const auto end_of_blocks = [&](int end_row) {
-      return Candidates(sequence, (end_row < scores.end_row() ? end_row : scores.end_row()) - 1)
-          .end;
-    };
+    const int64_t index = kIsPacked ? sequence_of_query(top.op, 0, first_row) : task.sample;
+    if (kIsPacked && index == top.op.sequences) return;
+    const Sequence sequence(top.op, index, task.head * wanted.sharers, false);
+    const int first_slot = kIsPacked ? top.first_slot(sequence) : 0;
     const int tile_warps = kWarps / row_warps, first_tile = part % splits * tile_warps;
-    if (first_tile * kTileBlocks >= end_of_blocks(first_row + rows())) return;
+    if (first_slot + first_tile * kTileBlocks >= end_of_blocks(sequence, first_row + rows()))
+      return;
     average_queries(sequence, first_row);
     sync_threads();
 
     const int row = warp_index() % row_warps * kTileRows + lane_index() / 16 * kLaneRows;
     if (first_row + row >= scores.end_row()) return;
-    const int end = end_of_blocks(first_row + row + kLaneRows);
+    const int end = end_of_blocks(sequence, first_row + row + kLaneRows);
     const int tile = first_tile + warp_index() / row_warps;
-    for (int block = tile * kTileBlocks + lane_index() % 16 * kRunBlocks; block < end;
+    for (int block = first_slot + tile * kTileBlocks + lane_index() % 16 * kRunBlocks; block < end;
          block += splits * tile_warps * kTileBlocks) {
       Four sums[kLaneRows] = {};
-      multiply(sums, row, means.at(sequence, 0, block));
+      multiply(sums, row, means.at(task.sample * top.op.k.heads + sequence.key_head, 0, block));
       BS_UNROLL
       for (int n = 0; n < kLaneRows; ++n) {
         if (first_row + row + n < scores.end_row())
@@ -140,22 +143,17 @@ struct ScoreKernel {
   }
 };
 
-}  // namespace
-
-KeyMeans average_keys(const TopBlocks& top, const Stream& stream) {
-  const Attention& op = top.op;
-  const int size = round_up(op.k.size, 8), blocks = round_up(top.key_blocks(), 8);
-  const KeyMeans means{stream.workspace<float>(op.batch * op.k.heads * size * blocks),
-                       stream.workspace<uint8_t>(op.batch * blocks), size, blocks};
-  const MeanKernel kernel{op, means};
-  launch(kernel, {op.batch, op.k.heads, ceil_div(blocks * kernel.pieces(), kernel.kThreads)}, 0,
-         stream);
-  return means;
+template <class Kernel>
+void launch_means(const TopBlocks& top, const KeyMeans& means, const Stream& stream) {
+  const Kernel kernel{top, means};
+  launch(kernel,
+         {top.op.batch, top.op.k.heads, ceil_div(means.blocks * kernel.pieces(), kernel.kThreads)},
+         0, stream);
 }
 
-void find_scores(const TopBlocks& top, const KeyMeans& means, const Scores& scores,
-                 const Stream& stream) {
-  using Kernel = ScoreKernel;
+template <class Kernel>
+void launch_scores(const TopBlocks& top, const KeyMeans& means, const Scores& scores,
+                   const Stream& stream) {
   const int64_t heads = top.op.batch * top.op.selection.heads;
   const int64_t enough = Kernel::kResident * multiprocessors();  // thread blocks
   // Each split averages the queries anew, which takes this many blocks to pay for.
@@ -169,6 +167,26 @@ void find_scores(const TopBlocks& top, const KeyMeans& means, const Scores& scor
       std::min(ceil_div(enough, heads * groups), ceil_div(scores.blocks, blocks_at_once));
   launch(kernel, {top.op.batch, top.op.selection.heads, groups * kernel.splits},
          kernel.shared_bytes(), stream);
+}
+
+}  // namespace
+
+KeyMeans average_keys(const TopBlocks& top, const Stream& stream) {
+  const Attention& op = top.op;
+  const int size = round_up(op.k.size, 8), blocks = round_up(top.slots(), 8);
+  const KeyMeans means{stream.workspace<float>(op.batch * op.k.heads * size * blocks),
+                       stream.workspace<uint8_t>(op.batch * blocks),
+                       op.k_segments ? stream.workspace<SegmentRange>(op.batch * blocks) : nullptr,
+                       size, blocks};
+  (top.has_documents ? launch_means<MeanKernel<true>> : launch_means<MeanKernel<false>>)(top, means,
+                                                                                         stream);
+  return means;
+}
+
+void find_scores(const TopBlocks& top, const KeyMeans& means, const Scores& scores,
+                 const Stream& stream) {
+  (top.op.is_packed() ? launch_scores<ScoreKernel<true>>
+                      : launch_scores<ScoreKernel<false>>)(top, means, scores, stream);
 }
 
 }  // namespace blocksparse::cuda::top_blocks

@@ -1,6 +1,7 @@
 // The scores by which `top_blocks` ranks: the mean of a row's queries times that of a block's keys.
 #pragma once
 
+#include "kernels/common/document.h"
 #include "kernels/common/top_blocks.h"
 #include "kernels/cuda/four.h"
 #include "kernels/cuda/ptx.h"
@@ -10,14 +11,17 @@ namespace blocksparse::cuda::top_blocks {
 
 // A lane reads and writes a *run* of adjacent blocks at once.
 constexpr int kRunBlocks = 4;
+static_assert(kSlotAlignment % kRunBlocks == 0);
 
+// Here and in Scores, blocks are counted by their slots.
 struct KeyMeans {
-  float* values;      // [batch, kv_heads, size, blocks]
-  uint8_t* has_keys;  // [batch, blocks]
-  int size, blocks;   // multiples of 8, filled up with zeros
+  float* values;           // [batch, kv_heads, size, blocks]
+  uint8_t* has_keys;       // [batch, blocks]
+  SegmentRange* segments;  // [batch, blocks], or null without segments
+  int size, blocks;        // multiples of 8, filled up with zeros
 
-  BS_DEVICE float* at(const Sequence& sequence, int column, int block) const {
-    const int64_t head = sequence.sample * sequence.op().k.heads + sequence.key_head;
+  // Key heads are counted through all samples.
+  BS_DEVICE float* at(int64_t head, int column, int block) const {
     return values + (head * size + column) * blocks + block;
   }
 };

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests import emulator
+from tests.kernels import test_top_blocks_documents as documents
 from tests.kernels.test_top_blocks import Choice, tensors
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,15 @@ def test_a_small_chip_ranks_in_more_rounds():
     (want, large), (ids, small) = (counted(choice, q, k, multiprocessors=n) for n in (132, 1))
     np.testing.assert_array_equal(ids, want)
     assert (large.launches, small.launches) == (3, 5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_small_chip_takes_a_pack_in_rounds_of_many_rows(causal):
+    q, k = tensors(700, 3300, heads=1, batch=1)
+    places = {"q_bounds": [0, 9, 330, 331, 690], "k_bounds": [0, 70, 1500, 1503, 3300]}
+    places |= {"q_offset": [61, 1100, 2, 1400], "q_segments": documents.segments(100, 600)}
+    run = partial(emulator.run, multiprocessors=1, reversed=True)
+    documents.check(run, q, k, causal=causal, k_segments=documents.segments(777, 2523), **places)
 
 
 def test_decoding_spreads_a_row_over_thread_blocks():

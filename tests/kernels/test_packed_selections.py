@@ -1,5 +1,7 @@
 """The fused ops under a selection for packed sequences, against dense float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -41,6 +43,23 @@ def test_every_option(run, pack, biases):
 def test_heads_that_share_their_ids(run, pack):
     options = {"id_heads": "kv_heads", "q_offset": "each", "spare_queries": 60}
     PerQuery(16, d=8, dv=8, dtype="bfloat16", group=4, placement=pack, **options).check(run)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [Packed((1500, 3, 700), (100, 9, 60)), Packed((5, 30), (90, 5000))],
+    ids=["queries", "keys"],
+)
+def test_sequences_so_long_that_a_gpu_splits_their_groups(run, pack):
+    PerQuery(64, d=8, dv=8, dtype="float16", group=1, count=9, causal=False, placement=pack).check(
+        run
+    )
+
+
+def test_threads(cpu):
+    case = PerQuery(16, d=32, dv=32, count=9, placement=Packed((700, 30, 0, 400), padding=(5, 5)))
+    for threads in 1, 3, 7:
+        case.check(partial(cpu, threads=threads))
 
 
 def test_no_sequences(run):

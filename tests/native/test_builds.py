@@ -55,9 +55,11 @@ CASES += placed_cases(8, 50, 90, biases=Biases(20, broadcast=(0,)), **EVERY_OPTI
 CASES += placed_cases(64, 70, 90, 8, 8, "float16", biases=Biases(200, True, (1, 2), narrow=True))
 CASES += placed_cases(16, 2, 301, 8, 8, "bfloat16", biases=Biases(3, broadcast=(), narrow=True))
 CASES += [
-    SelectionCase(**vars(case), causal=n % 3 > 0, per_query=n % 4 < 2)
+    SelectionCase(
+        **vars(case), causal=n % 3 > 0, per_query=n % 4 < 2 or isinstance(case.placement, Packed)
+    )
     for n, case in enumerate(CASES)
-    if isinstance(case, AttentionCase) and not isinstance(case.placement, Packed)
+    if isinstance(case, AttentionCase)
 ]
 CASES += [SelectionCase(count=0), SelectionCase(placement=Shifted(*[(2**24 - 70, 9)] * 2, True))]
 

@@ -21,15 +21,12 @@ def _implementations(length: int) -> dict[str, str]:
 def _losses(model: torch.nn.Module, text: torch.Tensor) -> list[Row]:
     names, rows = _implementations(2048), list[Row]()
     del names["no pattern"]
-    *_, top = names
-    for label, name in [*names.items(), (f"{top}, for each query", names[top])]:
+    for label, name in names.items():
         model.set_attn_implementation(name)
-        model.train(label not in names)  # this model has no dropout
         losses = [example.loss_of(model, x) for x in text.split(2048, 1)[:PASSAGES]]
         rows.append(
             {"attention": label, **{f"passage {n}": f"{x:.3f}" for n, x in enumerate(losses, 1)}}
         )
-    model.eval()
     return rows
 
 

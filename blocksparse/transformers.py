@@ -1,26 +1,27 @@
-"""Sparse attention for the models of Hugging Face Transformers."""
+"""Sparse attention for the models of Hugging Face Transformers.
+
+Importing this lets `from_pretrained` open a model that was saved sparse.
+"""
 
 from __future__ import annotations
 
-import re as _re
 from typing import TYPE_CHECKING
 
-import transformers as _library
-
-from blocksparse import _checks
-from blocksparse._transformers import attention as _attention
-from blocksparse._transformers import layouts as _layouts
-from blocksparse._transformers import masks as _masks
+from blocksparse._transformers import registry as _registry
+from blocksparse._transformers import scope as _scope
+from blocksparse._transformers import settings as _settings
+from blocksparse._transformers import wrappers as _wrappers
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
+
+    from torch.nn import Module
 
     from blocksparse.patterns import Pattern
 
-__all__ = ["register"]
+__all__ = ["register", "summary"]
 
-# Transformers and its models take these for their own implementations, or for a hub's kernel.
-_RESERVED = _re.compile(r"^eager$|^$|sdpa|flash|flex_attention|[|/]")
+_wrappers.install()
 
 
 def register(
@@ -28,35 +29,30 @@ def register(
     pattern: Pattern | str | Callable[[int], Pattern | str | None] | None = None,
     block_size: int = 64,
     top_blocks: int | None = None,
+    *,
+    modules: str | Sequence[str] | None = None,
 ) -> str:
     """Makes `name` an attention implementation, and returns it for `set_attn_implementation`.
 
     Self-attention then sees what both the model's own mask and `pattern` allow. With neither
-    `pattern` nor `top_blocks`, results are those of `eager` at every real token. In a model with
-    several towers, `set_attn_implementation({"text_config": name})` leaves the others alone.
+    `pattern` nor `top_blocks`, results are those of `eager` at every real token. In a model that
+    has causal attention, a one-way pattern leaves two-way attention as it is.
 
     Args:
         name: registering it again changes every model that uses it.
         pattern: a pattern, its text, or a function from a layer's index to one or to None. Its
-            positions count from each sample's first real token, and anew in each packed document.
+            positions count real tokens only, and anew in each packed document.
         block_size: 8, 16, 32 or 64, for `pattern` or `top_blocks`.
-        top_blocks: in place of a pattern, how many key blocks `blocksparse.top_blocks` keeps in a
-            prompt: for each block of queries or, while training, for each query. Decoding is exact,
-            and a layer whose own window or chunks hide something keeps those instead.
+        top_blocks: in place of a pattern, how many key blocks each token keeps. It chooses them
+            alone, among what the model's own mask shows it.
+        modules: a glob, or a list of them, over `named_modules()`. Only the attention modules that
+            match, or lie in one that does, become sparse. That includes two-way ones.
     """
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, got {type(name).__name__}")
-    if _RESERVED.search(name):
-        raise ValueError(
-            "name must not be empty or 'eager', nor hold 'sdpa', 'flash', 'flex_attention', '|' "
-            f"or '/', which mean something to Transformers, got {name!r}"
-        )
-    block_size = _checks.block_size_of(block_size)
-    if top_blocks is not None:
-        top_blocks = _checks.whole_number("top_blocks", top_blocks, 1, _checks.MAX_BLOCKS)
-        if pattern is not None:
-            raise ValueError("top_blocks takes the place of a pattern, but both were given")
-    attend = _attention.attention_function(_layouts.enrol(pattern), block_size, top_blocks)
-    _library.AttentionInterface.register(name, attend)
-    _library.AttentionMaskInterface.register(name, _masks.describe)
+    _registry.check_name(name)
+    _registry.add(name, _settings.checked(pattern, block_size, top_blocks, modules))
     return name
+
+
+def summary(model: Module) -> dict[str, str]:
+    """What each attention module computes: a pattern, `top_blocks=n`, or `exact` and why."""
+    return _scope.summary(model)

@@ -111,9 +111,10 @@ def main() -> None:
     count = blocks_for_share(options.share, length, options.block_size)
     results = {}
     for label, name in tqdm(implementations(count, options.block_size).items(), leave=False):
-        model.set_attn_implementation(name)
-        if model.config._attn_implementation != name:
-            parser.error(f"{type(model).__name__} cannot change its attention")
+        try:
+            model.set_attn_implementation(name)
+        except ValueError as error:
+            parser.error(str(error))
         loss = loss_of(model, tokens)  # which also warms up
         results[label] = Result(loss, *speed_of(model, tokens, options.new_tokens))
 

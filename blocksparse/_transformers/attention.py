@@ -1,87 +1,127 @@
 """The attention function that a model calls: which keys each query gets, and by which options."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from blocksparse._fused.merge import merge
 from blocksparse._fused.selection import Selection
-from blocksparse._transformers import chosen, documents, keywords, layouts, masks
+from blocksparse._transformers import (
+    chosen,
+    documents,
+    keywords,
+    layouts,
+    lazy,
+    masks,
+    scope,
+    settings,
+    spans,
+    survey,
+    texts,
+)
+from blocksparse._transformers.calls import Call, Options, Results
+from blocksparse._transformers.documents import Origin
 from blocksparse._transformers.layouts import DENSE_BLOCK_SIZE, LayerPattern
-from blocksparse._transformers.masks import Mask
-from blocksparse._transformers.options import Options, is_zero, offsets, part_of
-from blocksparse.torch import attention
+from blocksparse._transformers.masks import Mask, is_zero
 
 # A dense layout takes memory by the square of its length, which a step of decoding need not pay.
 _LONGEST_DENSE_LAYOUT_OF_A_STEP = 2**15
 
 
-def _is_cross_attention(module: Any, mask: Mask, q_len: int, k_len: int) -> bool:
-    """Models say so in several ways, and some only by their lengths."""
-    if mask.rule.right == 0:
-        return False
-    if getattr(module, "is_cross_attention", False) or "Cross" in type(module).__name__:
-        return True
-    if getattr(module, "is_causal", False):
-        return False
-    if getattr(module, "is_decoder", False):
-        return True
-    if q_len == k_len:
-        # One class may serve both kinds, and then only its `forward` knows.
-        caller = {} if torch.compiler.is_compiling() else sys._getframe(2).f_locals
-        return caller.get("is_cross_attention") is True
-    # A static cache has more keys than queries too, but a mask with a rule of its own.
-    return mask.q_offset is None or (is_zero(mask.q_offset) and mask.rule.is_exact)
+def _role(place: survey.Place, mask: Mask, has_as_many_keys: bool, has_cache: bool) -> str:
+    if mask.rule.has_causal_part:
+        return survey.CAUSAL
+    if place.is_cross:
+        return survey.CROSS
+    if place.is_causal and not mask.rule.is_exact:
+        return survey.CAUSAL
+    has_offset = mask.q_offset is not None and not is_zero(mask.q_offset)
+    return survey.TWO_WAY if has_as_many_keys or has_cache or has_offset else survey.UNALIGNED
 
 
-def _as_the_model_says(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Tensor:
-    left, right, segments, ids, _ = mask.rule
-    if ids is not None:
-        of_queries, of_keys = (0, 0) if segments is None else segments
-        options = {**options, "segment_ids": (ids * 2**32 + of_queries, ids * 2**32 + of_keys)}
+def _as_the_model_says(call: Call, origin: Origin) -> Results:
+    mask, q_len = call.mask, call.q.shape[1]
+    left, right = mask.rule.left, mask.rule.right
     is_dense = left is None and right in (None, 0)
     if is_dense and right is None:
-        placed, lengths = {"q_offset": 0}, (q.shape[1], k.shape[1])
+        placed, lengths = {"q_offset": 0}, (q_len, call.k.shape[1])
     else:
-        placed, lengths = offsets(mask, q, k, False), (mask.length, mask.length)
-    if is_dense and q.shape[1] <= DENSE_BLOCK_SIZE and lengths[0] > _LONGEST_DENSE_LAYOUT_OF_A_STEP:
-        every = torch.arange(-(-mask.length // DENSE_BLOCK_SIZE), device=q.device).int()
-        selection = Selection(every.view(1, 1, 1, -1), DENSE_BLOCK_SIZE, causal=True)
-        return attention(q, k, v, selection, **placed, **options)
-    return attention(q, k, v, layouts.of_model(left, right, *lengths), **placed, **options)
+        placed, lengths = call.offsets(False), (mask.length, mask.length)
+    is_long = is_dense and lengths[0] > _LONGEST_DENSE_LAYOUT_OF_A_STEP
+    if is_long and q_len <= DENSE_BLOCK_SIZE and mask.rule.documents is None:
+        every = torch.arange(-(-mask.length // DENSE_BLOCK_SIZE), device=call.q.device).int()
+        return call.run(Selection(every.view(1, 1, 1, -1), DENSE_BLOCK_SIZE, causal=True), **placed)
+    return texts.under_layout(call, layouts.of_model(left, right, *lengths), origin, **placed)
 
 
-def _under_pattern(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask,
-    options: Options,
-    pattern: LayerPattern,
-    origin: documents.Origin,
-) -> Tensor:
-    ids, is_square = mask.rule.documents, q.shape[1] == k.shape[1]
-    layout = pattern.layout(mask.rule.left, mask.rule.right, mask.length, not is_square)
-    if ids is None and mask.bias is not None and is_square and is_zero(mask.q_offset):
-        ids = documents.from_bias(mask.bias).expand(q.shape[0], -1)
-    if ids is None:
-        return attention(q, k, v, layout, **offsets(mask, q, k, True), **options)
-    outs = [
-        attention(
-            *(x[sample : sample + 1] for x in (q, k, v)),
-            layout,
-            cu_seqlens=bounds,
-            **part_of(options, sample, slice(None)),
+def _under_pattern(call: Call, pattern: LayerPattern, role: str, origin: Origin) -> Results:
+    mask = call.mask
+    if role == survey.TWO_WAY:
+        pattern.check_grid(mask.length)
+    if pattern.is_drawn and call.q.shape[1] != call.k.shape[1]:
+        raise ValueError(
+            "pattern has random blocks, which are drawn anew for each length, so it cannot "
+            "continue from a cache"
         )
-        for sample, bounds in enumerate(documents.bounds_of(ids, origin))
-    ]
-    return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+    def attend(call: Call) -> Results:
+        layout = pattern.layout(mask.rule.left, mask.rule.right, call.mask.length)
+        return texts.under_layout(call, layout, origin, **call.offsets(True))
+
+    if pattern.is_drawn and (mask.tokens is not None or mask.rule.documents is not None):
+        return texts.without_gaps(call, lambda x: texts.one_by_one(x, attend), True)
+    return texts.without_gaps(call, attend)
 
 
-def attention_function(source: int, block_size: int, count: int | None) -> Callable[..., Any]:
-    """For `AttentionInterface`. `source` numbers the pattern, and `count` is `top_blocks`."""
+def _under_top_blocks(call: Call, size: int, count: int, role: str) -> Results:
+    def attend(call: Call) -> Results:
+        return chosen.attend(call, size, count, role == survey.CAUSAL)
+
+    if call.mask.rule.documents is not None:
+        return texts.without_gaps(call, lambda x: texts.one_by_one(x, attend))
+    return texts.without_gaps(call, attend)
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Call:
+    """Adds the options that carry the mask."""
+    options = dict(options)
+    if mask.real is not None:
+        options["key_mask"] = mask.real.expand(q.shape[0], -1)
+    if mask.rule.segments is not None:
+        options["segment_ids"] = mask.rule.segments
+    if mask.bias is not None:
+        bias = masks.as_bias("attention_mask", mask.bias, q, k.shape[1])
+        options["bias"] = bias + options["bias"] if "bias" in options else bias
+    return Call(q, k, v, mask, options)
+
+
+def _with_what_the_bias_says(mask: Mask, batch: int, finds_padding: bool) -> Mask:
+    """Only its values tell of the padding and the documents of a mask that was given dense."""
+    assert mask.bias is not None
+    visible = masks.is_visible(mask.bias).any(1).expand(batch, mask.length, -1)
+    real = visible.any(1) if finds_padding else None
+    ids = mask.rule.documents
+    ids = documents.from_visible(visible, real) if ids is None else ids
+    rule = mask.rule._replace(documents=ids)
+    return mask._replace(rule=rule, real=real, tokens=real, has_gaps=finds_padding)
+
+
+def attention_function(number: int) -> Callable[..., Any]:
+    """For `AttentionInterface`, from the number of a setting."""
+    _, block_size, count, _ = settings.by_number[number]
+
+    def sparse(call: Call, place: survey.Place, role: str, origin: Origin) -> Results:
+        if count is not None:
+            return _under_top_blocks(call, block_size, count, role)
+        pattern = LayerPattern(number, place.layer, block_size)
+        rule = call.mask.rule
+        may_have_spans = role == survey.CAUSAL and not rule.is_exact and rule.right != 0
+        if may_have_spans and call.q.shape[1] > 1 and layouts.is_one_way(number, place.layer):
+            rest, of_spans = spans.split(call)
+            return merge([_under_pattern(rest, pattern, role, origin), of_spans])
+        return _under_pattern(call, pattern, role, origin)
 
     def blocksparse_attention(
         module: torch.nn.Module,
@@ -99,6 +139,7 @@ def attention_function(source: int, block_size: int, count: int | None) -> Calla
         position_bias: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
+        blocksparse_inputs: survey.Inputs | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
         keywords.refuse_unknown(others, getattr(module, "config", None))
@@ -106,37 +147,55 @@ def attention_function(source: int, block_size: int, count: int | None) -> Calla
         if q.shape[0] != k.shape[0] and q.shape[0] == 1:  # learned queries
             q = q.expand(k.shape[0], -1, -1, -1)
         q_len, k_len = q.shape[1], k.shape[1]
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        mask = masks.of_call(attention_mask, q, k_len, is_causal, sliding_window)
+        place = survey.place_of(module)
+        inputs = survey.Inputs() if blocksparse_inputs is None else blocksparse_inputs
+        if is_causal is None or (
+            not is_causal and q_len == 1
+        ):  # some models turn it off for a step
+            is_causal = getattr(module, "is_causal", False) and not place.is_cross
+        mask = lazy.of_call(attention_mask, inputs.mask, q, k_len, is_causal, sliding_window)
+
+        kept = None
+        if mask.kept is not None:  # the others are computed too, and dropped
+            q_len, kept = mask.kept
+            q, some = q.new_zeros(q.shape[0], q_len, *q.shape[2:]), q
+            q[:, kept] = some
+
+        options: Options = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
+        if position_bias is not None:
+            options["bias"] = masks.as_bias("position_bias", position_bias, q, k_len)
+        if dropout and module.training:
+            options["dropout"] = dropout
+            options["seed"] = torch.randint(2**62, (2,), device=q.device)
+
+        parts = []
+        if mask.joined is not None:
+            k_len, of_other = mask.joined
+            options["return_lse"] = True
+            theirs = {**options, "sink_logits": None}
+            if "bias" in options:
+                options["bias"], theirs["bias"] = options["bias"].tensor_split([k_len], 3)
+            other = _call(q, k[:, k_len:], v[:, k_len:], of_other, theirs).reseeded()
+            parts.append(_as_the_model_says(other, Origin(module, None, None)))
+            k, v = k[:, :k_len], v[:, :k_len]
+
+        role = _role(place, mask, q_len == k_len, inputs.has_cache)
+        survey.note_role(place, role)
+        is_sparse = not scope.why_exact(number, place, role)
+        if is_sparse and role == survey.TWO_WAY and q_len != k_len and is_zero(mask.q_offset):
+            mask = mask.with_queries_last(q_len, k_len)
+
         found = mask.rule.documents
         if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
             ids = documents.from_bounds(cu_seq_lens_q, cu_seq_lens_k, q, k)
             ids = ids if found is None else documents.within_both(ids, found)
             mask = mask._replace(rule=mask.rule._replace(documents=ids))
-
-        options: Options = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
-        if mask.real is not None:
-            options["key_mask"] = mask.real.expand(q.shape[0], -1)
-        if mask.rule.segments is not None:
-            options["segment_ids"] = mask.rule.segments
-        if position_bias is not None:
-            options["bias"] = masks.as_bias("position_bias", position_bias, q, k_len)
-        if mask.bias is not None:
-            bias = masks.as_bias("attention_mask", mask.bias, q, k_len)
-            options["bias"] = bias if position_bias is None else bias + options["bias"]
-        if dropout and module.training:
-            options["dropout"] = dropout
-            options["seed"] = torch.randint(2**62, (2,), device=q.device)
-
-        pattern = LayerPattern(source, getattr(module, "layer_idx", None), block_size)
-        if not _is_cross_attention(module, mask, q_len, k_len):
-            if pattern.exists:
-                marks = attention_mask if found is None and cu_seq_lens_q is None else found
-                origin = documents.Origin(module, marks, cu_seq_lens_q)
-                return _under_pattern(q, k, v, mask, options, pattern, origin), None
-            if count is not None and chosen.applies(mask, q_len, block_size):
-                choice = chosen.Choice(block_size, count, mask.rule.right == 0, module.training)
-                return chosen.attend(q, k, v, mask, options, choice), None
-        return _as_the_model_says(q, k, v, mask, options), None
+        if mask.is_foreign and q_len == k_len and (is_sparse or role == survey.CAUSAL):
+            mask = _with_what_the_bias_says(mask, q.shape[0], is_sparse)
+        marks = attention_mask if found is None and cu_seq_lens_q is None else found
+        origin, call = Origin(module, marks, cu_seq_lens_q), _call(q, k, v, mask, options)
+        own = sparse(call, place, role, origin) if is_sparse else _as_the_model_says(call, origin)
+        out = (merge([own, *parts]) if parts else own)[0]
+        return out if kept is None else out[:, kept], None
 
     return blocksparse_attention

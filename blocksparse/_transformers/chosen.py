@@ -1,100 +1,128 @@
-"""A prompt under `top_blocks`, where each text gets the blocks that it would get alone."""
-
-import itertools
-import warnings
-from typing import NamedTuple
+"""`top_blocks` in a model: every token chooses alone, among what the model's mask shows it."""
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from blocksparse._fused.selection import Selection
 from blocksparse._fused.top_blocks import top_blocks
-from blocksparse._transformers.masks import Mask
-from blocksparse._transformers.options import Options, is_zero, offsets, part_of
-from blocksparse.torch import attention
+from blocksparse._transformers.calls import Call, Options, Results
+from blocksparse._transformers.masks import is_visible
 
-_LONGEST_STEP = 64  # of decoding, which may check several guessed tokens at once
-
-
-class Choice(NamedTuple):
-    """The arguments of `top_blocks`."""
-
-    block_size: int
-    blocks: int
-    causal: bool
-    per_query: bool
+_QUERIES_AT_ONCE = 512  # which bounds the memory of their scores
 
 
-def applies(mask: Mask, q_len: int, block_size: int) -> bool:
-    """Not where the model's own window or chunks hide something: the choice cannot see those."""
-    if q_len <= (block_size if is_zero(mask.q_offset) else _LONGEST_STEP):
-        return False
-    left, right, segments, _, is_exact = mask.rule
-    if not is_exact:
-        if not torch.compiler.is_compiling():
-            warnings.warn(
-                "top_blocks cannot choose under a mask that is dense or has a rule of its own, so "
-                "this call attends to all that the mask allows",
-                stacklevel=3,
-            )
-        return False
-    if left is None:
-        return segments is None and right in (None, 0)
-    return left >= mask.length - 1 and (right is None or right == 0 or right >= mask.length - 1)
+def _for_each_sample(offset: int | Tensor, like: Tensor) -> Tensor:
+    zeros = torch.zeros(like.shape[0], dtype=torch.int64, device=like.device)
+    return (zeros + offset)[:, None]
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, choice: Choice, choosers: Tensor
-) -> Tensor:
-    """`choosers` stand in for the queries while the blocks are chosen."""
-    shared: Options = {name: options.get(name) for name in ("key_mask", "q_offset", "k_offset")}
-    size, count, causal, per_query = choice
-    chosen = top_blocks(choosers, k, size, count, causal=causal, per_query=per_query, **shared)
-    return attention(q, k, v, chosen, **options)
+class _Chooser:
+    """The rule of `top_blocks`, under a mask that the op does not take.
+
+    A causal query keeps the first block that it sees, and its own. Keys that it does not see have
+    no say: a block that a window or chunk cuts is kept unjudged, since a cache may have dropped the
+    rest, and under any other mask a block is judged by its visible keys.
+    """
+
+    def __init__(self, call: Call, placed: Options, size: int, is_causal: bool) -> None:
+        self.call, self.size, self.is_causal = call, size, is_causal
+        k, k_len = call.k.detach().float(), call.k.shape[1]
+        self.q_offset = _for_each_sample(placed.get("q_offset", 0), k)
+        k_offset = _for_each_sample(placed.get("k_offset", 0), k)
+        self.first_block = k_offset.clamp(min=0) // size
+        # The keys lie in whole blocks of positions: `[batch, blocks, size]`.
+        self.blocks = self.first_block + torch.arange(k_len // size + 2, device=k.device)
+        self.positions = self.blocks[..., None] * size + torch.arange(size, device=k.device)
+        rows = self.positions - k_offset[..., None]
+        self.rows = rows.clamp(0, k_len - 1)
+        self.real = self.rows == rows
+        if "key_mask" in call.options:
+            self.real = self.real & self._of_keys(call.options["key_mask"])
+        self.keys = torch.where(self.real[..., None, None], self._of_keys(k), 0)
+        self.counts = self.real.sum(2)
+        self.means = self.keys.sum(2) / self.counts.clamp(min=1)[..., None, None]
+
+    def _of_keys(self, x: Tensor) -> Tensor:
+        samples = torch.arange(x.shape[0], device=self.rows.device)[:, None, None]
+        return x.to(self.rows.device)[samples, self.rows]
+
+    def _visible(self, rows: slice, i: Tensor) -> Tensor:
+        """`[batch, queries, heads or 1, blocks, size]`."""
+        rule, options = self.call.mask.rule, self.call.options
+        i, j = i[..., None], self.positions[:, None, None]
+        visible = self.real[:, None, None].expand(-1, i.shape[1], -1, -1, -1)
+        if rule.left is not None:
+            visible = visible & (j >= i - rule.left)
+        if rule.right is not None:
+            visible = visible & (j <= i + rule.right)
+        if "segment_ids" in options:
+            of_queries, of_keys = options["segment_ids"]
+            of_queries = of_queries.to(i.device)[:, rows, None, None, None]
+            visible = visible & (of_queries == self._of_keys(of_keys)[:, None, None])
+        if rule.is_exact:
+            return visible
+        bias = options["bias"].expand(i.shape[0], -1, self.call.q.shape[1], -1)[:, :, rows]
+        return visible & self._of_keys(is_visible(bias).transpose(1, 3)).permute(0, 3, 4, 1, 2)
+
+    def _products(self, rows: slice, keys: Tensor) -> Tensor:
+        """Of `keys`, `[batch, ..., kv_heads, d]`, as `[batch, queries, heads, ...]`."""
+        q = self.call.q[:, rows].detach().float().unflatten(2, (keys.shape[-2], -1))
+        with torch.autocast(q.device.type, enabled=False):
+            return torch.einsum("bqhgd,b...hd->bqhg...", q, keys).flatten(2, 3)
+
+    def ids(self, rows: slice, count: int) -> Tensor:
+        rule = self.call.mask.rule
+        queries = torch.arange(self.call.q.shape[1], device=self.rows.device)[rows]
+        i = (self.q_offset + queries)[..., None, None]
+        visible = self._visible(rows, i)
+        seen = visible.sum(4, dtype=torch.int32)
+        if rule.is_exact and (rule.segments is None or rule.left is not None):
+            scores, is_kept = self._products(rows, self.means), seen < self.counts[:, None, None]
+        else:
+            sums = torch.where(visible, self._products(rows, self.keys), 0).sum(4)
+            scores, is_kept = sums / seen, torch.zeros_like(seen, dtype=torch.bool)
+        if self.is_causal:
+            is_own = self.blocks[:, None, None] == i // self.size
+            is_kept = is_kept | is_own | ((seen > 0).cumsum(3) == 1)
+        scores = torch.where(seen > 0, torch.where(is_kept, torch.inf, scores), -torch.inf)
+        scores = torch.nn.functional.pad(scores, (0, count), value=-torch.inf)
+        best, found = scores.topk(count, sorted=False)
+        return torch.where(best == -torch.inf, -1, found + self.first_block[..., None, None]).int()
 
 
-@torch.compiler.disable  # it reads the bounds on the host
-def _by_document(
-    q: Tensor, k: Tensor, v: Tensor, ids: Tensor, options: Options, choice: Choice
-) -> Tensor:
-    outs = []
-    for sample, own_ids in enumerate(ids.cpu()):
-        lengths = own_ids.unique_consecutive(return_counts=True)[1].tolist()
-        for first, end in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
-            own_q, own_k, own_v = (x[sample : sample + 1, first:end] for x in (q, k, v))
-            part = part_of(options, sample, slice(first, end))
-            outs.append(_attend(own_q, own_k, own_v, part, choice, own_q))
-    return torch.cat(outs, 1).view(*q.shape[:3], -1)
+def _window(left: int | None, right: int | None, like: Tensor) -> Tensor:
+    """A `relative_bias` that hides what lies beyond the reaches."""
+    most = max(left or 0, right or 0) + 1
+    distances = torch.arange(-most, most + 1, device=like.device)
+    low, high = -most if left is None else -left, most if right is None else right
+    return torch.where((distances >= low) & (distances <= high), 0.0, -torch.inf).float()[None]
 
 
-def _without_padding(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options, choice: Choice
-) -> Tensor:
-    """A block of queries must begin at a text's start, and its padding have no say."""
-    batch, length = q.shape[:2]
-    samples, rows = (torch.arange(n, device=q.device) for n in (batch, length))
-    samples = samples[:, None]
-    start = torch.as_tensor(options.get("q_offset", 0), device=q.device).expand(batch)
-    skipped = (-start).clamp(min=0)[:, None]
-    moved = (rows + skipped).clamp(max=length - 1)
-    in_keys = moved + torch.as_tensor(mask.q_offset, device=q.device) - mask.k_offset
-    real = options["key_mask"].to(q.device)[samples, in_keys] & (rows + skipped < length)
+def attend(call: Call, size: int, count: int, is_causal: bool) -> Results:
+    """For a call with one text in each sample, and no padding between its tokens."""
+    mask, placed = call.mask, call.offsets(True)
+    left, right = (
+        None if x is None or (x > 0 and statically_known_true(mask.length <= x + 1)) else x
+        for x in (mask.rule.left, mask.rule.right)
+    )
+    has_window = left is not None or right not in (None, 0)
+    if mask.rule.is_exact and mask.rule.segments is None and not has_window:
+        known = {**placed, "key_mask": call.options.get("key_mask")}
+        chosen = top_blocks(call.q, call.k, size, count, causal=right == 0, per_query=True, **known)
+        return call.run(chosen, **placed)
 
-    options = {**options, "q_offset": start + skipped[:, 0]}
-    if "segment_ids" in options:
-        of_queries, of_keys = options["segment_ids"]
-        options["segment_ids"] = of_queries.to(q.device)[samples, moved], of_keys
-    if "bias" in options and options["bias"].shape[2] > 1:
-        bias = options["bias"].expand(batch, -1, -1, -1).transpose(1, 2)
-        options["bias"] = bias[samples, moved].transpose(1, 2)
-    q = q[samples, moved]
-    out = _attend(q, k, v, options, choice, torch.where(real[..., None, None], q, 0))
-    return out[samples, (rows - skipped).clamp(min=0)]
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options, choice: Choice) -> Tensor:
-    if mask.rule.documents is not None:
-        return _by_document(q, k, v, mask.rule.documents, options, choice)
-    options = {**options, **offsets(mask, q, k, True)}
-    if mask.real is not None and not choice.per_query:
-        return _without_padding(q, k, v, mask, options, choice)
-    return _attend(q, k, v, options, choice, q)
+    if is_causal and count < 3:
+        raise ValueError(f"top_blocks must be at least 3 for causal attention, got {count}")
+    chooser = _Chooser(call, placed, size, is_causal)
+    if torch.compiler.is_compiling():  # a loop would tie the graph to one length
+        ids = chooser.ids(slice(None), count)
+    else:
+        most, firsts = (
+            min(count, chooser.counts.shape[1]),
+            range(0, call.q.shape[1], _QUERIES_AT_ONCE),
+        )
+        ids = torch.cat([chooser.ids(slice(n, n + _QUERIES_AT_ONCE), most) for n in firsts], 1)
+    if has_window:
+        placed["relative_bias"] = _window(left, right, call.q)
+    return call.run(Selection(ids, size, causal=right == 0, per_query=True), **placed)

@@ -9,8 +9,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from blocksparse._backends.torch import tracers
 from blocksparse._transformers.masks import can_read
 
-_HIDDEN = -5000  # masks are also filled with -10,000, which 16 bits round
-
 
 def from_bounds(q_bounds: Tensor | None, k_bounds: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
     """From the keywords of flash attention."""
@@ -47,15 +45,13 @@ def within_both(a: Tensor, b: Tensor) -> Tensor:
     return _numbered((a.diff() != 0) | (b.diff() != 0))
 
 
-def from_bias(bias: Tensor) -> Tensor:
-    """A square mask falls apart where no token sees across. Padding makes documents of one."""
-    length = bias.shape[3]
-    visible = (bias > _HIDDEN).any(1).expand(-1, length, -1)
-    rows, is_real = torch.arange(length, device=bias.device), visible.any(1)
-    first = torch.where(is_real & visible.any(2), visible.byte().argmax(2), rows)
-    last = torch.where(
-        is_real & visible.any(2), length - 1 - visible.flip(2).byte().argmax(2), rows
-    )
+def from_visible(visible: Tensor, real: Tensor | None) -> Tensor:
+    """A square mask falls apart where no real token sees across."""
+    length = visible.shape[2]
+    rows = torch.arange(length, device=visible.device)
+    counts = visible.any(2) if real is None else real & visible.any(2)
+    first = torch.where(counts, visible.byte().argmax(2), rows)
+    last = torch.where(counts, length - 1 - visible.flip(2).byte().argmax(2), rows)
     is_seen_from_later = first.flip(1).cummin(1).values.flip(1)[:, 1:] < rows[1:]
     sees_later = last.cummax(1).values[:, :-1] >= rows[1:]
     return _numbered(~is_seen_from_later & ~sees_later)

@@ -1,67 +1,58 @@
 """The layouts of a model's layers, which grow with its inputs.
 
 `torch.compile` runs the functions marked constant while it traces, and gives them only plain
-values. So a registered pattern goes by its number.
+values. So a pattern goes by the number of its setting, and by its layer.
 """
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from blocksparse import patterns
 from blocksparse._checks import MAX_LENGTH
 from blocksparse._layout import Layout
+from blocksparse._transformers import settings
 from blocksparse.patterns import Pattern
 
 # Without a pattern, the block size changes only the speed, and this one is the fastest.
 DENSE_BLOCK_SIZE = 64
 _LEAST_LENGTH = 1024
-
-_sources: list[Callable[[int | None], Pattern | None]] = []
-
-
-def _as_pattern(what: str, x: Any) -> Pattern | None:
-    x = patterns.parse(x) if isinstance(x, str) else x
-    if x is not None and not isinstance(x, Pattern):
-        raise TypeError(f"{what} must be a pattern, its text or None, got {type(x).__name__}")
-    return x
-
-
-def enrol(pattern: Any) -> int:
-    """The number of what `register` was given."""
-    if not callable(pattern):
-        for_all = _as_pattern("pattern, unless it is a function of the layer's index,", pattern)
-        _sources.append(lambda _: for_all)
-        return len(_sources) - 1
-
-    @functools.cache
-    def of_layer(layer: int | None) -> Pattern | None:
-        if layer is None:
-            raise ValueError(
-                "pattern is a function of the layer's index, but this model's attention has no "
-                "layer_idx. Set that attribute or pass one pattern; or, if this is another tower, "
-                "call set_attn_implementation({'text_config': name})."
-            )
-        return _as_pattern(f"pattern({layer})", pattern(layer))
-
-    _sources.append(of_layer)
-    return len(_sources) - 1
-
-
-@torch.compiler.assume_constant_result
-def _facts(source: int, layer: int | None) -> tuple[bool, bool, int]:
-    """Whether there is a pattern, whether it is drawn, and the most tokens that it holds."""
-    return _facts_of(_sources[source](layer))
+_LONGEST_DECLARED_LENGTH = 2**17
+_PROBED_LENGTH = 2**14
 
 
 @functools.lru_cache(256)
-def _facts_of(pattern: Pattern | None) -> tuple[bool, bool, int]:
-    if pattern is None:
-        return False, False, MAX_LENGTH
-    return True, pattern._is_drawn, min(pattern._grid_tokens or MAX_LENGTH, MAX_LENGTH)
+def _is_one_way(pattern: Pattern) -> bool:
+    """Whether no query sees a later key, other than keys at the start, which are sinks."""
+    # A user's function is asked about no more positions than any layout would ask about.
+    length = pattern._grid_tokens or (_PROBED_LENGTH if pattern._has_text else _LEAST_LENGTH)
+    ahead = pattern & ~patterns.causal() & ~patterns.sinks(length // 2)
+    return ahead.layout(length).num_visible == 0
+
+
+@functools.lru_cache(256)
+def _facts_of(pattern: Pattern) -> tuple[bool, int | None]:
+    return pattern._is_drawn, pattern._grid_tokens
+
+
+def _pattern(number: int, layer: int | None) -> Pattern:
+    pattern = settings.by_number[number].pattern_of(layer)
+    assert pattern is not None
+    return pattern
+
+
+@torch.compiler.assume_constant_result
+def is_one_way(number: int, layer: int | None) -> bool:
+    return _is_one_way(_pattern(number, layer))
+
+
+@torch.compiler.assume_constant_result
+def _facts(number: int, layer: int | None) -> tuple[bool, int | None]:
+    """Whether the pattern is drawn, and the tokens of its grid."""
+    return _facts_of(_pattern(number, layer))
 
 
 @functools.lru_cache(256)
@@ -73,8 +64,8 @@ def _built(pattern: Pattern | None, left: int | None, right: int | None, *sizes:
     )
 
 
-def _build(source: int | None, layer: int | None, *others: Any) -> Layout:
-    return _built(None if source is None else _sources[source](layer), *others)
+def _build(number: int | None, layer: int | None, *others: Any) -> Layout:
+    return _built(None if number is None else _pattern(number, layer), *others)
 
 
 class _Compiled:
@@ -99,6 +90,10 @@ def _layout(*arguments: Any) -> Layout:
 def rounded(length: int) -> int:
     """Up to a power of two, so that a growing input needs few layouts, and few compilations."""
     size = _LEAST_LENGTH
+    if statically_known_true(length <= _LONGEST_DECLARED_LENGTH):
+        # A graph with a declared range of lengths gets one layout for all of them.
+        while not statically_known_true(length <= size):
+            size *= 2
     while size < length:
         size *= 2
     return size
@@ -110,23 +105,28 @@ def of_model(left: int | None, right: int | None, q_len: int, k_len: int) -> Lay
 
 
 class LayerPattern(NamedTuple):
-    source: int
+    number: int
     layer: int | None
     block_size: int
 
     @property
-    def exists(self) -> bool:
-        return _facts(self.source, self.layer)[0]
+    def is_drawn(self) -> bool:
+        return _facts(self.number, self.layer)[0]
 
-    def layout(self, left: int | None, right: int | None, length: int, has_past: bool) -> Layout:
-        """Of what both the pattern and the model's own reach allow."""
-        _, is_drawn, most = _facts(self.source, self.layer)
-        if is_drawn and has_past:
+    def check_grid(self, length: int) -> None:
+        """For two-way attention, whose input cannot be the first part of a longer one."""
+        tokens = _facts(self.number, self.layer)[1]
+        if tokens is not None and length < tokens and not is_one_way(self.number, self.layer):
             raise ValueError(
-                "pattern has random blocks, which are drawn anew for each length, so it cannot "
-                "continue from a cache"
+                f"the grid of the pattern's neighborhood has {tokens} tokens, but the input has "
+                f"{length}. Give the pattern the input's own grid."
             )
+
+    def layout(self, left: int | None, right: int | None, length: int) -> Layout:
+        """Of what both the pattern and the model's own reach allow."""
+        is_drawn, tokens = _facts(self.number, self.layer)
+        most = min(tokens or MAX_LENGTH, MAX_LENGTH)
         # Past `most`, the pattern's own error names the length.
         is_exact = is_drawn or length > most
         size = operator.index(length) if is_exact else min(rounded(length), most)
-        return _layout(self.source, self.layer, left, right, size, size, self.block_size)
+        return _layout(self.number, self.layer, left, right, size, size, self.block_size)

@@ -1,6 +1,5 @@
 """A model's mask, described in memory that follows the length and not its square."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -8,10 +7,19 @@ from torch import Tensor
 from transformers import masking_utils
 
 from blocksparse._backends.torch import tracers
-from blocksparse._transformers import rules
 from blocksparse._transformers.rules import Rule
 
 Offset: TypeAlias = int | Tensor
+
+_HIDDEN = -5000  # masks are also filled with -10,000, which 16 bits round
+
+
+def is_zero(offset: Any) -> bool:
+    return isinstance(offset, int) and offset == 0
+
+
+def is_visible(bias: Tensor) -> Tensor:
+    return bias > _HIDDEN
 
 
 class Mask(NamedTuple):
@@ -23,6 +31,29 @@ class Mask(NamedTuple):
     real: Tensor | None = None  # [batch, k_len], unless all keys are
     padding: Offset = 0  # [batch]: before each sample's first real token
     bias: Tensor | None = None  # for what the rule does not say
+    tokens: Tensor | None = None  # [batch, positions from 0 on]: which are real, unless all are
+    has_gaps: bool = False  # padding may lie between real tokens
+    is_foreign: bool = False  # it came dense, and nothing else is known of it
+    # How many keys this is the mask of, and the mask of another sequence's keys, which follow.
+    joined: tuple[int, Any] | None = None
+    # How many queries this is the mask of, and those that the model has kept.
+    kept: tuple[int, slice] | None = None
+
+    def query_offset(self) -> Offset:
+        if self.q_offset is None:
+            raise ValueError(
+                "a dense attention mask does not say where the queries lie in the cache, which a "
+                "pattern and top_blocks need. Pass a mask [batch, length], or no cache."
+            )
+        return self.q_offset
+
+    def with_queries_last(self, q_len: int, k_len: int) -> "Mask":
+        """For two-way attention over a cache, which a model may have left out of its mask."""
+        if not self.rule.hides_nothing:
+            return self
+        return self._replace(
+            q_offset=(k_len if self.tokens is None else self.tokens.shape[1]) - q_len
+        )
 
 
 def can_read(x: Tensor) -> bool:
@@ -35,152 +66,31 @@ def _is_surely_true(flags: Tensor) -> bool:
     return can_read(flags) and bool(flags.all())
 
 
-def _padded(mask: Mask, real: Tensor | None, k_len: int) -> Mask:
+def padded(mask: Mask, real: Tensor | None, k_len: int) -> Mask:
     """`real` has a flag for each position from 0 on. The keys past its end are not real."""
     if real is None:
         return mask
-    real = real.bool()
-    padding: Offset = 0 if _is_surely_true(real[:, :1]) else (real.cumsum(1) == 0).sum(1)
+    real = real.bool().clone()
     whole = masking_utils.prepare_padding_mask(real, k_len, mask.k_offset)
+    if _is_surely_true(whole):
+        return mask
+    padding: Offset = 0 if _is_surely_true(real[:, :1]) else (real.cumsum(1) == 0).sum(1)
+    starts = real[:, :1].sum(1) + (real[:, 1:] & ~real[:, :-1]).sum(1)
     own = whole[:, mask.k_offset : mask.k_offset + k_len]
-    return mask._replace(real=None if _is_surely_true(own) else own.clone(), padding=padding)
-
-
-class Description:
-    """Of one call of the mask function, which serves many layers."""
-
-    def __init__(self, mask: Mask, arguments: dict[str, Any]) -> None:
-        self.mask, self._arguments = mask, arguments
-
-    def dense(self) -> Tensor:
-        """What `eager` would get. Whoever asks may write into it, so it then replaces the rule."""
-        bias = self.mask.bias
-        bias = masking_utils.eager_mask(**self._arguments) if bias is None else bias
-        self.mask = self.mask._replace(rule=rules.UNKNOWN, real=None, bias=bias)
-        return bias
-
-
-_KEEPING = frozenset({"contiguous", "detach"})
-_WITHOUT_VALUES = frozenset(
-    [
-        "shape",
-        "ndim",
-        "dim",
-        "size",
-        "__len__",
-        "numel",
-        "dtype",
-        "is_floating_point",
-        "is_complex",
-        "element_size",
-        "device",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "layout",
-        "is_sparse",
-        "is_nested",
-        "is_quantized",
-        "is_mkldnn",
-        "stride",
-        "storage_offset",
-        "is_contiguous",
-        "untyped_storage",
-        "_base",
-        "_is_view",
-        "_version",
-        "requires_grad",
-        "grad",
-        "grad_fn",
-        "is_leaf",
-        "names",
-        "is_conj",
-        "is_neg",
-        "is_inference",
-    ]
-)
-
-
-class LazyMask(Tensor):
-    """Passes for the mask of `eager`, and becomes it if anything but our attention reads it.
-
-    Only 4-D tensors get through `generate` with a static cache, and some models edit their masks.
-    """
-
-    description: Description
-
-    @staticmethod
-    def of(description: Description, shape: Any, dtype: torch.dtype, device: Any) -> "LazyMask":
-        # NaN, so that whatever should get past `__torch_function__` shows.
-        blank = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
-        lazy = blank.as_subclass(LazyMask)
-        lazy.description = description
-        return lazy
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = function.__name__, kwargs or {}
-        if name in ("__get__", "__set__"):
-            name = function.__self__.__name__
-        if name in _KEEPING:
-            return args[0]
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in _WITHOUT_VALUES:
-                return function(*args, **kwargs)
-            if name == "to" and isinstance(lazy := args[0], LazyMask):
-                like = lazy.new_empty(0).to(*args[1:], **kwargs)
-                if like.dtype == lazy.dtype:
-                    return cls.of(lazy.description, lazy.shape, like.dtype, like.device)
-            args, kwargs = torch.utils._pytree.tree_map_only(
-                LazyMask, lambda x: x.description.dense().to(x.device), (args, kwargs)
-            )
-        return function(*args, **kwargs)
-
-
-def describe(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: Offset = 0,
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | None = None,
-    dtype: torch.dtype = torch.float32,
-    use_vmap: bool = False,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> LazyMask:
-    """Has the signature of the functions in `AttentionMaskInterface`."""
-    length = kv_offset + kv_length
-    if isinstance(q_offset, Tensor):
-        q_offset = q_offset.clone()  # a static cache counts on in place
-    else:
-        length = max(length, q_offset + q_length)
-    samples, queries, keys = (
-        torch.arange(count, device=device) for count in (batch_size, q_length, kv_length)
+    return mask._replace(
+        real=None if _is_surely_true(own) else own.clone(),
+        padding=padding,
+        tokens=real,
+        has_gaps=not _is_surely_true(starts <= 1),
     )
-    rule = rules.UNKNOWN
-    if not (use_vmap and torch.compiler.is_compiling()):  # where a symbol's misuse ends the graph
-        positions = queries + q_offset, keys + kv_offset
-        rule = rules.read(mask_function, samples, *positions, is_library=not use_vmap)
-    arguments = {
-        "batch_size": batch_size,
-        "q_length": q_length,
-        "kv_length": kv_length,
-        "q_offset": q_offset,
-        "kv_offset": kv_offset,
-        "mask_function": mask_function,
-        "attention_mask": attention_mask,
-        "dtype": dtype,
-        "use_vmap": use_vmap,
-        "device": device,
-    }
-    bias = None if rule.is_exact else masking_utils.eager_mask(**arguments)
-    mask = _padded(Mask(rule, length, q_offset, kv_offset, bias=bias), attention_mask, kv_length)
-    shape = batch_size, 1, q_length, kv_length
-    return LazyMask.of(Description(mask, arguments), shape, dtype, device)
+
+
+def with_bias(mask: Mask, bias: Tensor) -> Mask:
+    """The bias replaces the rule. Where the tokens lie is still known."""
+    rule = Rule(
+        documents=mask.rule.documents, is_exact=False, has_causal_part=mask.rule.has_causal_part
+    )
+    return mask._replace(rule=rule, bias=bias)
 
 
 def as_bias(name: str, x: Any, q: Tensor, k_len: int) -> Tensor:
@@ -194,16 +104,3 @@ def as_bias(name: str, x: Any, q: Tensor, k_len: int) -> Tensor:
         x = x.float()
     x = (x if x.ndim == 4 else x[None]).to(q.device)
     return x.expand(-1, -1, -1, k_len) if x.shape[3] == 1 else x
-
-
-def of_call(given: Any, q: Tensor, k_len: int, is_causal: bool, window: int | None) -> Mask:
-    """`q` is [batch, q_len, heads, d]. The flags count only where the model has made no mask."""
-    q_len = q.shape[1]
-    if isinstance(given, LazyMask) and tuple(given.shape[2:]) == (q_len, k_len):
-        return given.description.mask
-    length = max(q_len, k_len)
-    if given is not None:
-        bias = as_bias("attention_mask", given, q, k_len)
-        return Mask(rules.UNKNOWN, length, 0 if q_len == k_len else None, bias=bias)
-    reach = None if window is None else window - 1
-    return Mask(Rule(reach, 0 if is_causal else reach), length, length - q_len if is_causal else 0)

@@ -20,6 +20,11 @@ class Rule(NamedTuple):
     segments: tuple[Tensor, Tensor] | None = None  # of the queries and the keys, [batch, rows]
     documents: Tensor | None = None  # likewise, but in runs, and the same for both
     is_exact: bool = True  # nor does any see less
+    has_causal_part: bool = False  # it is causal, or a causal rule with more added
+
+    @property
+    def hides_nothing(self) -> bool:
+        return self.is_exact and all(x is None for x in self[:4])
 
 
 UNKNOWN = Rule(is_exact=False)
@@ -43,6 +48,7 @@ def _both(a: Rule, b: Rule) -> Rule:
         b.segments if a.segments is None else a.segments,
         b.documents if a.documents is None else a.documents,
         a.is_exact and b.is_exact and not loses_ids,
+        a.has_causal_part or b.has_causal_part,
     )
 
 
@@ -61,7 +67,8 @@ class _Truth:
         return _Truth(_both(self.rule, other.rule if isinstance(other, _Truth) else UNKNOWN))
 
     def __or__(self, other: Any) -> _Truth:
-        return _Truth(UNKNOWN)
+        sides = [x.rule for x in (self, other) if isinstance(x, _Truth)]
+        return _Truth(Rule(is_exact=False, has_causal_part=any(x.has_causal_part for x in sides)))
 
     def __eq__(self, other: Any) -> Any:
         raise _Unreadable
@@ -79,7 +86,9 @@ def _reach(lesser: _Index, greater: _Index, most: int) -> _Truth:
     reach = most - lesser.added + greater.added
     if reach < 0 or lesser.is_shifted or greater.is_shifted:
         return _Truth(UNKNOWN)
-    return _Truth(Rule(right=reach) if lesser.axis == "key" else Rule(left=reach))
+    if lesser.axis == "key":
+        return _Truth(Rule(right=reach, has_causal_part=reach == 0))
+    return _Truth(Rule(left=reach))
 
 
 class _Index:

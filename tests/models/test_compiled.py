@@ -45,3 +45,55 @@ def test_generating_with_a_static_cache():
     model = compiled(tiny.ours(stock, "window(8, 0)", 8))
     want = generated(tiny.exact(tiny.model("mistral", num_hidden_layers=1)), TOKENS, REAL)
     assert_close(generated(model, TOKENS, REAL, cache_implementation="static"), want)
+
+
+SETTINGS = [{}, {"pattern": STREAMING}, {"top_blocks": 3}]
+
+
+def batch(length):
+    """With padding between the tokens of one sample."""
+    tokens = TOKENS.repeat(1, 30)[:, :length].clone()
+    real = torch.ones_like(tokens)
+    real[1, 5:16] = 0
+    return {"input_ids": tokens, "attention_mask": real}
+
+
+def assert_same_at_real_tokens(got, want, length):
+    real = batch(length)["attention_mask"].bool()
+    assert_close(*(x(**batch(length), use_cache=False).logits[real] for x in (got, want)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", SETTINGS)
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_export_for_a_range_of_lengths(options, strict):
+    model = tiny.ours(tiny.model(num_hidden_layers=1), block_size=8, **options)
+    lengths = {1: torch.export.Dim("length", min=20, max=2048)}
+    program = torch.export.export(
+        model,
+        (),
+        batch(45) | {"use_cache": False},
+        dynamic_shapes={"input_ids": lengths, "attention_mask": lengths, "use_cache": None},
+        strict=strict,
+    )
+    values = [x.meta.get("val") for x in program.graph.nodes if "expand" not in x.name]
+    shapes = [x.shape for x in values if isinstance(x, torch.Tensor)]
+    assert max(sum(isinstance(n, torch.SymInt) for n in shape) for shape in shapes) == 1  # no mask
+    for length in 45, 1100:
+        assert_same_at_real_tokens(program.module(), model, length)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("options", SETTINGS)
+@torch.no_grad()
+def test_one_graph_for_a_declared_range_of_lengths(kind, options):
+    model = tiny.ours(tiny.model(kind, num_hidden_layers=1), block_size=8, **options)
+    whole, first = torch.compile(model, fullgraph=True, backend="eager"), batch(45)
+    for x in first.values():
+        torch._dynamo.mark_dynamic(x, 1, min=20, max=2048)
+    whole(**first, use_cache=False)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in 30, 1100:
+            assert_same_at_real_tokens(whole, model, length)

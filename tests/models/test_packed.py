@@ -44,11 +44,12 @@ def stock():
 
 @pytest.fixture
 def declared(monkeypatch):
-    """The sequences of each operator's call."""
+    """The sequences of each packed call."""
     counts, run = [], calls.run
 
     def counting(op, inputs, *others):
-        counts.append(len(inputs["q_bounds"]) - 1)
+        if "q_bounds" in inputs:
+            counts.append(len(inputs["q_bounds"]) - 1)
         return run(op, inputs, *others)
 
     monkeypatch.setattr(calls, "run", counting)
@@ -108,3 +109,15 @@ def test_positions_may_cut_further_than_the_bounds_only_if_they_can_be_read(stoc
     assert_close(model(TOKENS[:1], **keywords).logits, each_alone(stock, 5, 20, 20))
     with Watching(), pytest.raises(RuntimeError, match="a document that cu_seq_lens_q lacks"):
         model(TOKENS[:1], **keywords)
+
+
+@pytest.mark.parametrize("way", packed(LENGTH))
+@pytest.mark.parametrize("options", [{}, {"pattern": STREAMING}, {"top_blocks": 3}])
+@torch.no_grad()
+def test_nan_in_a_document_stays_there(stock, way, options):
+    model = tiny.ours(stock, block_size=8, **options)
+    embeddings = model.get_input_embeddings()(TOKENS[:1])
+    embeddings[:, 3] = torch.nan
+    got = model(inputs_embeds=embeddings, **packed(5, 40)[way]).logits
+    assert got[:, 3:5].isnan().all()
+    assert_close(got[:, 5:], model(TOKENS[:1, 5:]).logits)

@@ -87,20 +87,63 @@ def test_top_blocks_attends_to_what_it_chose(training, choices):
     stock = tiny.model(num_hidden_layers=1)
     got = tiny.ours(stock, block_size=8, top_blocks=3).train(training)(TOKENS).logits
     (chosen,) = choices
-    assert (chosen.per_query, chosen.causal, chosen.blocks.shape[3]) == (training, True, 3)
-    ids = chosen.blocks.repeat_interleave(1 if training else 8, 1)[:, :LENGTH].transpose(1, 2)
+    assert (chosen.per_query, chosen.causal, chosen.blocks.shape[3]) == (True, True, 3)
+    ids = chosen.blocks.transpose(1, 2)
     visible = (ids[..., None] == torch.arange(LENGTH) // 8).any(3).tril()
     assert not visible[:, :, -1].all()
     mask = torch.where(visible, 0.0, -torch.inf).double()
     assert_close(got, tiny.exact(stock)(TOKENS, attention_mask=mask).logits)
 
 
-def test_top_blocks_decodes_exactly(choices):
-    stock = tiny.model(num_hidden_layers=1)  # whose cache does not depend on the attention
-    got = generated(tiny.ours(stock, block_size=8, top_blocks=3), TOKENS[:1], None)
-    tokens = torch.cat([TOKENS[:1], got[:, :-1].argmax(-1)], 1)
-    assert_close(got[:, 1:], tiny.exact(stock)(tokens).logits[:, -4:])
-    assert len(choices) == 1
+def best_blocks(q, k, visible, count, is_causal):
+    """The keys that one head's queries keep of the visible ones, by the manual's rule."""
+    blocks, kept = np.arange(LENGTH) // 8, np.zeros_like(visible)
+    for i, shown in enumerate(visible):
+        scores = {n: (k[shown & (blocks == n)] @ q[i]).mean() for n in set(blocks[shown])}
+        if is_causal:
+            scores |= {min(scores): np.inf, blocks[i]: np.inf}
+        else:
+            scores |= {n: np.inf for n in scores if not shown[blocks == n].all()}
+        kept[i] = shown & np.isin(blocks, sorted(scores, key=scores.get)[-count:])
+    return kept
+
+
+def choosing_densely(stock, count, is_causal):
+    def attend(module, q, k, v, mask, scaling, **_):
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        visible = (mask[0, 0] > -1e4).numpy()
+        heads = zip(q.flatten(0, 1).numpy(), k.flatten(0, 1).numpy(), strict=True)
+        kept = np.stack([best_blocks(*x, visible, count, is_causal) for x in heads])
+        assert (kept != visible).any()
+        kept = torch.tensor(kept).unflatten(0, q.shape[:2])
+        weights = torch.where(kept, q @ k.mT * scaling, -torch.inf).softmax(3)
+        return (weights @ v).transpose(1, 2).contiguous(), None
+
+    transformers.AttentionInterface.register("densely", attend)
+    transformers.AttentionMaskInterface.register("densely", transformers.masking_utils.eager_mask)
+    exact = tiny.exact(stock)
+    exact.set_attn_implementation("densely")
+    return exact
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mistral", {"sliding_window": 35}),
+        ("llama4_text", {"attention_chunk_size": 36}),
+        ("modernbert", {"local_attention": 40, "layer_types": ["sliding_attention"] * 2}),
+        ("llama", {}),
+    ],
+)
+@torch.no_grad()
+def test_top_blocks_chooses_among_what_the_models_mask_shows(kind, options, monkeypatch):
+    monkeypatch.setattr(choosing, "_QUERIES_AT_ONCE", 16)
+    stock, mask = tiny.model(kind, transformers.AutoModel, **options), None
+    if kind == "llama":
+        scattered = np.random.default_rng(0).random((LENGTH, LENGTH)) < 0.7
+        mask = tiny.additive(np.tril(scattered) | np.eye(LENGTH, dtype=bool))
+    want = choosing_densely(stock, 3, kind != "modernbert")(TOKENS, attention_mask=mask)
+    assert_close(tiny.ours(stock, None, 8, 3)(TOKENS, attention_mask=mask)[0], want[0])
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -121,13 +164,6 @@ def test_top_blocks_with_a_position_bias_and_padding():
     model = tiny.ours(stock, block_size=8, top_blocks=2)
     got = model(TOKENS, attention_mask=REAL).last_hidden_state
     assert_close(got[1:, PAD:], model(TOKENS[1:, PAD:]).last_hidden_state)
-
-
-def test_top_blocks_checks_guessed_tokens_exactly(choices):
-    model, cache = tiny.ours(tiny.model(), block_size=8, top_blocks=3), transformers.DynamicCache()
-    model(TOKENS, cache=cache)
-    model(TOKENS[:, :11], cache=cache)
-    assert len(choices) == 2  # one for each layer
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, -1e4])
@@ -153,17 +189,37 @@ def test_a_two_way_prompt_in_a_static_cache_is_no_cross_attention():
     assert_close(model(TOKENS, attention_mask=mask, cache=cache).logits, under(stock, TOKENS, near))
 
 
-@pytest.mark.parametrize(("window", "layers"), [(9, 0), (LENGTH, 2)])
-def test_top_blocks_leaves_a_models_own_window(window, layers, choices):
-    tiny.ours(tiny.model("mistral", sliding_window=window), block_size=8, top_blocks=3)(TOKENS)
-    assert len(choices) == layers
+@pytest.mark.parametrize("side", ["left", "right", "middle"])
+def test_random_blocks_are_drawn_for_each_samples_own_length(side):
+    model = tiny.ours(tiny.model("bert", transformers.AutoModel), "bigbird(4, 3, 1, 2)", 8)
+    real = REAL.roll({"left": 0, "right": -PAD, "middle": 9}[side], 1).bool()
+    got = model(TOKENS, attention_mask=real, position_ids=(real.cumsum(1) - 1).clamp(min=0))[0]
+    for sample, own in enumerate(real):
+        assert_close(got[sample, own], model(TOKENS[sample, None, own])[0][0])
 
 
-def test_top_blocks_under_a_dense_mask_warns():
-    stock, visible = tiny.model(), tiny.streaming(LENGTH)
-    with pytest.warns(UserWarning, match="top_blocks cannot choose"):
-        got = tiny.ours(stock, None, 8, 3)(TOKENS, attention_mask=tiny.additive(visible))
-    assert_close(got.logits, under(stock, TOKENS, visible))
+def test_a_dense_masks_padding_between_tokens_takes_no_positions():
+    model, real = tiny.ours(tiny.model(), STREAMING, 8), REAL.roll(9, 1).bool()
+    mask = real[:, None, None].expand(-1, 1, LENGTH, -1).tril()
+    got = model(TOKENS, attention_mask=mask, position_ids=real.cumsum(1) - 1).logits
+    assert_close(got[1, real[1]], model(TOKENS[1:, real[1]]).logits[0])
+
+
+@pytest.mark.parametrize("options", [{"pattern": STREAMING}, {"top_blocks": 3}])
+@pytest.mark.parametrize("cast", [lambda x: x.to(torch.bfloat16), torch.Tensor.half])
+def test_a_cast_of_the_mask_changes_nothing(options, cast, monkeypatch):
+    model = tiny.ours(tiny.model(), block_size=8, **options)
+    want = generated(model, TOKENS, REAL)
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(
+            lambda _, args, given: (
+                args,
+                given | {"attention_mask": cast(given["attention_mask"])},
+            ),
+            with_kwargs=True,
+        )
+    monkeypatch.setattr(transformers.masking_utils, "eager_mask", None)
+    assert torch.equal(generated(model, TOKENS, REAL), want)
 
 
 @pytest.mark.parametrize(
@@ -182,9 +238,9 @@ def _step_under_a_dense_mask():
     model(TOKENS[:, :1], cache=cache, attention_mask=torch.zeros(2, 1, 1, LENGTH + 1))
 
 
-def _vit_by_layer():
+def _vit_under(pattern):
     stock = tiny.model("vit", transformers.AutoModel, image_size=8, patch_size=4)
-    tiny.ours(stock, lambda layer: None)(torch.zeros(1, 3, 8, 8))
+    tiny.ours(stock, pattern)(torch.zeros(1, 3, 8, 8))
 
 
 @pytest.mark.parametrize(
@@ -201,7 +257,10 @@ def _vit_by_layer():
         (lambda: tiny.ours(tiny.model(), lambda n: n)(TOKENS), TypeError, r"pattern\(0\) must"),
         (lambda: generated(tiny.ours(tiny.model(), "bigbird"), TOKENS, REAL), ValueError, "random"),
         (_step_under_a_dense_mask, ValueError, "dense attention mask"),
-        (_vit_by_layer, ValueError, "layer_idx"),
+        (lambda: _vit_under(lambda layer: None), ValueError, "its layer has no pattern"),
+        (lambda: _vit_under("neighborhood((3, 3), 3, prefix=1)"), ValueError, "grid.* 10 .* 5"),
+        (lambda: register("x", "causal", modules=3), TypeError, "modules must be a glob"),
+        (lambda: register("x", "causal", modules=[]), ValueError, "modules must have"),
     ],
 )
 def test_bad_input_is_named(make, error, message):

@@ -1,0 +1,83 @@
+"""One call of a model's attention, in the fused op's terms, and its parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from blocksparse._transformers.masks import Mask, is_zero
+from blocksparse.torch import attention
+
+Options = dict[str, Any]
+Results = tuple[Tensor, ...]  # the output and, under `return_lse`, the lse
+
+
+class Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Mask
+    options: Options
+
+    def run(self, layout: Any, **more: Any) -> Results:
+        results = attention(self.q, self.k, self.v, layout, **self.options, **more)
+        return results if isinstance(results, tuple) else (results,)
+
+    def with_options(self, **options: Any) -> "Call":
+        return self._replace(options={**self.options, **options})
+
+    def with_documents(self, ids: Tensor | None) -> "Call":
+        rule = self.mask.rule._replace(documents=ids)
+        return self._replace(mask=self.mask._replace(rule=rule))
+
+    def offsets(self, from_first_real: bool) -> Options:
+        """Those that are needed: with any, the op takes no reordered passes."""
+        q_offset, k_offset, padding = (
+            self.mask.query_offset(),
+            self.mask.k_offset,
+            self.mask.padding,
+        )
+        if from_first_real and not is_zero(padding):
+            q_offset, k_offset = q_offset - padding, k_offset - padding
+        if not is_zero(k_offset):
+            return {"q_offset": q_offset, "k_offset": k_offset}
+        is_square = self.q.shape[1] == self.k.shape[1]
+        return {} if is_zero(q_offset) and is_square else {"q_offset": q_offset}
+
+    def reseeded(self) -> "Call":
+        """For a part of a call, or all parts would drop the same weights."""
+        if "seed" not in self.options:
+            return self
+        return self.with_options(seed=torch.randint_like(self.options["seed"], 2**62))
+
+    def picked(
+        self, queries: Callable[[Tensor], Tensor], keys: Callable[[Tensor], Tensor]
+    ) -> "Call":
+        """With other rows. The functions pick them from a tensor `[batch, rows, ...]`."""
+        options, batch = dict(self.options), self.q.shape[0]
+        if "key_mask" in options:
+            options["key_mask"] = keys(options["key_mask"])
+        if "segment_ids" in options:
+            of_queries, of_keys = options["segment_ids"]
+            options["segment_ids"] = queries(of_queries), keys(of_keys)
+        if "bias" in options:
+            bias = keys(options["bias"].expand(batch, -1, -1, -1).transpose(1, 3)).transpose(1, 3)
+            if bias.shape[2] != 1:
+                bias = queries(bias.expand(batch, -1, -1, -1).transpose(1, 2)).transpose(1, 2)
+            options["bias"] = bias
+        return Call(queries(self.q), keys(self.k), keys(self.v), self.mask, options)
+
+    def part(self, sample: int, rows: slice) -> "Call":
+        """Some rows of one sample, both as queries and as keys."""
+
+        def pick(x: Tensor) -> Tensor:
+            return x[sample : sample + 1, rows]
+
+        return self.picked(pick, pick).reseeded()
+
+
+def concatenated(parts: Sequence[Results], axis: int) -> Results:
+    return (
+        parts[0] if len(parts) == 1 else tuple(torch.cat(x, axis) for x in zip(*parts, strict=True))
+    )

@@ -1,0 +1,277 @@
+"""The tensor that a model gets for its mask, which carries a `Mask` to our attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers import masking_utils
+
+from blocksparse._transformers import rules
+from blocksparse._transformers.masks import Mask, Offset, as_bias, padded, with_bias
+from blocksparse._transformers.rules import Rule
+
+
+class Description:
+    """Of one call of the mask function, which serves many layers."""
+
+    def __init__(self, mask: Mask, arguments: dict[str, Any]) -> None:
+        self.mask, self._arguments = mask, arguments
+
+    def dense(self) -> Tensor:
+        """What `eager` would get. Whoever asks may write into it, so it then replaces the rule."""
+        bias = self.mask.bias
+        bias = masking_utils.eager_mask(**self._arguments) if bias is None else bias
+        self.mask = with_bias(self.mask, bias)._replace(real=None)
+        return bias
+
+    def cast(self, dtype: torch.dtype) -> "Description":
+        bias = self.mask.bias
+        mask = self.mask if bias is None else self.mask._replace(bias=bias.to(dtype))
+        return Description(mask, {**self._arguments, "dtype": dtype})
+
+
+class _Joined(Description):
+    """Of a decoder's mask with its cross-attention's mask after it."""
+
+    def __init__(self, own: Description, k_len: int, other: Description) -> None:
+        self.mask = own.mask._replace(joined=(k_len, other.mask))
+        self._parts, self._arguments = (own, k_len, other), {}
+
+    def dense(self) -> Tensor:
+        if self.mask.joined is not None:
+            own, _, other = self._parts
+            bias = torch.cat([own.dense(), other.dense()], 3)
+            self.mask = Mask(rules.UNKNOWN, bias.shape[3], None, bias=bias)
+        assert self.mask.bias is not None
+        return self.mask.bias
+
+    def cast(self, dtype: torch.dtype) -> Description:
+        own, k_len, other = self._parts
+        if self.mask.joined is None:
+            return super().cast(dtype)
+        return _Joined(own.cast(dtype), k_len, other.cast(dtype))
+
+
+class _Rows(Description):
+    """Of some of a mask's queries, as where the last layers compute only the last logits."""
+
+    def __init__(self, whole: Description, q_len: int, rows: slice) -> None:
+        mask, self._parts = whole.mask, (whole, q_len, rows)
+        is_by_distance = mask.rule.is_exact and all(x is None for x in mask.rule[2:4])
+        if is_by_distance and rows.step is None:
+            self.mask = mask._replace(q_offset=mask.query_offset() + rows.indices(q_len)[0])
+        else:
+            self.mask = mask._replace(kept=(q_len, rows))
+
+    def dense(self) -> Tensor:
+        whole, _, rows = self._parts
+        bias = whole.dense()[:, :, rows]
+        if self.mask.kept is None:
+            self.mask = with_bias(self.mask, bias)._replace(real=None)
+        else:
+            self.mask = Mask(rules.UNKNOWN, bias.shape[3], None, bias=bias)
+        return bias
+
+    def cast(self, dtype: torch.dtype) -> Description:
+        whole, q_len, rows = self._parts
+        return _Rows(whole.cast(dtype), q_len, rows)
+
+
+def _rows(lazy: "LazyMask", index: Any) -> "LazyMask | None":
+    """In place of `lazy[index]`, if that picks queries."""
+    if not isinstance(index, tuple) or len(index) != 4:
+        return None
+    mask, rows, others = lazy.description.mask, index[2], (*index[:2], index[3])
+    if not all(isinstance(x, slice) for x in index) or any(x != slice(None) for x in others):
+        return None
+    if mask.joined is not None or mask.kept is not None or mask.q_offset is None:
+        return None
+    description = _Rows(lazy.description, lazy.full_shape[2], rows)
+    shape = torch.empty(()).expand(lazy.full_shape)[index].shape
+    return LazyMask.of(description, shape, lazy.dtype, lazy.device)
+
+
+def _joined(tensors: Any, dim: int = 0) -> "LazyMask | None":
+    """In place of `torch.cat`, if that is what it makes."""
+    if len(tensors) != 2 or dim not in (-1, 3) or not all(isinstance(x, LazyMask) for x in tensors):
+        return None
+    own, other = tensors
+    if own.description.mask.rule.right != 0 or own.description.mask.joined is not None:
+        return None
+    description = _Joined(own.description, own.full_shape[3], other.description)
+    shape = *own.full_shape[:3], own.full_shape[3] + other.full_shape[3]
+    return LazyMask.of(description, shape, own.dtype, own.device)
+
+
+_CASTS = frozenset({"to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"})
+_KEEPING = frozenset({"contiguous", "detach"})
+_WITHOUT_VALUES = frozenset(
+    [
+        "shape",
+        "ndim",
+        "dim",
+        "size",
+        "__len__",
+        "numel",
+        "dtype",
+        "is_floating_point",
+        "is_complex",
+        "element_size",
+        "device",
+        "is_cpu",
+        "is_cuda",
+        "is_meta",
+        "layout",
+        "is_sparse",
+        "is_nested",
+        "is_quantized",
+        "is_mkldnn",
+        "stride",
+        "storage_offset",
+        "is_contiguous",
+        "untyped_storage",
+        "_base",
+        "_is_view",
+        "_version",
+        "requires_grad",
+        "grad",
+        "grad_fn",
+        "is_leaf",
+        "names",
+        "is_conj",
+        "is_neg",
+        "is_inference",
+    ]
+)
+
+
+class LazyMask(Tensor):
+    """Passes for the mask of `eager`, and becomes it if anything but our attention reads it.
+
+    Only 4-D tensors get through `generate` with a static cache, and some models edit their masks.
+    """
+
+    description: Description
+    full_shape: torch.Size
+
+    @staticmethod
+    def of(description: Description, shape: Any, dtype: torch.dtype, device: Any) -> "LazyMask":
+        # NaN, so that whatever should get past `__torch_function__` shows.
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            # A fake tensor can have no subclass, and a real one no symbolic shape.
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                blank = torch.full((1, 1, 1, 1), torch.nan, dtype=dtype, device=device)
+                lazy = blank.as_subclass(LazyMask)
+        else:
+            blank = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+            lazy = blank.as_subclass(LazyMask)
+        lazy.description, lazy.full_shape = description, torch.Size(shape)
+        return lazy
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = function.__name__, kwargs or {}
+        if name in ("__get__", "__set__"):
+            name = function.__self__.__name__
+        if name in _KEEPING:
+            return args[0]
+        if name in ("shape", "size") and not torch.compiler.is_dynamo_compiling():
+            shape, axes = args[0].full_shape, [*args[1:], *kwargs.values()]
+            return shape[axes[0]] if axes else shape
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in _WITHOUT_VALUES:
+                return function(*args, **kwargs)
+            if name in _CASTS and isinstance(lazy := args[0], LazyMask):
+                empty = torch.empty(0, dtype=lazy.dtype, device=lazy.device)
+                like = function(empty, *args[1:], **kwargs)
+                if like.is_floating_point():
+                    own = lazy.description
+                    own = own if like.dtype == lazy.dtype else own.cast(like.dtype)
+                    return cls.of(own, lazy.full_shape, like.dtype, like.device)
+            described = None
+            if name == "cat" and "out" not in kwargs:
+                described = _joined(*args, **kwargs)
+            elif name == "__getitem__" and isinstance(args[0], LazyMask):
+                described = _rows(*args)
+            if described is not None:
+                return described
+            args, kwargs = torch.utils._pytree.tree_map_only(
+                LazyMask, lambda x: x.description.dense().to(x.device), (args, kwargs)
+            )
+        return function(*args, **kwargs)
+
+
+def describe(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Offset = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> LazyMask:
+    """Has the signature of the functions in `AttentionMaskInterface`."""
+    length = kv_offset + kv_length
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # a static cache counts on in place
+    else:
+        length = max(length, q_offset + q_length)
+    samples, queries, keys = (
+        torch.arange(count, device=device) for count in (batch_size, q_length, kv_length)
+    )
+    rule = rules.UNKNOWN
+    if not (use_vmap and torch.compiler.is_compiling()):  # where a symbol's misuse ends the graph
+        positions = queries + q_offset, keys + kv_offset
+        rule = rules.read(mask_function, samples, *positions, is_library=not use_vmap)
+    arguments = {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "dtype": dtype,
+        "use_vmap": use_vmap,
+        "device": device,
+    }
+    bias = None if rule.is_exact else masking_utils.eager_mask(**arguments)
+    mask = padded(Mask(rule, length, q_offset, kv_offset, bias=bias), attention_mask, kv_length)
+    shape = batch_size, 1, q_length, kv_length
+    return LazyMask.of(Description(mask, arguments), shape, dtype, device)
+
+
+def of_call(
+    given: Any, original: Any, q: Tensor, k_len: int, is_causal: bool, window: int | None
+) -> Mask:
+    """From what the attention function was given, and the mask that its module was given.
+
+    `q` is [batch, q_len, heads, d]. The flags count only where the model has made no mask.
+    """
+    q_len = q.shape[1]
+    length = max(q_len, k_len)
+    if given is None:
+        reach = None if window is None else window - 1
+        rule = Rule(reach, 0 if is_causal else reach, has_causal_part=is_causal)
+        return Mask(rule, length, length - q_len if is_causal else 0)
+    if isinstance(given, LazyMask):
+        mask = given.description.mask
+        if tuple(given.shape[2:]) == (q_len, k_len):
+            return mask
+        if mask.rule.hides_nothing and mask.real is None:  # `eager` would have got none
+            return Mask(mask.rule, length, 0)
+    bias = as_bias("attention_mask", given, q, k_len)
+    if original is not None and tuple(original.shape[2:]) == (q_len, k_len):
+        mask = original.description.mask
+        if mask.joined is None and mask.kept is None:
+            return with_bias(mask, bias)
+    rule = Rule(is_exact=False, has_causal_part=is_causal)
+    return Mask(rule, length, 0 if q_len == k_len else None, bias=bias, is_foreign=True)

@@ -1,0 +1,200 @@
+"""What each attention module of a model is for, from the model's own structure.
+
+An attention function is given only its module. So a model that takes one of our names is surveyed,
+and each of its attention modules keeps a `Place`. A hook adds what only the arguments of the
+module's `forward` say.
+"""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+from transformers import Cache, PreTrainedModel
+
+from blocksparse._transformers import settings
+from blocksparse._transformers.lazy import LazyMask
+
+# The roles of an attention module.
+CAUSAL = "causal"
+TWO_WAY = "two-way"
+CROSS = "cross-attention"
+UNALIGNED = "its keys are not its queries' tokens"
+
+# The names that Transformers gives to the input from which the keys are made.
+_KEY_SOURCES = (
+    *("key_value_states", "encoder_hidden_states", "cross_attention_states"),
+    *("context", "keys", "key"),
+)
+_CAUSAL_MASKS = frozenset(
+    ["create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"]
+)
+_PLACE = "_blocksparse_place"
+
+
+@dataclasses.dataclass
+class Place:
+    """Pickles of whole models name this class and its fields."""
+
+    name: str | None  # in `named_modules()`
+    config: Any
+    layer: int | None
+    is_causal: bool
+    is_cross: bool
+    in_causal_model: bool = False
+    parameters: tuple[str, ...] = ()  # of `forward`
+    key_source: str | None = None  # the one of them that may bring another sequence
+    takes_keywords: bool = False
+    last_role: str | None = None  # in a call that was not compiled
+
+    @property
+    def role(self) -> str:
+        if not torch.compiler.is_compiling() and self.last_role is not None:
+            return self.last_role
+        return CROSS if self.is_cross else CAUSAL if self.is_causal else TWO_WAY
+
+    @property
+    def implementation(self) -> str | None:
+        return self.config._attn_implementation
+
+
+class Inputs(NamedTuple):
+    """What an attention module was given, and may not hand on."""
+
+    mask: LazyMask | None = None
+    has_cache: bool = False
+
+
+@functools.cache
+def _global_names(kind: type) -> frozenset[str]:
+    """Those that the methods of a class of modules use."""
+    own = [x for x in kind.__mro__ if x not in PreTrainedModel.__mro__]
+    methods = [inspect.unwrap(f) for x in own for f in vars(x).values() if inspect.isfunction(f)]
+    return frozenset(name for f in methods if inspect.isfunction(f) for name in f.__code__.co_names)
+
+
+def uses_interface(module: Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _global_names(type(module))
+
+
+def _says_cross(module: Module) -> bool:
+    return getattr(module, "is_cross_attention", False) or (
+        getattr(module, "is_decoder", False) and not getattr(module, "is_causal", False)
+    )
+
+
+def _makes_causal_mask(module: Module, config: Any) -> bool:
+    """The config says which kind a model makes that can make both."""
+    can = not _CAUSAL_MASKS.isdisjoint(_global_names(type(module)))
+    return can and getattr(config, "is_decoder", True) and getattr(config, "is_causal", True)
+
+
+def _is_declared_cross(name: str, module: Module, path: list[Any]) -> bool:
+    """For `output_attentions`, most models list their cross-attention or the modules around it."""
+    declared = (path[0]._can_record_outputs or {}).get("cross_attentions")
+    if declared is None:
+        return _says_cross(module)
+    return any(
+        getattr(x, "target_class", x) in map(type, [*path, module])
+        and f".{(getattr(x, 'layer_name', None) or name).strip('.')}." in f".{name}."
+        for x in (declared if isinstance(declared, list) else [declared])
+    )
+
+
+def _place(name: str, module: Module, path: list[Module], layer: int) -> Place:
+    """`path` leads from the nearest `PreTrainedModel` down to the module's parent."""
+    config = getattr(module, "config", path[0].config)
+    parameters = inspect.signature(type(module).forward).parameters
+    names = tuple(parameters)[1:]
+    source = next((x for x in _KEY_SOURCES if x in names[1:]), None)
+    if "merged_attention_mask" in names:  # it attends to itself and to the other sequence at once
+        source = None
+    is_cross = source not in (None, "key") and (
+        parameters[source].default is inspect.Parameter.empty
+        or _is_declared_cross(name, module, path)
+    )
+    says_causal = getattr(module, "is_causal", False) and getattr(config, "is_causal", True)
+    is_causal = says_causal or any(_makes_causal_mask(x, config) for x in path)
+    own_index = getattr(module, "layer_idx", None)
+    return Place(
+        name,
+        config,
+        layer if own_index is None else own_index,
+        is_causal=bool(is_causal and not is_cross),
+        is_cross=bool(is_cross),
+        parameters=names,
+        key_source=source,
+        takes_keywords=any(x.kind is x.VAR_KEYWORD for x in parameters.values()),
+    )
+
+
+def _before_attention(module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    place = getattr(module, _PLACE)
+    if place.implementation not in settings.numbers:
+        return None
+    given = {**dict(zip(place.parameters, args, strict=False)), **kwargs}
+    if place.key_source is not None:
+        source = given.get(place.key_source)
+        is_cross = source is not None and source is not given.get(place.parameters[0])
+        if is_cross != place.is_cross:  # so that a compiled call seldom writes
+            place.is_cross = is_cross
+    if not place.takes_keywords:
+        return None
+    masks = [x for x in given.values() if isinstance(x, LazyMask)]
+    has_cache = any(isinstance(x, Cache) for x in given.values())
+    inputs = Inputs(masks[0] if len(masks) == 1 else None, has_cache)
+    return args, {**kwargs, "blocksparse_inputs": inputs}
+
+
+def places_in(model: PreTrainedModel) -> dict[Module, Place]:
+    """Changes nothing in the model."""
+    paths: dict[str, list[Module]] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    places = {}
+    for name, module in model.named_modules():
+        above = paths.get(name.rpartition(".")[0], [])
+        paths[name] = [module] if isinstance(module, PreTrainedModel) else [*above, module]
+        if uses_interface(module) and not isinstance(module, PreTrainedModel):
+            stack = re.sub(r"\.\d+", "", name)
+            places[module] = _place(name, module, above, counts[stack])
+            counts[stack] += 1
+    # The models count too, since their causal attention may be their own.
+    has_causal = any(x.is_causal for x in places.values()) or any(
+        x.can_generate() or _makes_causal_mask(x, x.config)
+        for x in model.modules()
+        if isinstance(x, PreTrainedModel)
+    )
+    for place in places.values():
+        place.in_causal_model = has_causal
+    return places
+
+
+def mark(model: PreTrainedModel) -> list[Place]:
+    """Gives each attention module its place. An outer model's survey replaces an inner one's."""
+    places = places_in(model)
+    for module, place in places.items():
+        if not hasattr(module, _PLACE):
+            module.register_forward_pre_hook(_before_attention, with_kwargs=True)
+        setattr(module, _PLACE, place)
+    return [*places.values()]
+
+
+def place_of(module: Module) -> Place:
+    """A module that was never surveyed, as in a pickle of an earlier release, speaks for itself."""
+    if hasattr(module, _PLACE):
+        return getattr(module, _PLACE)
+    config, layer = getattr(module, "config", None), getattr(module, "layer_idx", None)
+    return Place(None, config, layer, getattr(module, "is_causal", False), _says_cross(module))
+
+
+def marked(module: Module) -> Place | None:
+    return getattr(module, _PLACE, None)
+
+
+def note_role(place: Place, role: str) -> None:
+    if not torch.compiler.is_compiling():
+        place.last_role = role

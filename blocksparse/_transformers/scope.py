@@ -71,13 +71,12 @@ class Survey(NamedTuple):
     """Of the outermost model, which shares it with the models in it. Pickles name this class."""
 
     model: str
-    configs: list[Any]
+    configs: list[Any]  # that name an implementation for some part
     places: list[Place]
 
-    def refuse_if_unused(self, name: str) -> None:
+    def _why_unused(self, name: str) -> str:
+        """Empty if some module is sparse under the name."""
         number = settings.numbers[name]
-        if not _is_sparse(number):
-            return
         places = [x for x in self.places if x.implementation == name]
         glob = _unmatched_glob(number, *[x.name for x in places])
         if places and glob is not None:
@@ -89,20 +88,25 @@ class Survey(NamedTuple):
         for place in places:
             reason = why_exact(number, place, place.role)
             if not reason:
-                return
+                return ""
             reasons.add(reason)
-        raise ValueError(
-            f"no attention module of {self.model} would be sparse under '{name}': "
-            f"{'; '.join(sorted(reasons)) or _OWN_ATTENTION}"
-        )
+        return "; ".join(sorted(reasons)) or _OWN_ATTENTION
+
+    def refuse_if_dense(self, names: Iterable[Any]) -> None:
+        """If there are sparse settings among the names, some module must take one of them."""
+        ours = [x for x in names if x in settings.numbers and _is_sparse(settings.numbers[x])]
+        reasons = [self._why_unused(name) for name in ours]
+        if ours and all(reasons):
+            raise ValueError(
+                f"no attention module of {self.model} would be sparse under '{ours[0]}': "
+                f"{reasons[0]}"
+            )
 
 
 def _after_model(model: PreTrainedModel, *_: Any) -> None:
     """A model under construction cannot be judged, since it may become part of another."""
     found = getattr(model, _SURVEY)
-    for name in {x._attn_implementation for x in found.configs}:
-        if name in settings.numbers:
-            found.refuse_if_unused(name)
+    found.refuse_if_dense({x._attn_implementation for x in found.configs})
 
 
 @contextlib.contextmanager
@@ -133,17 +137,19 @@ def adopt(model: PreTrainedModel, requested: Any = None) -> None:
     models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
     configs = [x.config for x in models]
     configs += [x for name in model.config.sub_configs if (x := getattr(model.config, name, None))]
-    configs = [*{id(x): x for x in configs}.values()]
     asked = [x for x in _names_in(requested) if x in settings.numbers]
     if not asked and not any(x._attn_implementation in settings.numbers for x in configs):
         return
-    found = Survey(type(model).__name__, configs, survey.mark(model))
+    places = survey.mark(model)
+    if places:  # a config that only holds others keeps its name when they are all given new ones
+        configs = [x for x in configs if not x.sub_configs] + [x.config for x in places]
+    found = Survey(type(model).__name__, [*{id(x): x for x in configs}.values()], places)
     for each in models:
         if not hasattr(each, _SURVEY):
             each.register_forward_hook(_after_model)
         setattr(each, _SURVEY, found)
     for name in asked:
-        found.refuse_if_unused(name)
+        found.refuse_if_dense([name])
 
 
 def _text(place: Place) -> str:

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import inspect
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,7 @@ _KEY_SOURCES = (
 _CAUSAL_MASKS = frozenset(
     ["create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"]
 )
+_INTERFACE = frozenset(["ALL_ATTENTION_FUNCTIONS", "get_interface"])
 _PLACE = "_blocksparse_place"
 
 
@@ -69,16 +71,22 @@ class Inputs(NamedTuple):
     has_cache: bool = False
 
 
+def _functions(things: Iterable[Any]) -> list[Any]:
+    unwrapped = (inspect.unwrap(x) for x in things if inspect.isfunction(x))
+    return [x for x in unwrapped if inspect.isfunction(x)]
+
+
 @functools.cache
 def _global_names(kind: type) -> frozenset[str]:
-    """Those that the methods of a class of modules use."""
+    """Those that the methods of a class of modules use, and the functions that they call."""
     own = [x for x in kind.__mro__ if x not in PreTrainedModel.__mro__]
-    methods = [inspect.unwrap(f) for x in own for f in vars(x).values() if inspect.isfunction(f)]
-    return frozenset(name for f in methods if inspect.isfunction(f) for name in f.__code__.co_names)
+    methods = _functions(f for x in own for f in vars(x).values())
+    called = _functions(f.__globals__.get(name) for f in methods for name in f.__code__.co_names)
+    return frozenset(name for f in (*methods, *called) for name in f.__code__.co_names)
 
 
 def uses_interface(module: Module) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in _global_names(type(module))
+    return not _INTERFACE.isdisjoint(_global_names(type(module)))
 
 
 def _says_cross(module: Module) -> bool:

@@ -65,6 +65,15 @@ def test_registering_a_name_again_changes_the_modules():
     )
 
 
+def test_towers_that_are_given_other_names_later():
+    model = zoo.build(zoo.config_of("llava"), register("at_first", STREAMING))
+    model.set_attn_implementation({"text_config": register("later", top_blocks=3)})
+    zoo.output(model)
+    assert set(sparse_in(model).values()) == {"top_blocks=3"}
+    model.set_attn_implementation({"text_config": "eager", "vision_config": "eager"})
+    assert_close(zoo.output(model), zoo.output(zoo.build(zoo.config_of("llava"), "eager")))
+
+
 def test_a_model_with_its_own_attention():
     stock = tiny.model("mpnet", transformers.AutoModel)
     with pytest.raises(ValueError, match=r"MPNetModel.*AttentionInterface"):

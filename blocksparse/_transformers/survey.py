@@ -77,7 +77,7 @@ def _functions(things: Iterable[Any]) -> list[Any]:
 
 
 @functools.cache
-def _global_names(kind: type) -> frozenset[str]:
+def _names_of_class(kind: Any) -> frozenset[str]:
     """Those that the methods of a class of modules use, and the functions that they call."""
     own = [x for x in kind.__mro__ if x not in PreTrainedModel.__mro__]
     methods = _functions(f for x in own for f in vars(x).values())
@@ -85,8 +85,13 @@ def _global_names(kind: type) -> frozenset[str]:
     return frozenset(name for f in (*methods, *called) for name in f.__code__.co_names)
 
 
+def _global_names(module: Module) -> frozenset[str]:
+    kind: Any = type(module)
+    return _names_of_class(kind)
+
+
 def uses_interface(module: Module) -> bool:
-    return not _INTERFACE.isdisjoint(_global_names(type(module)))
+    return not _INTERFACE.isdisjoint(_global_names(module))
 
 
 def _says_cross(module: Module) -> bool:
@@ -97,7 +102,7 @@ def _says_cross(module: Module) -> bool:
 
 def _makes_causal_mask(module: Module, config: Any) -> bool:
     """The config says which kind a model makes that can make both."""
-    can = not _CAUSAL_MASKS.isdisjoint(_global_names(type(module)))
+    can = not _CAUSAL_MASKS.isdisjoint(_global_names(module))
     return can and getattr(config, "is_decoder", True) and getattr(config, "is_causal", True)
 
 
@@ -107,7 +112,7 @@ def _is_declared_cross(name: str, module: Module, path: list[Any]) -> bool:
     if declared is None:
         return _says_cross(module)
     return any(
-        getattr(x, "target_class", x) in map(type, [*path, module])
+        getattr(x, "target_class", x) in [type(m) for m in (*path, module)]
         and f".{(getattr(x, 'layer_name', None) or name).strip('.')}." in f".{name}."
         for x in (declared if isinstance(declared, list) else [declared])
     )

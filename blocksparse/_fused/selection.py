@@ -124,6 +124,7 @@ class Selection:
 
 
 def _as_array(blocks: Any) -> np.ndarray:
+    blocks = _checks.without_numpy_masks("blocks", blocks)
     try:
         return np.asarray(blocks)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -176,7 +176,7 @@ def attention_function(number: int) -> Callable[..., Any]:
             if "bias" in options:
                 options["bias"], theirs["bias"] = options["bias"].tensor_split([k_len], 3)
             other = _call(q, k[:, k_len:], v[:, k_len:], of_other, theirs).reseeded()
-            parts.append(_as_the_model_says(other, Origin(module, None, None)))
+            parts.append(_as_the_model_says(other, Origin()))
             k, v = k[:, :k_len], v[:, :k_len]
 
         role = _role(place, mask, q_len == k_len, inputs.has_cache)
@@ -192,8 +192,7 @@ def attention_function(number: int) -> Callable[..., Any]:
             mask = mask._replace(rule=mask.rule._replace(documents=ids))
         if mask.is_foreign and q_len == k_len and (is_sparse or role == survey.CAUSAL):
             mask = _with_what_the_bias_says(mask, q.shape[0], is_sparse)
-        marks = attention_mask if found is None and cu_seq_lens_q is None else found
-        origin, call = Origin(module, marks, cu_seq_lens_q), _call(q, k, v, mask, options)
+        origin, call = Origin(found, cu_seq_lens_q), _call(q, k, v, mask, options)
         own = sparse(call, place, role, origin) if is_sparse else _as_the_model_says(call, origin)
         out = (merge([own, *parts]) if parts else own)[0]
         return out if kept is None else out[:, kept], None

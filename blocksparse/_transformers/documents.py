@@ -57,52 +57,35 @@ def from_visible(visible: Tensor, real: Tensor | None) -> Tensor:
     return _numbered(~is_seen_from_later & ~sees_later)
 
 
-def _counts(numbers: Tensor) -> list[int]:
-    """Of each sample's documents. On a GPU this waits."""
-    return (numbers[:, -1] + 1).tolist()
+def _count(ids: Tensor) -> int:
+    """The most documents that a sample has. On a GPU this waits."""
+    return int((ids.diff() != 0).sum(1).max()) + 1
 
 
 class Origin(NamedTuple):
-    """Where a layer's documents come from."""
+    """Where a layer's documents come from, unless it is a dense mask."""
 
-    layer: object
-    mask: Tensor | None  # or the ids that it holds, if either says something of them
-    bounds: Tensor | None  # the model's `cu_seq_lens_q`
-
-
-class _Reading(NamedTuple):
-    counts: list[int]
-    layers: set[int]  # that have used it
+    ids: Tensor | None = None  # which Transformers finds anew in each pass, for all layers
+    bounds: Tensor | None = None  # the model's `cu_seq_lens_q`
 
 
-# By an origin's mask, and then by the identity of its bounds.
-_readings = WeakIdKeyDictionary()
+_counts_of_passes = WeakIdKeyDictionary()
 
 
-def _counts_of_pass(numbers: Tensor, origin: Origin) -> list[int]:
-    """Read once for all layers. One that comes again begins a new pass, with perhaps new values."""
-    readings, key = _readings.setdefault(origin.mask, {}), id(origin.bounds)
-    if key not in readings or id(origin.layer) in readings[key].layers:
-        readings[key] = _Reading(_counts(numbers), set())
-    readings[key].layers.add(id(origin.layer))
-    return readings[key].counts
+def _most_documents(ids: Tensor, origin: Origin) -> int:
+    cuts = 0 if origin.bounds is None else origin.bounds.shape[0] - 2
+    if origin.ids is None and origin.bounds is not None:
+        return cuts + 1
+    if not can_read(ids):
+        return ids.shape[1]
+    if origin.ids is None:  # a dense mask is the caller's, who may change it at any time
+        return _count(ids)
+    if origin.ids not in _counts_of_passes:
+        _counts_of_passes[origin.ids] = _count(origin.ids)
+    return _counts_of_passes[origin.ids] + cuts
 
 
 def bounds_of(ids: Tensor, origin: Origin) -> list[Tensor]:
     """`cu_seqlens` for each sample. Spare documents are empty, but a GPU spends time on each."""
-    numbers, (batch, length) = _numbered(ids.diff() != 0), ids.shape
-    if origin.mask is not None and can_read(ids):
-        counts = _counts_of_pass(numbers, origin)
-    else:
-        counts = [length if origin.bounds is None else origin.bounds.shape[0] - 1] * batch
-    bounds = [
-        torch.searchsorted(own, torch.arange(count + 1, device=ids.device))
-        for own, count in zip(numbers, counts, strict=True)
-    ]
-    for own in bounds:
-        torch._assert_async(
-            own[-1] == length,
-            "position_ids or the attention mask start a document that cu_seq_lens_q lacks, or the "
-            "mask has changed between two layers",
-        )
-    return bounds
+    numbers = torch.arange(_most_documents(ids, origin) + 1, device=ids.device)
+    return [torch.searchsorted(own, numbers) for own in _numbered(ids.diff() != 0)]

@@ -51,6 +51,11 @@ def test_a_masked_entry_of_key_mask_is_hidden(framework):
         )
 
 
+def test_masked_ids_in_a_list_are_refused():
+    with pytest.raises(ValueError, match="blocks must have a value everywhere"):
+        bs.Selection([np.ma.masked_array([[[0, 1]]], [[[False, True]]])], 8)
+
+
 def test_other_masked_entries_are_refused(framework):
     x = framework.tensor(X)
     for name, value in {

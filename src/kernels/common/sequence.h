@@ -23,7 +23,8 @@ class Sequence : public Placement {
         index(index),
         sample(op.is_packed() ? 0 : index),
         head(head),
-        key_head(op.heads_per_key_head == 1 ? head : uint32_t(head) / uint32_t(op.heads_per_key_head)),
+        key_head(op.heads_per_key_head == 1 ? head
+                                            : uint32_t(head) / uint32_t(op.heads_per_key_head)),
         is_paged(may_be_paged && op.is_paged()),
         op_(&op) {}
 

@@ -131,7 +131,7 @@ class BlocksparseAttention(_WithAttributes):
         self._left_padding = (
             None if left_padding is None else _checks.flag("left_padding", left_padding)
         )
-        self._has_early_weights = False
+        self._has_early_weights = self._rules_are_traced = False
         self._use(*_stored_pattern.resolve(pattern, block_size, max_length, reorder), max_length)
         sizes: Any = output_shape if hasattr(output_shape, "__iter__") else [output_shape]
         self._output_sizes = (
@@ -189,6 +189,15 @@ class BlocksparseAttention(_WithAttributes):
             return self._left_padding
         # An input fills its grid, so a masked token there is a hole, and keeps its place.
         return not (self._has_early_weights or self._demands.grid_tokens)
+
+    def _note_any_trace(self, query: Tensor) -> None:
+        if _arguments.is_in_a_lasting_trace(query):
+            self._rules_are_traced = True
+
+    def _rules(self) -> tuple[bool, bool]:
+        """What the age of the weights decides."""
+        has_penalty = self._activity_penalty is not None
+        return self._skips_left_padding(), has_penalty and self._has_early_weights
 
     @classmethod
     def from_layer(cls, layer: Any, pattern: Any, **options: Any) -> BlocksparseAttention:
@@ -325,6 +334,8 @@ class BlocksparseAttention(_WithAttributes):
         if not (self._skips_left_padding() and (reads_positions or is_early)):
             real_queries = real_keys = None
         elif value is query:
+            if real_queries is not None and real_keys is not None and not is_early:
+                real_keys = _ops.logical_or(real_queries, real_keys)  # padding is hidden in both
             real_queries = real_keys = real_queries if is_early and real_keys is None else real_keys
         has_mask = real_queries is not None or real_keys is not None
         moves = has_mask and not is_early and (has_own_attend or self._layout._passes)
@@ -449,6 +460,8 @@ class BlocksparseAttention(_WithAttributes):
         visible, factor = _dense.visible_and_poison(attention_mask)
         poisons = [x for x in (*factors, factor) if x is not None]
 
+        if any(x is not None for x in (query_mask, real, cache, self._activity_penalty)):
+            self._note_any_trace(query)
         if cache is None:
             step = self._uncached_step(query, value, query_mask, real, poisons, use_causal_mask)
         else:
@@ -531,7 +544,8 @@ class BlocksparseAttention(_WithAttributes):
         }
         # Only those in use, since a subclass's constructor may list the arguments that it knew.
         in_use = {name: x for name, x in later.items() if x}
-        in_use["left_padding"] = self._skips_left_padding()  # an early config has it only if true
+        if self._left_padding or not self._has_early_weights:  # as early configs have it
+            in_use["left_padding"] = self._left_padding
         return super().get_config() | first_release | in_use
 
     @classmethod
@@ -542,7 +556,7 @@ class BlocksparseAttention(_WithAttributes):
         layer = super().from_config(given)
         if "left_padding" in config:
             layer._left_padding = config["left_padding"]
-        else:
+        elif "pattern" in config:  # else a subclass wrote all of it, and it tells nothing
             layer._set_has_early_weights(True)
         return layer
 
@@ -554,4 +568,12 @@ class BlocksparseAttention(_WithAttributes):
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(_releases.without_mark(store))
         if _releases.is_in_the_file(store):
+            was_early, before = self._has_early_weights, self._rules()
             self._set_has_early_weights(_releases.is_early(store))
+            if self._rules_are_traced and self._rules() != before:
+                self._set_has_early_weights(was_early)  # Keras tries a failed layer again
+                raise ValueError(
+                    "these weights are of a release with other defaults, which a function that is "
+                    "already traced would not follow; load them into a new model, before its "
+                    "first predict, evaluate or fit"
+                )

@@ -62,6 +62,15 @@ def has_made_up_lengths() -> bool:
     return keras.backend.backend() == "torch" and only_finds_shapes()
 
 
+def is_in_a_lasting_trace(x: Tensor) -> bool:
+    """PyTorch's compiler looks at a layer's attributes again before each call, unlike these two."""
+    if keras.backend.backend() == "torch" or only_finds_shapes():
+        return False
+    if keras.backend.backend() == "jax":
+        return isinstance(x, sys.modules["jax"].core.Tracer)
+    return not sys.modules["tensorflow"].executing_eagerly()
+
+
 def is_rolling(cache: Sequence[Tensor]) -> bool:
     return len(cache) == 5
 

@@ -76,12 +76,24 @@ def next_seed(generator: Any) -> Tensor:
     return seed
 
 
+def _recording_costs() -> bool:
+    """Eager JAX traces each new function anew, and PyTorch's compiler breaks its graph.
+
+    Elsewhere all calls are recorded, since the first layer may be built inside one.
+    """
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return torch.compiler.is_compiling()
+    return keras.backend.backend() == "jax"
+
+
 def _keeping_seeds(remat: Callable[[_Function], _Function], function: _Function) -> _Function:
     plain = remat(function)
 
     @functools.wraps(plain, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not _has_generators:
+        if not _has_generators and _recording_costs():
             return plain(*args, **kwargs)
         record = _Record()
 

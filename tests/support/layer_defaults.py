@@ -166,8 +166,18 @@ def files_of_the_second_release(folder):
     rebuilt.load_weights(DATA / "model_v2.weights.h5")
     rebuilt.save(Path(folder, "again.keras"))
     files = DATA / "model_v2.keras", Path(folder, "again.keras")
-    for model in rebuilt, *map(keras.saving.load_model, files):
+    clone_of_new = keras.models.clone_model(_as_in_the_second_release())
+    clone_of_new.load_weights(DATA / "model_v2.weights.h5")
+    clone_of_old = keras.models.clone_model(rebuilt)
+    clone_of_old.set_weights(rebuilt.get_weights())
+    for model in rebuilt, clone_of_new, clone_of_old, *map(keras.saving.load_model, files):
         assert_close([*model(tokens), sum(model.losses)], [*want, loss])
+
+    if keras.backend.backend() != "torch":
+        traced = _as_in_the_second_release()
+        keras.Model(traced.input, traced.outputs[0]).predict(tokens, verbose=0)
+        with pytest.raises(ValueError, match="already traced"):
+            traced.load_weights(DATA / "model_v2.weights.h5")
 
 
 def public_attributes(folder):

@@ -9,11 +9,12 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import patterns as P
+from blocksparse._keras import recomputing
 from blocksparse._keras.causal import causal_part, is_one_way
 from blocksparse.keras import BlocksparseAttention
 from tests.support import layer_defaults as checks
 from tests.support.inputs import normal
-from tests.support.layer_as_stock import LENGTH, REAL, STREAMING, X, assert_close
+from tests.support.layer_as_stock import LENGTH, PADS, REAL, STREAMING, X, assert_close
 from tests.support.layer_defaults import reference
 from tests.support.processes import python
 
@@ -136,7 +137,47 @@ def test_a_file_that_lacks_the_layer_leaves_its_rule(tmp_path):
     keras.Sequential([keras.Input([12]), keras.layers.Dense(2)]).save(tmp_path / "other.keras")
     model = keras.Sequential([keras.Input([None, 12]), layer := layer_of()])
     model.load_weights(tmp_path / "other.keras", skip_mismatch=True)
-    assert layer.get_config()["left_padding"]
+    assert_close(layer(X, mask=REAL)[-1, PADS[-1] :], layer(X[-1:, PADS[-1] :])[0])
+
+
+def test_a_subclass_with_a_config_of_its_own_is_cloned_with_its_rule():
+    class Own(BlocksparseAttention):
+        def __init__(self):
+            super().__init__(2, 4, STREAMING, max_length=LENGTH)
+
+        def get_config(self):
+            return {}
+
+    layer = Own()
+    twin = Own.from_config(layer.get_config())
+    for each in layer, twin:
+        each.build(X.shape)
+    twin.set_weights(layer.get_weights())
+    assert_close(twin(X, mask=REAL), layer(X, mask=REAL))
+
+
+def test_a_hidden_first_key_is_no_padding_if_its_query_is_real():
+    stock, everywhere = MHA(2, 4), np.ones_like(REAL)
+    masks = {"query_mask": everywhere, "value_mask": everywhere & (np.arange(LENGTH) > 0)}
+    want = stock(X, X, **masks)
+    layer = BlocksparseAttention.from_layer(stock, "window(99, 99)", max_length=256)
+    assert_close(layer(X, X, **masks), want)
+
+
+def test_the_first_layer_with_dropout_may_be_built_inside_remat(monkeypatch):
+    monkeypatch.setattr(recomputing, "_has_generators", False)
+    seeds = []
+
+    def block(x):
+        generators[:] = generators or [recomputing.new_generator(0)]
+        seeds.append(recomputing.next_seed(generators[0]).numpy())
+        return x * x
+
+    generators, x = [], tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        y = keras.remat(block)(x + 0)
+    tape.gradient(y, x)
+    np.testing.assert_array_equal(*seeds)
 
 
 def test_a_subclass_need_not_take_left_padding():

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -17,19 +16,13 @@ _PACKAGES = ("numpy", "scipy", "wrapt", "ml_dtypes", "tqdm", "pytest", "hypothes
 def test_the_oldest_pytorch(tmp_path):
     (oldest,) = set(re.findall(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))
     prefix = tmp_path / "environment"
-    installing = subprocess.run(
-        [
+    try:
+        run(
             *("micromamba", "create", "--yes", "--quiet", "--prefix", prefix),
             *("--override-channels", "--channel", "conda-forge", f"pytorch={oldest}.*=cpu*"),
             f"python={sys.version_info.major}.{sys.version_info.minor}",  # as the kernels' module
             *_PACKAGES,
-        ],
-        capture_output=True,
-        text=True,
-    )
-    try:
-        if installing.returncode != 0:
-            pytest.skip(f"cannot install PyTorch {oldest} here: {installing.stderr[-500:]}")
+        )
         python = prefix / "bin/python"
         found = run(python, "-c", "import torch; print(torch.__version__)").stdout
         assert found.startswith(f"{oldest}.")

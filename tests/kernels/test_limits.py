@@ -12,8 +12,12 @@ from tests.support.oracle import assert_close
 from tests.support.processes import python
 
 
-def test_damaged_calls_are_refused_or_run(run):
-    fuzz(run, 1000)
+def test_damaged_calls_are_refused_or_run_on_the_cpu(cpu):
+    fuzz(cpu, 1000, is_cpu=True)
+
+
+def test_damaged_calls_are_refused_or_run_on_a_gpu(cuda):
+    fuzz(cuda, 1000, is_cpu=False)
 
 
 @pytest.mark.exhaustive

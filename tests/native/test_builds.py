@@ -80,7 +80,7 @@ def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
         for isa in run.instruction_sets:
             for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
                 case.check(partial(run, isa=isa))
-        fuzz(run, 3000)
+        fuzz(run, 3000, is_cpu=True)
 
 
 def test_the_emulated_cuda_kernels_under_the_same():
@@ -89,7 +89,7 @@ def test_the_emulated_cuda_kernels_under_the_same():
     with running(build(command, emulated_units(command, "--param=asan-stack=0"))) as run:
         for case in CASES:
             case.check(run)
-        fuzz(run, 500)
+        fuzz(run, 500, is_cpu=False)
 
 
 def test_the_threads_under_thread_sanitizer():

@@ -104,12 +104,12 @@ def _refused_share(run, calls, damage, rounds):
     return refused / rounds
 
 
-def fuzz(run, rounds):
+def fuzz(run, rounds, *, is_cpu):
     """Each call must be refused or give results. It must do nothing else, such as crash."""
     kinds = _CHAIN_CASES, _FUSED_CASES, _PLACED_CASES, _SELECTED_CASES
     chain, fused, placed, selected = (_sound_calls(run, cases) for cases in kinds)
     share = _refused_share(run, chain + 3 * fused + placed + selected, _damage, rounds)
     assert 0.1 < share < 0.9, "the damage must reach both the checks and the kernels"
     placed += [call for call in selected if "q_offset" in call[1]]
-    # A GPU refuses none of these, since it does not wait for their values.
-    assert _refused_share(run, placed, _misplace, rounds // 2) < 0.9
+    share = _refused_share(run, placed, _misplace, rounds // 2)
+    assert 0.1 < share < 0.9 if is_cpu else share == 0, "a GPU does not wait for these values"

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from blocksparse._transformers import attention, lazy, settings
+from blocksparse._transformers import attention, lazy, scope, settings
 from blocksparse._transformers.settings import Setting
 
 # Transformers and its models take these for their own implementations, or for a hub's kernel.
@@ -26,3 +26,4 @@ def add(name: str, setting: Setting) -> None:
     attend = attention.attention_function(settings.enrol(name, setting))
     transformers.AttentionInterface.register(name, attend)
     transformers.AttentionMaskInterface.register(name, lazy.describe)
+    scope.refresh()  # an unpickled model may have the name already

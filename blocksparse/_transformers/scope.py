@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from blocksparse._transformers import layouts, settings, survey
+from blocksparse._transformers import configs, layouts, live, settings, survey
 from blocksparse._transformers.survey import Place
 
 _SURVEY = "_blocksparse_survey"
@@ -26,7 +26,12 @@ def _matches(name: str, glob: str) -> bool:
 
 @torch.compiler.assume_constant_result
 def _why_exact(
-    number: int, name: str | None, layer: int | None, role: str, in_causal_model: bool
+    number: int,
+    name: str | None,
+    alias: str | None,
+    layer: int | None,
+    role: str,
+    in_causal_model: bool,
 ) -> str:
     setting = settings.by_number[number]
     if not setting.is_sparse:
@@ -39,7 +44,7 @@ def _why_exact(
                 "modules needs the names of a model's modules, so give the model its attention by "
                 "set_attn_implementation"
             )
-        if not any(_matches(name, x) for x in setting.modules):
+        if not any(_matches(n, x) for n in (name, alias or name) for x in setting.modules):
             return "modules does not name it"
     if setting.top_blocks is not None:
         return ""
@@ -53,7 +58,7 @@ def _why_exact(
 
 def why_exact(number: int, place: Place, role: str) -> str:
     """Empty if the module takes the setting."""
-    return _why_exact(number, place.name, place.layer, role, place.in_causal_model)
+    return _why_exact(number, place.name, place.alias, place.layer, role, place.in_causal_model)
 
 
 @torch.compiler.assume_constant_result
@@ -78,7 +83,7 @@ class Survey(NamedTuple):
         """Empty if some module is sparse under the name."""
         number = settings.numbers[name]
         places = [x for x in self.places if x.implementation == name]
-        glob = _unmatched_glob(number, *[x.name for x in places])
+        glob = _unmatched_glob(number, *[n for x in places for n in (x.name, x.alias) if n])
         if places and glob is not None:
             raise ValueError(
                 f"modules has '{glob}', which matches no attention module of {self.model} that "
@@ -90,6 +95,8 @@ class Survey(NamedTuple):
             if not reason:
                 return ""
             reasons.add(reason)
+        if self.places and not places:
+            return f"{_OWN_ATTENTION}, or has configs that set_attn_implementation did not reach"
         return "; ".join(sorted(reasons)) or _OWN_ATTENTION
 
     def refuse_if_dense(self, names: Iterable[Any]) -> None:
@@ -106,7 +113,7 @@ class Survey(NamedTuple):
 def _after_model(model: PreTrainedModel, *_: Any) -> None:
     """A model under construction cannot be judged, since it may become part of another."""
     found = getattr(model, _SURVEY)
-    found.refuse_if_dense({x._attn_implementation for x in found.configs})
+    found.refuse_if_dense({configs.name_of(x) for x in found.configs})
 
 
 @contextlib.contextmanager
@@ -124,32 +131,62 @@ def building(kind: type) -> Iterator[None]:
         ) from error
 
 
-def _names_in(requested: Any) -> Iterator[Any]:
+def ours_in(requested: Any) -> list[str]:
+    """Our names in what `attn_implementation` takes."""
     if isinstance(requested, dict):
-        for x in requested.values():
-            yield from _names_in(x)
-    else:
-        yield requested
+        return [name for x in requested.values() for name in ours_in(x)]
+    return [requested] if isinstance(requested, str) and requested in settings.numbers else []
 
 
 def adopt(model: PreTrainedModel, requested: Any = None) -> None:
     """Surveys a model that has one of our names. Those in `requested` are judged at once."""
-    models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
-    configs = [x.config for x in models]
-    configs += [x for name in model.config.sub_configs if (x := getattr(model.config, name, None))]
-    asked = [x for x in _names_in(requested) if x in settings.numbers]
-    if not asked and not any(x._attn_implementation in settings.numbers for x in configs):
+    asked = ours_in(requested)
+    if not asked and not configs.any_ours(configs.held_in(model)):
         return
+    models = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+    named = [x.config for x in models] + [*configs.parts(model.config).values()]
     places = survey.mark(model)
     if places:  # a config that only holds others keeps its name when they are all given new ones
-        configs = [x for x in configs if not x.sub_configs] + [x.config for x in places]
-    found = Survey(type(model).__name__, [*{id(x): x for x in configs}.values()], places)
+        named = [x for x in named if not configs.parts(x)] + [x.config for x in places]
+    found = Survey(type(model).__name__, configs.distinct(named), places)
     for each in models:
-        if not hasattr(each, _SURVEY):
+        if _SURVEY not in vars(each):
             each.register_forward_hook(_after_model)
         setattr(each, _SURVEY, found)
     for name in asked:
         found.refuse_if_dense([name])
+
+
+def is_surveyed(model: PreTrainedModel) -> bool:
+    return _SURVEY in vars(model)
+
+
+def _release(model: PreTrainedModel) -> None:
+    survey.unmark(model)
+    for module in model.modules():
+        if vars(module).pop(_SURVEY, None) is not None:
+            survey.unhook(module, _after_model)
+
+
+def refresh() -> None:
+    """After a name has changed: just the models that have one of ours are surveyed."""
+    for model in live.outermost():
+        has_ours = configs.any_ours(configs.held_in(model))
+        if has_ours and not is_surveyed(model):
+            adopt(model)
+        elif is_surveyed(model) and not has_ours:
+            _release(model)
+
+
+def stays_exact(config: Any) -> bool:
+    """Whether a model leaves all of this config's attention exact, whatever its name."""
+    own = configs.declared(config)
+    surveys = [getattr(x, _SURVEY) for x in live.outermost() if is_surveyed(x)]
+    places = [x for found in surveys for x in found.places if configs.is_among(x.config, own)]
+    try:
+        return bool(places) and all(_text(x).startswith("exact") for x in places)
+    except Exception:  # from a function of the layer, which must not keep a model from being saved
+        return False
 
 
 def _text(place: Place) -> str:

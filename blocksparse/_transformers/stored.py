@@ -2,7 +2,8 @@
 
 `attn_implementation` is Transformers' own key, with a name for the model and for each sub-config.
 Ours get a prefix that no registered name has, so the file does not load without this module. The
-key `blocksparse` has the version and the settings, with null for one that has no text.
+key `blocksparse` has the version and the settings, with null for one that has no text. A sub-config
+that is sparse has both keys too, since its tower can be loaded alone.
 """
 
 import itertools
@@ -10,8 +11,7 @@ from typing import Any
 
 import transformers
 
-from blocksparse._transformers import registry, settings
-from blocksparse._transformers.settings import Setting
+from blocksparse._transformers import configs, registry, scope, settings
 from blocksparse.patterns import Pattern
 
 VERSION = 1
@@ -19,7 +19,8 @@ _KEY, _NAMES = "blocksparse", "attn_implementation"
 _PREFIX = "import blocksparse.transformers for "
 
 
-def _as_json(setting: Setting) -> dict[str, Any] | None:
+def fields_of(name: str) -> dict[str, Any] | None:
+    setting = settings.by_number[settings.numbers[name]]
     pattern = setting.pattern
     if pattern is not None and not (isinstance(pattern, Pattern) and pattern._has_text):
         return None
@@ -28,25 +29,51 @@ def _as_json(setting: Setting) -> dict[str, Any] | None:
 
 def _names(config: Any, found: dict[str, Any]) -> Any:
     """A name, or a dict as `attn_implementation` takes. Others' implementations are not stored."""
-    name, own = config._attn_implementation, None
-    if (setting := settings.named(name)) is not None and setting.is_sparse:
-        found[name], own = _as_json(setting), _PREFIX + name
-    parts = {key: getattr(config, key, None) for key in config.sub_configs}
-    names = {key: _names(x, found) for key, x in parts.items() if x is not None}
+    name, own = configs.sparse_name_of(config), None
+    if name is not None:
+        found[name], own = fields_of(name), _PREFIX + name
+    names = {key: _names(x, found) for key, x in configs.parts(config).items()}
     return own if all(x == own for x in names.values()) else {"": own, **names}
 
 
-def entries(config: Any) -> dict[str, Any]:
-    """For the config's dict. There are none unless some part of the model is sparse."""
+def _has_entries(values: Any) -> bool:
+    entry = values.get(_KEY) if isinstance(values, dict) else None
+    return isinstance(entry, dict) and "version" in entry
+
+
+def _without_entries(values: Any) -> Any:
+    """At any depth."""
+    if not _has_entries(values):
+        return values
+    return {key: _without_entries(x) for key, x in values.items() if key not in (_KEY, _NAMES)}
+
+
+def _without_exact_towers(config: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Alone, such a tower would take a one-way pattern that its model spares it."""
+    values = dict(values)
+    for key, part in configs.parts(config).items():
+        if _has_entries(own := values.get(key)):
+            is_exact = scope.stays_exact(part)
+            values[key] = (
+                _without_entries(own) if is_exact else _without_exact_towers(part, values[key])
+            )
+    return values
+
+
+def with_entries(config: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """The config's dict. It is as it was unless some part of the model is sparse."""
     found: dict[str, Any] = {}
     names = _names(config, found)
-    return {_NAMES: names, _KEY: {"version": VERSION, "settings": found}} if found else {}
+    if not found:
+        return values
+    entries = {_NAMES: names, _KEY: {"version": VERSION, "settings": found}}
+    return _without_exact_towers(config, values) | entries
 
 
-def _registered(name: str, fields: dict[str, Any] | None) -> str:
+def registered(name: str, fields: dict[str, Any] | None) -> str:
     """A name in use for something else stays so, since other models depend on it."""
     registry.check_name(name)
-    if fields is None:
+    if fields is None or (name in settings.numbers and fields_of(name) == fields):
         return name
     setting = settings.checked(**fields)
     taken = transformers.AttentionInterface()
@@ -63,17 +90,30 @@ def _renamed(names: Any, stored: dict[str, Any]) -> Any:
     if not isinstance(names, str) or not names.startswith(_PREFIX):
         return names
     name = names.removeprefix(_PREFIX)
-    return _registered(name, stored[name])
+    return registered(name, stored[name])
 
 
-def restored(config: dict[str, Any], is_overridden: bool) -> dict[str, Any]:
+def overridden(config: dict[str, Any], requested: Any) -> tuple[dict[str, Any], Any]:
+    """A config's dict and `attn_implementation`, of which a dict changes only what it names."""
+    if not _has_entries(config):
+        return config, None if requested == {} else requested
+    if isinstance(requested, str):
+        return _without_entries(config), requested
+    config, requested = restored(config), requested or {}
+    names = config.get(_NAMES)
+    if not requested:
+        return config, names
+    return config, (names if isinstance(names, dict) else {"": names}) | requested
+
+
+def restored(config: dict[str, Any]) -> dict[str, Any]:
     """A config's dict as Transformers can read it. Registers the settings that it names."""
-    if _KEY not in config:
+    if not _has_entries(config):
         return config
+    if config.get(_NAMES) is None:
+        return _without_entries(config)
     config = dict(config)
-    stored, names = config.pop(_KEY), config.pop(_NAMES, None)
-    if is_overridden or names is None:
-        return config
+    stored, names = config.pop(_KEY), config.pop(_NAMES)
     try:
         if stored["version"] != VERSION:
             raise ValueError(

@@ -52,6 +52,7 @@ class Place:
     key_source: str | None = None  # the one of them that may bring another sequence
     takes_keywords: bool = False
     last_role: str | None = None  # in a call that was not compiled
+    alias: str | None = None  # its name in the same model with a head, or without one
 
     @property
     def role(self) -> str:
@@ -163,6 +164,13 @@ def _before_attention(module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, {**kwargs, "blocksparse_inputs": inputs}
 
 
+def _alias(name: str, model: PreTrainedModel) -> str | None:
+    prefix = model.base_model_prefix
+    if name.startswith(f"{prefix}."):
+        return name.removeprefix(f"{prefix}.")
+    return f"{prefix}.{name}" if prefix and not hasattr(model, prefix) else None
+
+
 def places_in(model: PreTrainedModel) -> dict[Module, Place]:
     """Changes nothing in the model."""
     paths: dict[str, list[Module]] = {}
@@ -174,6 +182,7 @@ def places_in(model: PreTrainedModel) -> dict[Module, Place]:
         if uses_interface(module) and not isinstance(module, PreTrainedModel):
             stack = re.sub(r"\.\d+", "", name)
             places[module] = _place(name, module, above, counts[stack])
+            places[module].alias = _alias(name, model)
             counts[stack] += 1
     # The models count too, since their causal attention may be their own.
     has_causal = any(x.is_causal for x in places.values()) or any(
@@ -196,8 +205,22 @@ def mark(model: PreTrainedModel) -> list[Place]:
     return [*places.values()]
 
 
+def unhook(module: Module, hook: Any) -> None:
+    """By the function, since a copy of a model has its hooks but not their handles."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, x in hooks.items() if x is hook]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def unmark(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        if vars(module).pop(_PLACE, None) is not None:
+            unhook(module, _before_attention)
+
+
 def place_of(module: Module) -> Place:
-    """A module that was never surveyed, as in a pickle of an earlier release, speaks for itself."""
+    """A module that lies in no `PreTrainedModel` speaks for itself."""
     if hasattr(module, _PLACE):
         return getattr(module, _PLACE)
     config, layer = getattr(module, "config", None), getattr(module, "layer_idx", None)

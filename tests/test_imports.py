@@ -8,7 +8,7 @@ from tests.support.processes import ROOT
 
 PACKAGE = ROOT / "blocksparse"
 LAYERS = [
-    {"_kernels", "_checks"},
+    {"_kernels", "_checks", "_hooks"},
     {"_structure"},
     {"_draw"},
     {"_layout"},

@@ -1,13 +1,11 @@
 """Finds the framework that a tensor belongs to, and imports none that is not in use."""
 
-import logging
 import sys
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from blocksparse._backends.interface import Backend, Tensor
+from blocksparse._hooks import after_import
 
 _PYTORCH = "blocksparse._backends.torch.eager"
 
@@ -37,14 +35,11 @@ def backend_of(*tensors: Tensor) -> Backend:
 
 
 def _register_ops(_: ModuleType) -> None:
-    try:
-        from blocksparse._backends.tensorflow import gradients, library  # noqa: F401
+    from blocksparse._backends.tensorflow import gradients, library  # noqa: F401
 
-        library.ops()
-    except Exception as error:  # `import tensorflow` must not fail; the first op tries again
-        logging.getLogger("blocksparse").warning("The blocksparse ops are not loaded: %s", error)
+    library.ops()
 
 
 def register_ops_with_tensorflow() -> None:
-    """As soon as it is imported, so that a SavedModel loads."""
-    wrapt.register_post_import_hook(_register_ops, "tensorflow")
+    """As soon as it is imported, so that a SavedModel loads. If that fails, the first op tries."""
+    after_import("tensorflow", _register_ops, "The blocksparse ops are not loaded")

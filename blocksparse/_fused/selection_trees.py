@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-import wrapt
-
 from blocksparse._fused.selection import Selection
+from blocksparse._hooks import after_import
 
 
 def _register_with_jax(jax: Any) -> None:
@@ -36,5 +35,5 @@ def _register_with_torch(torch: Any) -> None:
 
 def register() -> None:
     """With each framework, as soon as it is imported."""
-    wrapt.register_post_import_hook(_register_with_jax, "jax")
-    wrapt.register_post_import_hook(_register_with_torch, "torch")
+    after_import("jax", _register_with_jax, "A blocksparse.Selection is no pytree of JAX")
+    after_import("torch", _register_with_torch, "A blocksparse.Selection is no pytree of PyTorch")

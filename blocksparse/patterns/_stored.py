@@ -3,7 +3,6 @@
 import base64
 import functools
 import io
-import warnings
 import weakref
 from typing import Any
 
@@ -20,13 +19,10 @@ _layouts: weakref.WeakValueDictionary[tuple[Any, ...], Layout] = weakref.WeakVal
 
 
 def _check_block_size(layout: Layout, block_size: int | None) -> None:
-    if block_size is None or block_size_of(block_size) == layout.block_size:
-        return
-    problem = f"block_size must be None or the Layout's {layout.block_size}, got {block_size}"
-    if block_size != _DEFAULT_BLOCK_SIZE:
-        raise ValueError(problem)
-    # A subclass or a wrapper may only be passing the default on.
-    warnings.warn(f"{problem}, which is ignored", stacklevel=4)
+    if block_size is not None and block_size_of(block_size) != layout.block_size:
+        raise ValueError(
+            f"block_size must be None or the Layout's {layout.block_size}, got {block_size}"
+        )
 
 
 def resolve(

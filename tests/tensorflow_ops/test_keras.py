@@ -1,6 +1,5 @@
 import importlib.util
 import json
-import warnings
 
 import keras
 import numpy as np
@@ -123,12 +122,10 @@ def test_additive_masks_and_writes_past_the_cache():
 
 def test_the_block_size_beside_a_layout():
     layout = WINDOW.layout(50, block_size=16)
-    with pytest.warns(UserWarning, match="Layout's 16, got 64") as caught:
-        config = BlocksparseAttention(4, 8, layout, block_size=64).get_config()
-    assert caught[0].filename == __file__ and config["block_size"] == 16
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        BlocksparseAttention(4, 8, layout), BlocksparseAttention.from_config(config)
+    with pytest.raises(ValueError, match="Layout's 16, got 64"):
+        BlocksparseAttention(4, 8, layout, block_size=64)
+    config = BlocksparseAttention(4, 8, layout).get_config()
+    assert config["block_size"] == BlocksparseAttention.from_config(config).layout.block_size == 16
     assert BlocksparseAttention(4, 8, WINDOW, max_length=50).get_config()["block_size"] == 64
 
 

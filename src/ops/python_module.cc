@@ -115,7 +115,9 @@ PYBIND11_MODULE(_kernels, module) {
       .def("on_cuda", &TorchRunner::on_cuda);
   module.def("can_add_passes", cpu::Passes::are_available);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
-  module.def("allow_hopper_kernels", [](bool allowed) { cuda::hopper_override = allowed; });
+  module.def("allow_hopper_kernels", [](bool allowed) {
+    cuda::hopper_override = allowed ? cuda::Override::kAllow : cuda::Override::kForbid;
+  });
   module.def("hopper_launches", [] { return cuda::hopper_launches.load(); });
   module.def("falls_back", gpu::falls_back, "device"_a);
   module.def("instruction_sets", instruction_sets);

@@ -1,5 +1,7 @@
 """Whether a call takes the passes of a reordered layout, or the plain layout."""
 
+from __future__ import annotations  # PyTorch 2.6 cannot trace those of an inner function
+
 from collections.abc import Mapping, Sequence
 
 import numpy as np

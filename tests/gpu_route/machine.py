@@ -40,18 +40,15 @@ def plug_a_gpu_into_tensorflow():
     load_pluggable_device_library(str(_build("device.cc", library.glue())))
 
 
-def send_tensorflows_xla_to_the_gpu_handler():
-    import tensorflow as tf
-
-    import blocksparse as bs
+def build_tensorflows_xla():
     from blocksparse._backends.tensorflow import library
 
-    get_api = ctypes.CDLL("libtensorflow_cc.so.2")["_ZN3xla3ffi12GetXlaFfiApiEv"]
-    get_api.restype = ctypes.c_void_p
-    _xla(library.glue()).redirect_registrations(ctypes.c_void_p(get_api()))
-    # Lowering for a GPU is what registers its handler.
-    attend = tf.function(lambda x: bs.attention(x, x, x, bs.Layout([[1]], 8)), jit_compile=True)
-    attend.experimental_get_compiler_ir(tf.ones([1, 8, 1, 8]))(platform_name="GPU")
+    return _build("xla.cc", library.glue(), f"-DMOCK_STREAM={XLA_STREAM}")
+
+
+def show_keras_a_gpu():
+    import tensorflow as tf
+
     # Keras turns XLA on when it sees one.
     devices = [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
     mock.patch("tensorflow.config.list_physical_devices", return_value=devices).start()

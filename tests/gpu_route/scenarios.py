@@ -52,7 +52,6 @@ def tensorflow_with_xla():
 
     from blocksparse._backends.tensorflow import calls
 
-    machine.send_tensorflows_xla_to_the_gpu_handler()
     _check_every_tensorflow_op(tf.function(calls.call, autograph=False, jit_compile=True))
 
 
@@ -158,7 +157,7 @@ def _our_layer():
 def keras_on_tensorflow():
     import keras
 
-    machine.send_tensorflows_xla_to_the_gpu_handler()
+    machine.show_keras_a_gpu()
     layout = bs.patterns.window(7, 0).layout(16, block_size=8)
     bst = bs.BlocksparseTransformer(layout, heads=2)
 

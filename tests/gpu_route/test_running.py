@@ -18,6 +18,15 @@ pytestmark = [
     pytest.mark.skipif("emulated" in _kernels.__file__, reason="the emulator is another mock GPU"),
 ]
 
+_WITH_TENSORFLOWS_XLA = {"tensorflow_with_xla", "keras_on_tensorflow"}
+# It comes before blocksparse is imported, since that registers the handlers.
+_SEND_XLA_TO_THE_GPU_HANDLER = """
+import tensorflow
+get_api = ctypes.CDLL("libtensorflow_cc.so.2")["_ZN3xla3ffi12GetXlaFfiApiEv"]
+get_api.restype = ctypes.c_void_p
+ctypes.CDLL(sys.argv[2]).redirect_registrations(ctypes.c_void_p(get_api()))
+"""
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -25,15 +34,16 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOCK_DIRECTORY", str(tmp_path_factory.mktemp("mocks")))
         patch.setenv("JAX_PLATFORMS", "cpu")
-        driver = machine.build_driver()
+        driver, xla = machine.build_driver(), machine.build_tensorflows_xla()
 
         def run(*scenarios, **environment):
             code = (
                 "import ctypes, sys; ctypes.CDLL(sys.argv[1])\n"
+                f"{_SEND_XLA_TO_THE_GPU_HANDLER if _WITH_TENSORFLOWS_XLA & {*scenarios} else ''}"
                 "from tests.gpu_route import scenarios\n"
-                "for name in sys.argv[2:]: getattr(scenarios, name)()"
+                "for name in sys.argv[3:]: getattr(scenarios, name)()"
             )
-            done = python(code, driver, *scenarios, **environment)
+            done = python(code, driver, xla, *scenarios, **environment)
             return re.findall("WARNING: blocksparse.*", done.stderr), set(done.stdout.splitlines())
 
         yield run

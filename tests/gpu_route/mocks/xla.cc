@@ -88,7 +88,11 @@ MOCK_EXPORT void redirect_registrations(XLA_FFI_Api* api) {
   real_register = api->XLA_FFI_Handler_Register;
   api->XLA_FFI_Handler_Register = [](XLA_FFI_Handler_Register_Args* arguments) {
     const std::string_view platform(arguments->platform.ptr, arguments->platform.len);
-    if (platform == "Host") arguments->bundle.execute = call_cuda_handler;
+    if (platform == "Host") {
+      // XLA asks a handler for its metadata at once, and the one for CUDA may come later.
+      if (!cuda_handler) cuda_handler = arguments->bundle.execute;
+      arguments->bundle.execute = call_cuda_handler;
+    }
     XLA_FFI_Error* error = real_register(arguments);
     const std::string_view name(arguments->name.ptr, arguments->name.len);
     if (platform == "CUDA" && name == "blocksparse" && !error)

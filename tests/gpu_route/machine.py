@@ -28,8 +28,8 @@ def driver_variable(name, kind=ctypes.c_int):
     return kind.in_dll(ctypes.CDLL("libcuda.so.1"), name)
 
 
-def _xla(glue):
-    return ctypes.CDLL(_build("xla.cc", glue, f"-DMOCK_STREAM={XLA_STREAM}"))
+def build_xla(glue):
+    return _build("xla.cc", glue, f"-DMOCK_STREAM={XLA_STREAM}")
 
 
 def plug_a_gpu_into_tensorflow():
@@ -38,12 +38,6 @@ def plug_a_gpu_into_tensorflow():
     from blocksparse._backends.tensorflow import library
 
     load_pluggable_device_library(str(_build("device.cc", library.glue())))
-
-
-def build_tensorflows_xla():
-    from blocksparse._backends.tensorflow import library
-
-    return _build("xla.cc", library.glue(), f"-DMOCK_STREAM={XLA_STREAM}")
 
 
 def show_keras_a_gpu():
@@ -63,7 +57,7 @@ def send_jax_to_the_gpu_handler():
         library.load()
     capsules = dict(x.args for x in register.mock_calls if x.kwargs["platform"] == "CUDA")
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    xla = _xla(library.glue())
+    xla = ctypes.CDLL(build_xla(library.glue()))
     for name, keep, call in [
         (library.TARGET, xla.set_cuda_handler, xla.call_cuda_handler),
         (library.TARGET_IN_GRAPH, xla.set_graph_handler, xla.call_graph_handler),

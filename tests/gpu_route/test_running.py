@@ -34,7 +34,7 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOCK_DIRECTORY", str(tmp_path_factory.mktemp("mocks")))
         patch.setenv("JAX_PLATFORMS", "cpu")
-        driver, xla = machine.build_driver(), machine.build_tensorflows_xla()
+        driver, xla = machine.build_driver(), machine.build_xla(library.glue())
 
         def run(*scenarios, **environment):
             code = (

@@ -43,17 +43,17 @@ test-exhaustive: build .venv/installed-peers
 test-all: test test-slow test-exhaustive
 
 test-emulated: build
-	$(BIN)/python -m tests.emulator -m pytest $(or $(ARGS),tests/tensorflow_ops)
+	$(BIN)/python -m tools.emulator -m pytest $(or $(ARGS),tests/backends/tensorflow)
 
 machine-code: build .venv/installed-peers
 	$(BIN)/python -m tools.machine_code $(ARGS)
 
 # For a machine with a GPU, PyTorch and no network: it uses that machine's own Python.
 gpu-check:
-	$(PYTHON) -m tests.gpu_check $(ARGS)
+	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 gpu-check-dry-run: build .venv/installed-peers
-	$(BIN)/python -m tests.gpu_check --dry-run $(ARGS)
+	$(BIN)/python -m tools.gpu_check --dry-run $(ARGS)
 
 bench: build .venv/installed-peers .venv/installed-engines
 	$(BIN)/python -m bench $(ARGS)

@@ -6,11 +6,13 @@ import json
 import sys
 from pathlib import Path
 
-from bench.report import Tables, markdown
+from tools.harness.report import Tables, markdown
 
-PARTS = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
-PARTS += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections"]
-PARTS += ["models", "keras_cache", "counts", "schedule"]
+_TIMED = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
+_TIMED += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections"]
+_TIMED += ["models", "keras_cache"]
+PARTS = {name: f"bench.cpu.{name}" for name in _TIMED}
+PARTS |= {name: f"tools.emulator.{name}" for name in ("counts", "schedule")}
 
 
 def main() -> None:
@@ -24,7 +26,7 @@ def main() -> None:
     results: Tables = {}
     for part in options.parts or PARTS:
         print(f"Measuring {part}, which may take some minutes.", file=sys.stderr)
-        for title, rows in importlib.import_module(f"bench.{part}").measure().items():
+        for title, rows in importlib.import_module(PARTS[part]).measure().items():
             print(markdown(title, rows), flush=True)
             results[title] = rows
         options.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -16,7 +16,7 @@ from buildtools.sources import SOURCE, host_compiler
 # Ampere and Ada, Hopper, and the two lines of Blackwell, as compute capability times ten.
 _DEFAULT_CHIPS = (80, 90, 100, 120)
 _OLDEST_CHIP = 80
-_HOPPER = SOURCE / "kernels/cuda/hopper"
+_HOPPER = SOURCE / "kernels/cuda/attention/hopper"
 
 
 class Toolkit(NamedTuple):

@@ -27,7 +27,7 @@ def _install(source: Path, target: Path) -> None:
 
 
 def _install_glue_inputs(libraries: Sequence[Path], directory: Path) -> None:
-    sources = [*SOURCE.glob("kernels/*/*.h"), *SOURCE.glob("ops/*/*")]
+    sources = [*SOURCE.glob("kernels/**/*.h"), *SOURCE.glob("ops/*/*")]
     files = {directory / path.relative_to(SOURCE): path for path in sources}
     files |= {directory / library.name: library for library in libraries}
     for stale in {path for path in directory.rglob("*") if path.is_file()} - set(files):

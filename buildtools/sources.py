@@ -38,7 +38,7 @@ def cpu_units(command: Sequence[str], machine: str = platform.machine()) -> list
     """All that the CPU kernels need, the slowest files first."""
     kernels = SOURCE / "kernels"
     sets = {**INSTRUCTION_SETS.get(machine, {}), "generic": []}
-    portable = sorted([*kernels.glob("common/*.cc"), *kernels.glob("cpu/*.cc")])
+    portable = sorted({*kernels.glob("c[op]*/**/*.cc")} - {*kernels.glob("cpu/isa/*")})
     return [
         *(Unit(kernels / f"cpu/isa/{name}.cc", [*command, *sets[name]]) for name in sets),
         *(Unit(path, command) for path in portable),

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.support.pages import examples
-from tests.support.processes import ROOT
+from tools.cases.pages import examples
+from tools.harness.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.processes import python
+from tools.harness.processes import python
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

@@ -4,7 +4,7 @@ import ast
 import graphlib
 import re
 
-from tests.support.processes import ROOT
+from tools.harness.processes import ROOT
 
 PACKAGE = ROOT / "blocksparse"
 LAYERS = [

@@ -7,8 +7,8 @@ import tarfile
 import pytest
 
 from buildtools.cuda import find_toolkit
-from tests.support.pages import examples
-from tests.support.processes import ROOT, run
+from tools.cases.pages import examples
+from tools.harness.processes import ROOT, run
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ import pytest
 
 import blocksparse as bs
 from blocksparse import patterns as P
-from tests.support.processes import ROOT, python
+from tools.harness.processes import ROOT, python
 
 TEXT = (
     "per_head(causal() & (window(5, 0) | sinks(2)), "

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from bench.gpu import summary
 from bench.gpu.cases import CASES
-from bench.gpu.device import DRY_RUN
-from bench.gpu.kinds import KINDS
-from bench.isolation import NOT_REACHED, OK, measure_cells
-from bench.journal import append, record
-from bench.report import Row, line, markdown
+from tools.harness.device import DRY_RUN
+from tools.harness.isolation import NOT_REACHED, OK, measure_cells
+from tools.harness.journal import append, record
+from tools.harness.kinds import KINDS
+from tools.harness.report import Row, line, markdown
 
 
 def _options(names: list[str]) -> argparse.Namespace:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bench.gpu.device import DRY_RUN
+from tools.harness.device import DRY_RUN
 
 DRY_RUN_LENGTH = 192
 

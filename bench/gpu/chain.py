@@ -8,14 +8,14 @@ import torch
 
 from bench.gpu.cases import Case
 from bench.gpu.clock import time_passes
-from bench.gpu.device import DEVICE
 from bench.gpu.layouts import layout_of
 from bench.gpu.reference import relative_error
-from bench.isolation import checked
-from bench.report import Row
 from blocksparse._backends import numpy as numpy_backend
 from blocksparse._backends.torch import calls
 from blocksparse._measure.kernel_calls import KernelCall, chain_calls
+from tools.harness.device import DEVICE
+from tools.harness.isolation import checked
+from tools.harness.report import Row
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench.gpu.device import DRY_RUN
+from tools.harness.device import DRY_RUN
 
 _WARM_UPS, _ROUNDS = (0, 1) if DRY_RUN else (1, 7)
 _MOST_CALLS, _ROUND_SECONDS = 10, 0.05  # slow calls are fewer to a round

@@ -9,11 +9,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.gpu import flex, rules
-from bench.gpu.device import DEVICE, DRY_RUN
 from bench.gpu.layouts import layout_of
 from bench.gpu.problem import Problem
-from bench.torch_steps import Attend
+from bench.peers.torch_steps import Attend
 from blocksparse.torch import attention
+from tools.harness.device import DEVICE, DRY_RUN
 
 
 class Contender(NamedTuple):

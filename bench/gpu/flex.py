@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from bench.gpu.device import DEVICE, DRY_RUN
 from bench.gpu.problem import Problem
+from tools.harness.device import DEVICE, DRY_RUN
 
 
 def _tiles(queries: int, keys: int) -> dict[str, int]:

@@ -10,12 +10,12 @@ from bench.gpu import contenders, reference
 from bench.gpu.cases import Case
 from bench.gpu.clock import Timing, time_passes
 from bench.gpu.contenders import Contender
-from bench.gpu.device import DRY_RUN
 from bench.gpu.layouts import problem_of
 from bench.gpu.problem import Problem
 from bench.gpu.summary import THE_CASE
-from bench.isolation import checked
-from bench.report import Row
+from tools.harness.device import DRY_RUN
+from tools.harness.isolation import checked
+from tools.harness.report import Row
 
 Enter = Callable[[Problem], AbstractContextManager[Contender]]
 

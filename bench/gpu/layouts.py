@@ -2,12 +2,13 @@
 
 import functools
 
-from bench import torch_steps, workloads
 from bench.gpu.cases import Case
-from bench.gpu.device import DEVICE
 from bench.gpu.problem import Problem
 from bench.gpu.rules import RULES, SINKS, SINKS_WINDOW
+from bench.peers import torch_steps
 from blocksparse import Layout, patterns
+from tools.harness import workloads
+from tools.harness.device import DEVICE
 
 _standard = functools.cache(workloads.standard)
 

@@ -5,11 +5,11 @@ from functools import partial
 
 from bench.gpu import chain, contenders, fused, selections
 from bench.gpu.cases import AIMED, COMMON, OTHERS, Case
-from bench.gpu.device import DRY_RUN
-from bench.gpu.kinds import on_each_kind
 from bench.gpu.summary import CHAIN, CUDNN, FLASH, FLEX, FUSED, GRAPH, OURS, PYTORCH, SELECTIONS
-from bench.isolation import Cell
-from bench.report import Row
+from tools.harness.device import DRY_RUN
+from tools.harness.isolation import Cell
+from tools.harness.kinds import on_each_kind
+from tools.harness.report import Row
 
 _SECONDS = {OURS: 30, GRAPH: 30, FLASH: 40, CUDNN: 40, PYTORCH: 40, FLEX: 120}
 _DRY_RUN_SECONDS = 300

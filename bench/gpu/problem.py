@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from bench.gpu.cases import Case
-from bench.gpu.device import DEVICE
 from bench.gpu.rules import Rule
+from tools.harness.device import DEVICE
 
 _SCORES_AT_ONCE = 2**26
 

@@ -10,11 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import blocksparse as bs
 from bench.gpu.cases import DRY_RUN_LENGTH
 from bench.gpu.clock import time_passes
-from bench.gpu.device import DEVICE, DRY_RUN
 from bench.gpu.reference import relative_error
-from bench.isolation import checked
-from bench.report import Row
-from bench.workloads import HEAD_SIZE
+from tools.harness.device import DEVICE, DRY_RUN
+from tools.harness.isolation import checked
+from tools.harness.report import Row
+from tools.harness.workloads import HEAD_SIZE
 
 _CHECKED_QUERIES = 256  # the last ones, of the last head
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from bench.isolation import NOT_REACHED, OK, WRONG
-from bench.report import Row
+from tools.harness.isolation import NOT_REACHED, OK, WRONG
+from tools.harness.report import Row
 
 FUSED, CHAIN, SELECTIONS = "fused", "chain", "selections"
 OURS, GRAPH = "ours", "graph"

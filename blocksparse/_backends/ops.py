@@ -1,4 +1,4 @@
-"""The ops as src/kernels/common/op.h describes them. All that a binding knows of one is here."""
+"""The ops as src/kernels/common/ops describes them. All that a binding knows of one is here."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,6 +1,6 @@
 """Checks the offsets, bounds and pages that the host knows. A GPU could only answer with NaN.
 
-The rules are those of src/kernels/cpu/sequence_checks.cc, for whichever of the values are known,
+The rules are those of src/kernels/cpu/checks/sequences.cc, for whichever of the values are known,
 but they cover the pages that no query reads too.
 Values of the wrong shape are left to the op.
 """

@@ -1,4 +1,4 @@
-"""The tables of the fused op. src/kernels/common/group_table.h gives their format."""
+"""The tables of the fused op. src/kernels/common/sparsity/group_table.h gives their format."""
 
 import numpy as np
 

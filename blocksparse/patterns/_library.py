@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blocksparse._checks import MAX_LENGTH, printable, whole_number
-from blocksparse.patterns import _shapes
-from blocksparse.patterns._draws import Draws
-from blocksparse.patterns._neighbors import Axis, Neighbors
 from blocksparse.patterns._pattern import RULES, Pattern
-from blocksparse.patterns._rule import Rule, union
+from blocksparse.patterns._rules import shapes as _shapes
+from blocksparse.patterns._rules.draws import Draws
+from blocksparse.patterns._rules.neighbors import Axis, Neighbors
+from blocksparse.patterns._rules.rule import Rule, union
 
 _Lengths = tuple[int, int]
 _Maker = TypeVar("_Maker", bound=Callable[..., Pattern])

@@ -13,10 +13,10 @@ from blocksparse._checks import MAX_LENGTH, block_size_of, whole_number
 from blocksparse._layout import Layout
 from blocksparse._structure.passes import TokenGrid
 from blocksparse._structure.structure import Grid
-from blocksparse.patterns._neighbors import Neighbors
-from blocksparse.patterns._planner import plan
-from blocksparse.patterns._rule import All, Rule, leaves, negation, union
-from blocksparse.patterns._search import search
+from blocksparse.patterns._build.search import search
+from blocksparse.patterns._reorder.planner import plan
+from blocksparse.patterns._rules.neighbors import Neighbors
+from blocksparse.patterns._rules.rule import All, Rule, leaves, negation, union
 
 MAX_LEVELS = 100
 

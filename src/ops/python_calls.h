@@ -4,8 +4,8 @@
 
 #include <pybind11/pybind11.h>
 
-#include "kernels/common/error.h"
-#include "kernels/common/op.h"
+#include "kernels/common/core/error.h"
+#include "kernels/common/ops/op.h"
 
 namespace blocksparse::python {
 

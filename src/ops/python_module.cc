@@ -3,10 +3,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "kernels/common/error.h"
+#include "kernels/common/core/error.h"
 #include "kernels/cpu/run.h"
-#include "kernels/cpu/thread_executor.h"
-#include "kernels/cuda/kinds.h"
+#include "kernels/cpu/runtime/thread_executor.h"
+#include "kernels/cuda/attention/kinds.h"
 #include "kernels/cuda/run.h"
 #include "ops/gpu/fallback.h"
 #include "ops/python_lock.h"

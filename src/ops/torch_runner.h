@@ -4,7 +4,7 @@
 #include <forward_list>
 
 #include "kernels/cpu/run.h"
-#include "kernels/cpu/thread_executor.h"
+#include "kernels/cpu/runtime/thread_executor.h"
 #include "kernels/cuda/run.h"
 #include "ops/python_lock.h"
 #include "ops/torch_tensors.h"

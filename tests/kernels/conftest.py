@@ -26,11 +26,11 @@ def pytest_generate_tests(metafunc):
 
 def _runner(request):
     if request.param == "torch":
-        from tests.support.through_torch import through_torch
+        from tools.cases.through_torch import through_torch
 
         return partial(through_torch, request.config.getoption("--torch-device"))
     if request.param in _EMULATED:
-        from tests import emulator
+        from tools import emulator
 
         return partial(emulator.run, compute_capability=_EMULATED[request.param])
     return partial(numpy_backend.run, isa=request.param)

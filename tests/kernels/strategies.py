@@ -2,13 +2,13 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from tests.support.attention_cases import AttentionCase
-from tests.support.biases import BROADCASTS, Biases
-from tests.support.chain_cases import ChainCase
-from tests.support.inputs import BLOCK_SIZES, TYPES
-from tests.support.placements import Packed, Paged, Shifted
-from tests.support.selection_cases import ID_KINDS, SelectionCase
-from tests.support.strides import ORDERS
+from tools.cases.attention import AttentionCase
+from tools.cases.biases import BROADCASTS, Biases
+from tools.cases.chain import ChainCase
+from tools.cases.inputs import BLOCK_SIZES, TYPES
+from tools.cases.placements import Packed, Paged, Shifted
+from tools.cases.selection import ID_KINDS, SelectionCase
+from tools.cases.strides import ORDERS
 
 head_sizes = st.integers(1, 80) | st.sampled_from([64, 96, 128, 256])
 few = st.integers(1, 8)  # queries, as in decoding

@@ -9,15 +9,15 @@ import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from tests.kernels.strategies import attention_cases, common_cases
-from tests.support import oracle
-from tests.support.attention_cases import (
+from tools.cases import oracle
+from tools.cases.attention import (
     EVERY_OPTION,
     TOLERANCES,
     AttentionCase,
     fused,
     kept_by_dropout,
 )
-from tests.support.inputs import BLOCK_SIZES, TYPES, normal
+from tools.cases.inputs import BLOCK_SIZES, TYPES, normal
 
 
 @settings(max_examples=200)

@@ -5,9 +5,9 @@ import pytest
 
 import blocksparse as bs
 from blocksparse import patterns as P
-from tests.support import oracle
-from tests.support.attention_cases import fused
-from tests.support.inputs import normal
+from tools.cases import oracle
+from tools.cases.attention import fused
+from tools.cases.inputs import normal
 
 LEAST, MOST = -(2**63), 2**63 - 1
 LAYOUT = P.full().layout(80, block_size=16)

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 
 from blocksparse import patterns as P
 from tests.kernels.strategies import biased_cases
-from tests.support import oracle
-from tests.support.attention_cases import EVERY_OPTION, AttentionCase, fused
-from tests.support.biases import BROADCASTS, Biases
-from tests.support.inputs import normal
-from tests.support.placements import Packed, Paged, Samples, Shifted
+from tools.cases import oracle
+from tools.cases.attention import EVERY_OPTION, AttentionCase, fused
+from tools.cases.biases import BROADCASTS, Biases
+from tools.cases.inputs import normal
+from tools.cases.placements import Packed, Paged, Samples, Shifted
 
 both_option_sets = pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
 

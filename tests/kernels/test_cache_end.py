@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from blocksparse import patterns as P
-from tests.support import oracle
-from tests.support.attention_cases import TOLERANCES, Selected, fused
-from tests.support.inputs import normal
+from tools.cases import oracle
+from tools.cases.attention import TOLERANCES, Selected, fused
+from tools.cases.inputs import normal
 
 CACHE, SIZE = 256, 64
 

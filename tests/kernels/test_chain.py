@@ -6,9 +6,9 @@ from hypothesis import given, settings
 
 import blocksparse as bs
 from tests.kernels.strategies import chain_cases
-from tests.support.chain_cases import ChainCase, RawOps
-from tests.support.inputs import BLOCK_SIZES, TYPES, normal, random_mask
-from tests.support.oracle import assert_close, assert_same_bits, float64
+from tools.cases.chain import ChainCase, RawOps
+from tools.cases.inputs import BLOCK_SIZES, TYPES, normal, random_mask
+from tools.cases.oracle import assert_close, assert_same_bits, float64
 
 ONE = np.float32(1)
 

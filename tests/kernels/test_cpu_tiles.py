@@ -8,10 +8,10 @@ import pytest
 import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
-from tests.support import oracle
-from tests.support.attention_cases import TOLERANCES, AttentionCase, fused
-from tests.support.biases import Biases
-from tests.support.inputs import normal, random_mask
+from tools.cases import oracle
+from tools.cases.attention import TOLERANCES, AttentionCase, fused
+from tools.cases.biases import Biases
+from tools.cases.inputs import normal, random_mask
 
 
 @pytest.mark.sanitized

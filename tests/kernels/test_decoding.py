@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from blocksparse import patterns as P
-from tests.support import oracle
-from tests.support.attention_cases import EVERY_OPTION, AttentionCase, fused
-from tests.support.inputs import TYPES, normal
-from tests.support.placements import Packed, Paged, Shifted
+from tools.cases import oracle
+from tools.cases.attention import EVERY_OPTION, AttentionCase, fused
+from tools.cases.inputs import TYPES, normal
+from tools.cases.placements import Packed, Paged, Shifted
 
 both_option_sets = pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
 

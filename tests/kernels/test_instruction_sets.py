@@ -4,7 +4,7 @@ from pathlib import Path
 
 from blocksparse import _kernels
 from buildtools.sources import INSTRUCTION_SETS
-from tests.support.processes import python, run
+from tools.harness.processes import python, run
 
 SHOW = "from blocksparse import _kernels; print(_kernels.default_instruction_set())"
 

@@ -5,11 +5,11 @@ import pytest
 
 import blocksparse as bs
 from blocksparse._backends import numpy as numpy_backend
-from tests.support.attention_cases import AttentionCase
-from tests.support.chain_cases import ChainCase, RawOps
-from tests.support.fuzz import fuzz
-from tests.support.oracle import assert_close
-from tests.support.processes import python
+from tools.cases.attention import AttentionCase
+from tools.cases.chain import ChainCase, RawOps
+from tools.cases.fuzz import fuzz
+from tools.cases.oracle import assert_close
+from tools.harness.processes import python
 
 
 def test_damaged_calls_are_refused_or_run_on_the_cpu(cpu):
@@ -50,7 +50,7 @@ def test_no_memory_for_scratch_is_an_exception():
     done = python(
         "import re, resource, numpy as np, blocksparse as bs\n"
         "from blocksparse._backends import numpy as numpy_backend\n"
-        "from tests.support.attention_cases import fused\n"
+        "from tools.cases.attention import fused\n"
         "x, layout = np.ones((1, 8, 1, 2**21), np.float32), bs.Layout([[1]], 64)\n"
         "used = 1024 * int(re.search(r'VmSize:\\s*(\\d+)', open('/proc/self/status').read())[1])\n"
         "resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)\n"

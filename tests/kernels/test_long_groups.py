@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from blocksparse import patterns as P
-from tests.support import oracle
-from tests.support.attention_cases import EVERY_OPTION, TOLERANCES, AttentionCase, fused
-from tests.support.biases import Biases
-from tests.support.inputs import normal
-from tests.support.placements import Packed, Paged
-from tests.support.selection_cases import SelectionCase
+from tools.cases import oracle
+from tools.cases.attention import EVERY_OPTION, TOLERANCES, AttentionCase, fused
+from tools.cases.biases import Biases
+from tools.cases.inputs import normal
+from tools.cases.placements import Packed, Paged
+from tools.cases.selection import SelectionCase
 
 LONG = 3200
 GLOBAL = {"pattern": P.bigbird(64, 1, 1, 0), "group": 1}

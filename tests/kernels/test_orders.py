@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from tests.support import oracle
-from tests.support.biases import Biases
-from tests.support.order_cases import OPTIONS, SPARE, OrderCase, in_runs, shuffled, strided
+from tools.cases import oracle
+from tools.cases.biases import Biases
+from tools.cases.orders import OPTIONS, SPARE, OrderCase, in_runs, shuffled, strided
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kernels.strategies import packed_cases
-from tests.support.attention_cases import EVERY_OPTION, Selected, fused
-from tests.support.biases import Biases
-from tests.support.inputs import BLOCK_SIZES, normal
-from tests.support.placements import Packed
-from tests.support.selection_cases import PerQuery
+from tools.cases.attention import EVERY_OPTION, Selected, fused
+from tools.cases.biases import Biases
+from tools.cases.inputs import BLOCK_SIZES, normal
+from tools.cases.placements import Packed
+from tools.cases.selection import PerQuery
 
 PACKS = {
     "documents": Packed((75, 0, 3, 1, 2, 101), padding=(11, 11)),

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.support import oracle
-from tests.support.attention_cases import EVERY_OPTION, Selected, fused
-from tests.support.inputs import BLOCK_SIZES, normal
-from tests.support.placements import Shifted
-from tests.support.selection_cases import GATHERED, PerQuery
+from tools.cases import oracle
+from tools.cases.attention import EVERY_OPTION, Selected, fused
+from tools.cases.inputs import BLOCK_SIZES, normal
+from tools.cases.placements import Shifted
+from tools.cases.selection import GATHERED, PerQuery
 
 
 @pytest.mark.parametrize("case", GATHERED.values(), ids=list(GATHERED))

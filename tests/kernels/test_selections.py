@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 
 from tests.kernels.strategies import selection_cases
-from tests.support import oracle
-from tests.support.attention_cases import EVERY_OPTION, Selected, fused
-from tests.support.biases import Biases
-from tests.support.inputs import BLOCK_SIZES, normal
-from tests.support.placements import Paged, Samples, Shifted
-from tests.support.selection_cases import SelectionCase
+from tools.cases import oracle
+from tools.cases.attention import EVERY_OPTION, Selected, fused
+from tools.cases.biases import Biases
+from tools.cases.inputs import BLOCK_SIZES, normal
+from tools.cases.placements import Paged, Samples, Shifted
+from tools.cases.selection import SelectionCase
 
 LAST = 2**24  # positions end here
 

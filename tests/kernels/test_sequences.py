@@ -7,10 +7,10 @@ from hypothesis import given, settings
 
 from blocksparse import patterns as P
 from tests.kernels.strategies import packed_cases, paged_cases, shifted_cases
-from tests.support.attention_cases import EVERY_OPTION, AttentionCase
-from tests.support.oracle import assert_same_bits
-from tests.support.placements import Packed, Paged, Samples, Shifted
-from tests.support.strides import ORDERS
+from tools.cases.attention import EVERY_OPTION, AttentionCase
+from tools.cases.oracle import assert_same_bits
+from tools.cases.placements import Packed, Paged, Samples, Shifted
+from tools.cases.strides import ORDERS
 
 both_option_sets = pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
 # With the heads of 64 and 128 in 16 bits, a GPU takes the kernels of its common case.

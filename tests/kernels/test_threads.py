@@ -9,10 +9,10 @@ import pytest
 
 from blocksparse import patterns as P
 from blocksparse._backends import numpy as numpy_backend
-from tests.support import oracle
-from tests.support.attention_cases import fused
-from tests.support.inputs import normal
-from tests.support.processes import python
+from tools.cases import oracle
+from tools.cases.attention import fused
+from tools.cases.inputs import normal
+from tools.harness.processes import python
 
 PRELUDE = """
 import ctypes, os, re, resource, signal, threading, numpy as np
@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from blocksparse import patterns as P
 from blocksparse._backends import numpy as numpy_backend
-from tests.support.attention_cases import fused
+from tools.cases.attention import fused
 
 signal.alarm(100)
 layout = P.causal().layout(256)

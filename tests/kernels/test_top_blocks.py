@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blocksparse._kernels import FORMAT_VERSION
-from tests.support.inputs import BLOCK_SIZES, TYPES, normal
-from tests.support.strides import stored
+from tools.cases.inputs import BLOCK_SIZES, TYPES, normal
+from tools.cases.strides import stored
 
 POSITIONS = 2**24
 LEAST, MOST = -(2**63), 2**63 - 1

@@ -7,7 +7,7 @@ import pytest
 
 from blocksparse import patterns as P
 from blocksparse._structure.structure import Grid
-from blocksparse.patterns import _estimate
+from blocksparse.patterns._build import estimate as _estimate
 
 
 @pytest.mark.parametrize(

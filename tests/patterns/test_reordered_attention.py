@@ -5,7 +5,7 @@ import pytest
 
 import blocksparse as bs
 from blocksparse import patterns as P
-from tests.support.reordering import reordered
+from tools.cases.reordering import reordered
 
 torch = pytest.importorskip("torch")
 

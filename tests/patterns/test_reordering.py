@@ -12,10 +12,10 @@ from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 from blocksparse._structure.passes import check_passes
-from blocksparse.patterns import _planner
+from blocksparse.patterns._reorder import planner as _planner
 from tests.patterns.test_rules import combined, named, neighborhoods
-from tests.support.inputs import BLOCK_SIZES
-from tests.support.reordering import reordered
+from tools.cases.inputs import BLOCK_SIZES
+from tools.cases.reordering import reordered
 
 first = operator.itemgetter(0)
 small = st.integers(1, 24)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import blocksparse as bs
 from blocksparse import patterns as P
-from tests.support.inputs import BLOCK_SIZES
+from tools.cases.inputs import BLOCK_SIZES
 
 sizes, counts = st.integers(1, 140), st.integers(0, 140) | st.just(2**40)
 odd = st.integers(0, 5).map(lambda n: 2 * n + 1)

@@ -18,8 +18,7 @@ ARCHIVE = ROOT / "blocksparse/_native/libkernels.a"
 @functools.cache
 def _link() -> Path:
     toolkit = find_toolkit() or sys.exit("There is no machine code to run without nvcc.")
-    # The number formats are the emulator's.
-    includes = [f"-I{HERE.parent}", f"-I{ROOT / 'tests'}"]
+    includes = [f"-I{HERE.parent}"]
     command = [*compile_command(host_compiler()), *includes]
     # Rounding modes change at run time, and a product must not fuse with a later sum.
     interpreting = [*command, "-O3", "-frounding-math", "-ffp-contract=off"]

@@ -2,7 +2,7 @@
 // interpreted device, and runs the CUDA kernels there.
 #include <algorithm>
 
-#include "kernels/common/error.h"
+#include "kernels/common/core/error.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cuda/run.h"
 #include "machine_code/device.h"

@@ -10,8 +10,8 @@ import torch
 import blocksparse as bs
 from blocksparse._backends.torch import calls
 from blocksparse._kernels import FORMAT_VERSION
-from tests.support import oracle
-from tests.support.attention_cases import kept_by_dropout
+from tools.cases import oracle
+from tools.cases.attention import kept_by_dropout
 from tools.machine_code.targets import Step
 
 # Of the relative L2 error. float32 is multiplied as TF32.

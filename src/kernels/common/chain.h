@@ -1,8 +1,8 @@
 // Parameters of the three matmuls and the softmaxes, the same on every device.
 #pragma once
 
-#include "kernels/common/dense.h"
-#include "kernels/common/mask.h"
+#include "kernels/common/core/dense.h"
+#include "kernels/common/sparsity/mask.h"
 
 namespace blocksparse {
 

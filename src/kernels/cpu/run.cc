@@ -2,16 +2,16 @@
 
 #include <optional>
 
-#include "kernels/common/error.h"
-#include "kernels/common/parameters.h"
-#include "kernels/cpu/attention.h"
-#include "kernels/cpu/chain.h"
-#include "kernels/cpu/decoding.h"
-#include "kernels/cpu/huge_pages.h"
-#include "kernels/cpu/longest.h"
-#include "kernels/cpu/per_query.h"
-#include "kernels/cpu/reordering.h"
-#include "kernels/cpu/selection_tables.h"
+#include "kernels/common/core/error.h"
+#include "kernels/common/ops/parameters.h"
+#include "kernels/cpu/attention/attention.h"
+#include "kernels/cpu/attention/decode/forward.h"
+#include "kernels/cpu/attention/longest.h"
+#include "kernels/cpu/attention/per_query/forward.h"
+#include "kernels/cpu/attention/tiled/reordering.h"
+#include "kernels/cpu/chain/chain.h"
+#include "kernels/cpu/runtime/huge_pages.h"
+#include "kernels/cpu/selection/tables.h"
 
 namespace blocksparse::cpu {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <memory>
 
-#include "kernels/common/op.h"
-#include "kernels/cpu/executor.h"
-#include "kernels/cpu/instruction_set.h"
-#include "kernels/cpu/outputs.h"
+#include "kernels/common/ops/op.h"
+#include "kernels/cpu/attention/outputs.h"
+#include "kernels/cpu/runtime/executor.h"
+#include "kernels/cpu/runtime/instruction_set.h"
 
 namespace blocksparse::cpu {
 

@@ -1,5 +1,5 @@
 // Stands in for the CUDA kernels in a build without them.
-#include "kernels/common/error.h"
+#include "kernels/common/core/error.h"
 #include "kernels/cuda/run.h"
 
 namespace blocksparse::cuda {

@@ -1,9 +1,9 @@
 // Launches a kernel, and checks that it started.
 #pragma once
 
-#include "kernels/common/error.h"
-#include "kernels/cuda/fragment.h"
-#include "kernels/cuda/grid.h"
+#include "kernels/common/core/error.h"
+#include "kernels/cuda/primitives/fragment.h"
+#include "kernels/cuda/primitives/grid.h"
 #include "kernels/cuda/run.h"
 
 namespace blocksparse::cuda {

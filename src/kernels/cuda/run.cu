@@ -1,8 +1,8 @@
 #include "kernels/cuda/run.h"
 
-#include "kernels/common/parameters.h"
-#include "kernels/cuda/attention.h"
-#include "kernels/cuda/chain.h"
+#include "kernels/common/ops/parameters.h"
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/chain/chain.h"
 #include "kernels/cuda/launch.h"
 
 namespace blocksparse::cuda {

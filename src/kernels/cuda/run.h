@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "kernels/common/op.h"
+#include "kernels/common/ops/op.h"
 
 namespace blocksparse::cuda {
 

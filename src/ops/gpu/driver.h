@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/common/error.h"
+#include "kernels/common/core/error.h"
 
 namespace blocksparse::gpu {
 

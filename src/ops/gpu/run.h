@@ -4,9 +4,9 @@
 // with or without XLA, however that was traced or stored.
 #pragma once
 
-#include "kernels/cpu/openmp.h"
 #include "kernels/cpu/run.h"
-#include "kernels/cpu/thread_executor.h"
+#include "kernels/cpu/runtime/openmp.h"
+#include "kernels/cpu/runtime/thread_executor.h"
 #include "kernels/cuda/run.h"
 #include "ops/gpu/driver.h"
 #include "ops/gpu/fallback.h"

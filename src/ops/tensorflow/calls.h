@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "kernels/common/error.h"
-#include "kernels/common/op.h"
+#include "kernels/common/core/error.h"
+#include "kernels/common/ops/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace blocksparse::glue {

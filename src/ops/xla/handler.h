@@ -7,7 +7,7 @@
 
 #include <sstream>
 
-#include "kernels/common/error.h"
+#include "kernels/common/core/error.h"
 #include "kernels/cpu/run.h"
 #include "ops/gpu/arena.h"
 #include "ops/gpu/run.h"

@@ -5,8 +5,8 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "kernels/common/error.h"
-#include "kernels/cpu/thread_executor.h"
+#include "kernels/common/core/error.h"
+#include "kernels/cpu/runtime/thread_executor.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace blocksparse::ffi {

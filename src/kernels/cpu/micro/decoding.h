@@ -2,7 +2,7 @@
 // put a head's columns there, and the softmax puts keys.
 #pragma once
 
-#include "kernels/cpu/decoding_kernels.h"
+#include "kernels/cpu/attention/decode/microkernels.h"
 #include "kernels/cpu/micro/weights.h"
 
 namespace blocksparse::cpu {

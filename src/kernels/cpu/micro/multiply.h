@@ -1,8 +1,8 @@
 // A sum of small matrix products: the inner loop of the three matmuls.
 #pragma once
 
+#include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/micro/register_tile.h"
-#include "kernels/cpu/microkernels.h"
 
 namespace blocksparse::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // The rows of a Patch.
 #pragma once
 
+#include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/micro/vector.h"
-#include "kernels/cpu/microkernels.h"
 
 namespace blocksparse::cpu {
 namespace {

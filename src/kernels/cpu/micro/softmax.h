@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/micro/exp.h"
-#include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/micro/microkernels.h"
 
 namespace blocksparse::cpu {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/micro/patch.h"
-#include "kernels/cpu/streaming.h"
+#include "kernels/cpu/runtime/streaming.h"
 
 namespace blocksparse::cpu {
 namespace {

@@ -8,8 +8,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels/common/types.h"
-#include "kernels/cpu/prefetch.h"
+#include "kernels/common/core/types.h"
+#include "kernels/cpu/runtime/prefetch.h"
 
 #define BS_UNROLL _Pragma("GCC unroll 16")
 

@@ -1,9 +1,9 @@
 // The fused op's work between its matrix products, with a query in each lane.
 #pragma once
 
-#include "kernels/common/layout.h"
+#include "kernels/common/sparsity/layout.h"
 #include "kernels/cpu/micro/exp.h"
-#include "kernels/cpu/microkernels.h"
+#include "kernels/cpu/micro/microkernels.h"
 
 namespace blocksparse::cpu {
 namespace {

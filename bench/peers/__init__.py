@@ -1,0 +1,1 @@
+"""Our attention and the peers', as functions that can be timed."""

@@ -1,0 +1,1 @@
+"""The second stage: from rules to their live blocks."""

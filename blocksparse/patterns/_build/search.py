@@ -1,0 +1,103 @@
+"""Finds the live blocks of rules.
+
+Each row of blocks is cut into ever shorter ranges until a rule knows that a range is empty or full.
+Positions are evaluated only in the single blocks that are left.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from blocksparse._checks import check_fullest_head, check_live_blocks
+from blocksparse._structure import structure
+from blocksparse._structure.progress import Progress
+from blocksparse._structure.structure import Grid, MaskPool, Structure
+from blocksparse.patterns._build.estimate import refuse_clear_excess
+from blocksparse.patterns._build.ranges import FAN_OUT, judge, visible_words, whole_row
+from blocksparse.patterns._rules.rule import EMPTY, FULL, Rule
+
+_RANGES_AT_ONCE = 2**13  # their arrays stay in the cache
+
+
+def _ranges(
+    rule: Rule, grid: Grid, rows: np.ndarray, starts: np.ndarray, width: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+    """(row, first block, count, verdict) of ranges that are empty, full, or one block long."""
+    for first in range(0, len(rows), _RANGES_AT_ONCE):
+        row, start = (x[first : first + _RANGES_AT_ONCE] for x in (rows, starts))
+        verdict = judge(rule, grid, row, start, width)
+        done = (verdict == EMPTY) | (verdict == FULL) | (width == 1)
+        yield row[done], start[done], np.minimum(width, grid.k_blocks - start[done]), verdict[done]
+        part = width // FAN_OUT
+        row = row[~done].repeat(FAN_OUT)
+        start = (start[~done, None] + part * np.arange(FAN_OUT)).ravel()
+        yield from _ranges(
+            rule, grid, row[start < grid.k_blocks], start[start < grid.k_blocks], part
+        )
+
+
+class _Search:
+    def __init__(self, grid: Grid, progress: Progress) -> None:
+        self._grid, self._progress, self._pool = grid, progress, MaskPool(grid)
+        self._live = self._live_in_head = 0
+        # Blocks go by their row-major index over all heads.
+        self._full: list[tuple[np.ndarray, np.ndarray]] = []  # first index, count
+        self._postponed: list[tuple[Rule, np.ndarray]] = []
+        self._evaluated: list[tuple[np.ndarray, np.ndarray]] = []  # index, mask id
+
+    def _count(self, blocks: int) -> None:
+        self._live += blocks
+        self._live_in_head += blocks
+        check_live_blocks(self._live)
+        check_fullest_head(self._grid.heads, self._live_in_head)
+
+    def _evaluate(self, rule: Rule, indices: np.ndarray) -> int:
+        """Returns how many of the blocks are live."""
+        grid, live = self._grid, 0
+        for which, at in grid.coordinates(indices).pieces(grid.blocks_per_piece):
+            words = visible_words(rule, grid, at)
+            keep = np.asarray(words.any(axis=1))
+            self._evaluated.append(
+                (indices[which][keep], self._pool.add(at.take(keep), words[keep]))
+            )
+            live += int(keep.sum())
+            self._progress.advance(len(keep))
+        return live
+
+    def add_head(self, head: int, rule: Rule) -> None:
+        grid, width, self._live_in_head = self._grid, whole_row(self._grid), 0
+        rows = np.arange(grid.q_blocks)
+        for row, start, count, verdict in _ranges(rule, grid, rows, np.zeros_like(rows), width):
+            index = (head * grid.q_blocks + row) * grid.k_blocks + start
+            full, surely_live = verdict == FULL, verdict & EMPTY == 0
+            self._full.append((index[full], count[full]))
+            # Counted before any is evaluated, so that too large a layout is refused quickly.
+            self._count(int(count[surely_live].sum()))
+            self._postponed.append((rule, index[surely_live & ~full]))
+            unsure = index[~surely_live & (verdict != EMPTY)]
+            self._count(self._evaluate(rule, unsure))
+            self._progress.advance(int(count.sum()) - len(unsure))
+
+    def structure(self) -> Structure:
+        self._progress.begin("masking blocks", sum(len(x) for _, x in self._postponed))
+        for rule, indices in self._postponed:
+            self._evaluate(rule, indices)
+        self._progress.begin("sorting blocks", self._live)
+        first, count = map(np.concatenate, zip(*self._full, strict=True))
+        full = np.arange(count.sum()) + (first - count.cumsum() + count).repeat(count)
+        parts = [(full, np.full(len(full), structure.FULL, np.uint32)), *self._evaluated]
+        index, ids = map(np.concatenate, zip(*parts, strict=True))
+        order = index.argsort(kind="stable")
+        self._progress.advance(self._live)
+        return self._pool.structure(self._grid.coordinates(index[order]), ids[order])
+
+
+def search(grid: Grid, rules: Sequence[Rule]) -> Structure:
+    """`rules` has one for each head."""
+    with Progress() as progress:
+        refuse_clear_excess(grid, rules)
+        found = _Search(grid, progress)
+        progress.begin("finding live blocks", grid.heads * grid.q_blocks * grid.k_blocks)
+        for head, rule in enumerate(rules):
+            found.add_head(head, rule)
+        return found.structure()

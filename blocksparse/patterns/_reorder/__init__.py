@@ -1,0 +1,1 @@
+"""The optional third stage: orders of the tokens in which a rule fills fewer blocks."""

@@ -1,0 +1,158 @@
+"""Chooses the passes of a reordered layout.
+
+Each head's rule is written as a union of terms, and the terms suggest orders. A head takes one of
+the chosen orders, or gives each term to the one that suits it best. Orders are added while they
+save more scores than their passes cost. The choice rests on samples, and the result on a count.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from blocksparse._structure.passes import FURTHER_PASS_KEYS, Orders, Pass, check_passes
+from blocksparse._structure.structure import Grid, Structure
+from blocksparse.patterns._build.estimate import live_blocks
+from blocksparse.patterns._build.search import search
+from blocksparse.patterns._reorder.orders import Term, candidates
+from blocksparse.patterns._reorder.slots import Slots, needs_plain_order
+from blocksparse.patterns._rules.rule import All, Not, Rule, negation, outline, union
+from blocksparse.patterns._rules.shapes import FirstKeys
+
+_GATHER_KEYS = 32  # as FURTHER_PASS_KEYS, for reading and writing through an order
+_MOST_TERMS = 16
+
+
+def _terms(rule: Rule) -> list[Term]:
+    """Terms whose union is the rule. A part that would make too many stays whole."""
+    if isinstance(rule, All):
+        terms: list[Term] = [[]]
+        for part in rule.rules:
+            factors = _terms(part)
+            factors = factors if len(terms) * len(factors) <= _MOST_TERMS else [[part]]
+            terms = [[*term, *factor] for term in terms for factor in factors]
+        return terms
+    if isinstance(rule, Not) and isinstance(rule.rule, All):
+        terms = [term for part in rule.rule.rules for term in _terms(negation(part))]
+        return terms if len(terms) <= _MOST_TERMS else [[rule]]
+    return [[rule]]
+
+
+class _Order:
+    """An order of the tokens, or the plain one, as a place in which to build a pass."""
+
+    def __init__(self, grid: Grid, orders: Orders | None) -> None:
+        self.orders, self.grid, self._slots = orders, grid, None
+        if orders is not None:
+            self.grid = Grid(grid.block_size, grid.heads, len(orders[0]), len(orders[1]))
+            self._slots = Slots(orders, grid.block_size)
+
+    def _own(self, rule: Rule) -> Rule:
+        return rule if self._slots is None else self._slots.rule(rule)
+
+    def scores(self, rule: Rule) -> float:
+        """About how many one head computes."""
+        if self._slots is not None and needs_plain_order(rule):
+            return np.inf
+        return live_blocks(self._own(rule), self.grid) * self.grid.block_size**2
+
+    def build(self, rules: Sequence[Rule]) -> Pass:
+        return Pass(search(self.grid, [self._own(rule) for rule in rules]), self.orders)
+
+
+_Shares = dict[_Order, tuple[int, ...]]  # the terms that each order takes
+
+
+class _Head:
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.terms = rule, _terms(rule)
+        self._scores: dict[tuple[_Order, tuple[int, ...]], float] = {}
+
+    def _union(self, terms: tuple[int, ...]) -> Rule:
+        if len(terms) == len(self.terms):
+            return self.rule
+        return union([All(self.terms[n]) for n in terms])
+
+    def scores(self, shares: _Shares) -> float:
+        for order, terms in shares.items() - self._scores.keys():
+            self._scores[order, terms] = order.scores(self._union(terms))
+        return sum(self._scores[share] for share in shares.items())
+
+    def best_shares(self, orders: Sequence[_Order]) -> _Shares:
+        every = tuple(range(len(self.terms)))
+        choices = [{order: every} for order in orders]
+        if len(orders) > 1:
+            split: _Shares = {}
+            for term in every:
+                order = orders[int(np.argmin([self.scores({x: (term,)}) for x in orders]))]
+                split[order] = (*split.get(order, ()), term)
+            choices.append(split)
+        return min(choices, key=self.scores)
+
+    def disjoint_rules(self, shares: _Shares) -> dict[_Order, Rule]:
+        """What terms have in common goes to the plain order, whose full blocks then stay full."""
+        rules = {order: self._union(terms) for order, terms in shares.items()}
+        turns = sorted(rules, key=lambda x: (needs_plain_order(rules[x]), x.orders is not None))
+        return {
+            order: All([rules[order], *(negation(rules[earlier]) for earlier in turns[:n])])
+            for n, order in enumerate(turns)
+        }
+
+
+def _overhead(grid: Grid, passes: Sequence[Orders | None]) -> float:
+    """In scores."""
+    keys = FURTHER_PASS_KEYS * (len(passes) - 1) * grid.q_len
+    gathered = sum(orders is not None for orders in passes)
+    return grid.heads * (keys + _GATHER_KEYS * gathered * (grid.q_len + grid.k_len) / 2)
+
+
+class _Choice(NamedTuple):
+    cost: float  # in scores
+    orders: list[_Order]
+    shares: list[_Shares]  # of each head
+
+
+def _choose(grid: Grid, heads: Sequence[_Head], orders: Sequence[_Order]) -> _Choice:
+    """`orders` begins with the plain one."""
+
+    def among(allowed: Sequence[_Order]) -> _Choice:
+        shares = [head.best_shares(allowed) for head in heads]
+        used = [order for order in orders if any(order in own for own in shares)]
+        scores = sum(map(_Head.scores, heads, shares))
+        return _Choice(scores + _overhead(grid, [x.orders for x in used]), used, shares)
+
+    def cheapest(choices: Sequence[_Choice]) -> _Choice:
+        return min(choices, key=lambda choice: choice.cost)
+
+    def grown(choice: _Choice) -> _Choice:
+        larger = [among([*choice.orders, x]) for x in orders if x not in choice.orders]
+        best = cheapest([choice, *larger])
+        return choice if best is choice else grown(best)
+
+    single = [among([order]) for order in orders]
+    return cheapest([grown(single[0]), grown(cheapest(single))])
+
+
+def _build(heads: Sequence[_Head], choice: _Choice) -> list[Pass]:
+    rules = list(map(_Head.disjoint_rules, heads, choice.shares))
+    passes = [x.build([own.get(x, FirstKeys(0)) for own in rules]) for x in choice.orders]
+    return [one for one in passes if len(one.structure.key_blocks)]
+
+
+def plan(plain: Structure, rules: Sequence[Rule]) -> list[Pass]:
+    """The passes, or none if the plain layout is best. `rules` has one for each head."""
+    grid, distinct = plain.grid, dict[tuple[Rule | str, ...], _Head]()
+    heads = [distinct.setdefault(tuple(outline(rule)), _Head(rule)) for rule in rules]
+    found = candidates([term for head in distinct.values() for term in head.terms], plain)
+    if not found or not len(plain.key_blocks):
+        return []
+    choice = _choose(grid, heads, [_Order(grid, orders) for orders in (None, *found)])
+    if all(order.orders is None for order in choice.orders):
+        return []
+    try:
+        passes = _build(heads, choice)
+        check_passes(plain, passes)
+    except ValueError:  # a pass is past a limit, or a user's function changes its answers
+        return []
+    cost = sum(one.num_computed() for one in passes) + _overhead(grid, [x.orders for x in passes])
+    return passes if cost < Pass(plain, None).num_computed() else []

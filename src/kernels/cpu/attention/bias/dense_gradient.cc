@@ -1,0 +1,152 @@
+// The gradient of the dense bias: runs the tasks of bias_plan.h, and adds up their shares.
+#include <cstring>
+
+#include "kernels/cpu/attention/attention.h"
+#include "kernels/cpu/attention/bias/cells.h"
+#include "kernels/cpu/attention/bias/plan.h"
+#include "kernels/cpu/attention/tiled/bundle.h"
+#include "kernels/cpu/attention/tiled/score_gradients.h"
+#include "kernels/cpu/checks/sequences.h"
+#include "kernels/cpu/runtime/parallel.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// With a constant count and no aliasing, the compiler uses vectors.
+void add_floats(const float* from, int count, float* to) {
+  int n = 0;
+  for (; n + kUnit <= count; n += kUnit) {
+    float sums[kUnit];
+    _Pragma("GCC unroll 8") for (int c = 0; c < kUnit; ++c) sums[c] = to[n + c] + from[n + c];
+    std::memcpy(to + n, sums, sizeof sums);
+  }
+  for (; n < count; ++n) to[n] += from[n];
+}
+
+// A pass for a Bundle.
+class BiasPass {
+ public:
+  using State = ScoreGradients::State;
+
+  BiasPass(const BiasGrad& grad, const Microkernels& kernels, Executor& executor)
+      : d_bias_(grad.d_bias),
+        kernels_(kernels),
+        scores_(grad.forward, grad.d_out, grad.d_lse, true, {}, kernels, executor),
+        by_query_(executor.scratch<float>(kPanelScores)) {}
+  State state(Executor& executor) const { return scores_.state(executor); }
+
+  int lanes() const { return kernels_.lanes; }
+  int64_t reach() const { return scores_.reach(); }
+  Lookahead& lookahead() { return scores_.products().lookahead(); }
+
+  // Where the following tiles add their parts: memory in the shape of the gradient.
+  void sum_into(float* sums) { sums_ = sums; }
+
+  void look_ahead(const QueryTile&, const QueryTile& next) {
+    scores_.expect_queries(next, reach());
+    scores_.expect_keys(next);
+  }
+  void begin(const QueryTile& tile, State& state) { scores_.begin(tile, state, reach()); }
+  void finish(const RowWalk&, const State&) const {}
+
+  void add(const RowWalk& walk, const State& state) {
+    const ScorePanel& panel = walk.panel();
+    scores_.find(walk, state);
+    kernels_.floats.load_transposed(
+        {{scores_.d_biases(), DType::kFloat32}, panel.width, panel.keys, panel.width},
+        {by_query_, kPanelKeys});
+    d_bias_.rows == 1 ? add_to_shared_row(walk) : add_to_rows(walk);
+  }
+
+ private:
+  void add_to_rows(const RowWalk& walk) const {
+    BiasCells(walk).for_each(d_bias_, [&](int slot, int64_t row, BiasCells::Keys keys) {
+      add_floats(by_query_ + slot * kPanelKeys + keys.first, keys.count, sums_ + row + keys.column);
+    });
+  }
+
+  // The tile's queries are summed apart, so that the row loses fewer bits.
+  void add_to_shared_row(const RowWalk& walk) const {
+    const BiasCells cells(walk);
+    float totals[kPanelKeys] = {};
+    cells.for_each(d_bias_, [&](int slot, int64_t, BiasCells::Keys keys) {
+      add_floats(by_query_ + slot * kPanelKeys + keys.first, keys.count, totals + keys.first);
+    });
+    const Sequence& sequence = walk.tile().sequence;
+    float* row = sums_ + d_bias_.row_index(sequence.sample, sequence.head, 0);
+    for (const BiasCells::Keys& keys : cells)
+      add_floats(totals + keys.first, keys.count, row + keys.column);
+  }
+
+  const DenseBias& d_bias_;
+  const Microkernels& kernels_;
+  ScoreGradients scores_;
+  float* by_query_;  // [slots, kPanelKeys]
+  float* sums_ = nullptr;
+};
+
+// The sums of each share. Those of the first are the gradient itself.
+using Copies = std::vector<float*>;
+
+class Worker {
+ public:
+  Worker(const BiasGrad& grad, const BiasPlan& plan, const Copies& copies,
+         const Microkernels& kernels, Executor& executor)
+      : plan_(plan), copies_(copies), pass_(grad, kernels, executor), bundle_(pass_, 1, executor) {}
+
+  void operator()(int64_t number) {
+    const BiasPlan::Task task = plan_.task(number);
+    pass_.sum_into(copies_[task.share]);
+    for (int64_t step = task.first; step < task.end;)
+      step = bundle_.run(pass_, step, task.end, [&](int64_t n) { return plan_.tile(task, n); });
+  }
+
+ private:
+  const BiasPlan& plan_;
+  const Copies& copies_;
+  BiasPass pass_;
+  Bundle<BiasPass> bundle_;
+};
+
+constexpr int64_t kPieceFloats = 1024;
+
+// Calls visit(first, count) for pieces that cover `size` elements, in parallel.
+template <class Visit>
+void for_each_piece(Executor& executor, int64_t size, const Copies& copies, Visit visit) {
+  constexpr double kWorkPerFloat = 8;
+  const auto piece = [&](int64_t n) {
+    visit(n * kPieceFloats, std::min(kPieceFloats, size - n * kPieceFloats));
+  };
+  parallel_for(executor, ceil_div(size, kPieceFloats), kWorkPerFloat * size * copies.size(),
+               [&] { return piece; });
+}
+
+}  // namespace
+
+void run(const BiasGrad& grad, const InstructionSet& set, Executor& executor) {
+  const Attention& op = grad.forward;
+  const DenseBias& d_bias = grad.d_bias;
+  const int64_t size = d_bias.samples * d_bias.heads * d_bias.rows * op.k_side.rows;
+  const double work =
+      check_sequences(op) * op.block_size() * op.block_size() * (op.k.size + op.v.size);
+  const BiasPlan plan(grad, size, work, executor.threads());
+  Copies copies{static_cast<float*>(d_bias.elements.data)};
+  for (int share = 1; share < plan.shares(); ++share)
+    copies.push_back(executor.scratch<float>(size));
+
+  for_each_piece(executor, size, copies, [&](int64_t first, int64_t count) {
+    for (float* copy : copies) std::fill_n(copy + first, count, 0.f);
+  });
+  parallel_for(executor, plan.tasks(), work,
+               [&] { return Worker(grad, plan, copies, *set.kernels, executor); });
+  if (copies.size() == 1) return;
+  for_each_piece(executor, size, copies, [&](int64_t first, int64_t count) {
+    double totals[kPieceFloats] = {};
+    for (const float* copy : copies) {
+      for (int64_t n = 0; n < count; ++n) totals[n] += copy[first + n];
+    }
+    std::copy_n(totals, count, copies[0] + first);
+  });
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,39 @@
+// The gradients of relative_bias and alibi_slopes. Each task of the backward pass has sums of its
+// own, which are added up in the order of the tasks.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/attention/outputs.h"
+#include "kernels/cpu/attention/tiled/backward_tasks.h"
+#include "kernels/cpu/micro/microkernels.h"
+#include "kernels/cpu/runtime/executor.h"
+
+namespace blocksparse::cpu {
+
+// Of one head in one task. In float64, since a slope or an end of the table has millions of terms.
+struct TableSums {
+  LagSums relative;  // only for the lags that the sequence has, so short ones take little memory
+  double slope;
+};
+
+class TableGradients {
+ public:
+  TableGradients(const AttentionGrad& grad, const std::vector<GradTask>& tasks, Executor& executor);
+
+  // Clears a task's sums, and returns those of the first head that shares its key head.
+  TableSums* begin(int64_t task);
+  // Writes all of both gradients, once all tasks are done.
+  void write(Outputs outputs, Executor& executor) const;
+
+ private:
+  void write(int64_t sample, int64_t head, Outputs outputs, double* totals) const;
+
+  const AttentionGrad& grad_;
+  const Attention& op_;
+  std::vector<TableSums> sums_;                 // [tasks, heads_per_key_head]
+  std::vector<std::vector<int64_t>> tasks_of_;  // [batch, key heads]
+  int64_t doubles_ = 0;                         // of all the LagSums
+};
+
+}  // namespace blocksparse::cpu

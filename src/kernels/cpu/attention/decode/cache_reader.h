@@ -1,0 +1,128 @@
+// Reads a span of keys and then its values, for some key heads, in the order in which they lie.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/attention/decode/key_walk.h"
+#include "kernels/cpu/runtime/executor.h"
+#include "kernels/cpu/runtime/prefetch.h"
+
+namespace blocksparse::cpu {
+
+class CacheReader {
+ public:
+  CacheReader(const Attention& op, const DecodingKernels& kernels, Executor& executor)
+      : keys_(op.k, kernels, executor), values_(op.v, kernels, executor) {}
+
+  // Both call use(step, its first key in the span, head), for `heads` from the span's own on.
+  template <class Use>
+  void read_keys(const KeySpan& span, int heads, Use use) {
+    read({keys_, span.keys, span.count}, {values_, span.values, span.count}, heads, use);
+  }
+  template <class Use>
+  void read_values(const KeySpan& span, const KeySpan& next, int heads, Use use) {
+    read({values_, span.values, span.count}, {keys_, next.keys, next.count}, heads, use);
+  }
+
+ private:
+  // k or v. Rows that the microkernels would read past are copied, a step at a time, and padded.
+  class Source {
+   public:
+    const Dense& dense;
+    const int64_t bytes, columns;  // of a row in the tensor, and of a readable one
+
+    Source(const Dense& dense, const DecodingKernels& kernels, Executor& executor)
+        : dense(dense),
+          bytes(dense.size * size_of(dense.elements.dtype)),
+          columns(round_up(dense.size, kernels.columns)) {
+      if (columns == dense.size) return;
+      const int64_t padded = columns * size_of(dense.elements.dtype);
+      char* room = executor.scratch<char>(kStepKeys * padded);
+      std::memset(room, 0, kStepKeys * padded);
+      for (int n = 0; n < kStepKeys; ++n) copies_[n] = room + n * padded;
+    }
+
+    RowList readable(RowList rows, int count) const {
+      if (columns == dense.size) return rows;
+      for (int n = 0; n < count; ++n) std::memcpy(copies_[n], rows.starts[n] + rows.shift, bytes);
+      return {copies_, 0};
+    }
+
+   private:
+    char* copies_[kStepKeys] = {};
+  };
+
+  // The keys of a span, or its values.
+  struct Stretch {
+    const Source& source;
+    const char* const* starts;
+    int count;
+  };
+
+  // Finds what each product prefetches. It cuts the rows of `chunk` keys, in all heads, into
+  // kStreams equal streams, and moves along them.
+  class Streams {
+   public:
+    // `key` is where the first stream starts, or has got to.
+    Streams(const Stretch& stretch, int key, int chunk, int heads)
+        : starts_(stretch.starts),
+          head_bytes_(stretch.source.dense.head_bytes),
+          bytes_(stretch.source.bytes),
+          count_(stretch.count),
+          apart_(chunk / kStreams),
+          heads_(heads),
+          key_(key) {}
+
+    // Leaves the entry of a stream that has ended. So it does if there are gaps between the rows,
+    // which it then prefetches itself.
+    BS_INLINE void advance(const char* (&upcoming)[kStreams]) {
+      RowList rows[kStreamRows];
+      const int first = key_;
+      for (RowList& row : rows) {
+        row = {starts_ + key_, head_ * head_bytes_};
+        if (++head_ == heads_) head_ = 0, ++key_;
+      }
+      for (int stream = 0; stream < kStreams && first + stream * apart_ < count_; ++stream) {
+        const auto start = [&](RowList row) { return row.starts[stream * apart_] + row.shift; };
+        if (start(rows[kStreamRows - 1]) - start(rows[0]) == (kStreamRows - 1) * bytes_) {
+          upcoming[stream] = start(rows[0]);
+          continue;
+        }
+        for (const RowList row : rows) prefetch_row(start(row), 0, bytes_);
+      }
+    }
+
+   private:
+    const char* const* starts_;
+    int64_t head_bytes_, bytes_;
+    int count_, apart_, heads_, key_, head_ = 0;
+  };
+
+  template <class Use>
+  static void read(Stretch now, Stretch then, int heads, Use use) {
+    constexpr int kStreamBytes = 8192;  // shorter streams were slower
+    const Source& source = now.source;
+    // While one chunk of keys is read, the next is prefetched.
+    const int chunk = kStreamRows * heads * source.bytes >= kStreamBytes ? kStepKeys : kSpanKeys;
+    for (int first = 0; first < now.count; first += kStepKeys) {
+      const int count = std::min(kStepKeys, now.count - first);
+      const int into_chunk = first % chunk, next_chunk = first - into_chunk + chunk;
+      const bool is_last = next_chunk >= now.count;
+      Streams streams(is_last ? then : now, (is_last ? 0 : next_chunk) + into_chunk / kStreams,
+                      chunk, heads);
+      for (int head = 0; head < heads; ++head) {
+        const RowList rows{now.starts + first, head * source.dense.head_bytes};
+        CacheStep step{
+            source.readable(rows, count), {}, source.dense.elements.dtype, count, source.columns};
+        std::fill_n(step.upcoming, kStreams, rows.starts[0] + rows.shift);
+        streams.advance(step.upcoming);
+        use(step, first, head);
+      }
+    }
+  }
+
+  Source keys_, values_;
+};
+
+}  // namespace blocksparse::cpu

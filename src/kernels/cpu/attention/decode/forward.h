@@ -1,0 +1,18 @@
+// The fused forward pass for a few queries a sequence, which reads the cache once and in place.
+#pragma once
+
+#include "kernels/common/attention/attention.h"
+#include "kernels/cpu/runtime/executor.h"
+#include "kernels/cpu/runtime/instruction_set.h"
+
+namespace blocksparse::cpu {
+
+constexpr int kMostDecodedQueries = 16;  // of a sequence
+
+// Whether `decode` is the faster way. `op` need not have been checked.
+bool is_decoding(const Attention& op);
+
+// Its bits depend neither on the threads nor on the strides.
+void decode(const Attention& op, const InstructionSet& set, Executor& executor);
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,71 @@
+// Lists the keys that a few queries see, in all the heads that share those keys.
+#pragma once
+
+#include <vector>
+
+#include "kernels/common/attention/sequence.h"
+#include "kernels/cpu/attention/decode/microkernels.h"
+#include "kernels/cpu/selection/table_sharing.h"
+#include "kernels/cpu/selection/tables.h"
+
+namespace blocksparse::cpu {
+
+// A viewer is a query under one head of the layout. They are numbered by head, then query.
+inline int64_t viewing_heads(const Attention& op) {
+  return heads_per_table(op) > 1 ? 1 : op.heads_per_key_head;
+}
+
+// Keys that some viewer sees, in order. No other key is ever read, so its data cannot leak.
+struct KeySpan {
+  int count;
+  // From `count` to the end of its step, these repeat the last key.
+  const char *keys[kSpanKeys], *values[kSpanKeys];
+  int32_t positions[kSpanKeys] = {};  // that the user knows
+  std::vector<uint64_t> visible;      // for each viewer, a bit for each key
+};
+
+class KeyWalk {
+ public:
+  // Takes all the memory that sequences of up to `most_queries` need.
+  KeyWalk(const Attention& op, int most_queries);
+
+  // `sequence` has the first query head of a key head, and must outlast the walk.
+  void start(const Sequence& sequence);
+  // The live blocks of the longest row of the layout that the queries lie in.
+  int64_t length() const { return longest().left(); }
+  // Keeps only one of `parts` stretches of about the same length. At most length() parts.
+  void narrow(int part, int parts);
+
+  // Moves on by a span, whose count is 0 at the end.
+  void fill(KeySpan& span);
+
+ private:
+  // What is left of one row of the layout.
+  struct Line {
+    GroupTable table;
+    SelectionMasks selected;
+    uint32_t next, end;
+    Extent queries;
+    int first_viewer;
+
+    uint32_t left() const { return end - next; }
+    void keep(uint32_t first_block, uint32_t end_block);
+  };
+
+  const Line& longest() const;
+  bool enter_next_block();
+  void see_block(uint32_t block);
+  uint64_t keys_in_segment(int64_t segment) const;
+
+  const Attention& op_;
+  const Sequence* sequence_;
+  std::vector<Line> lines_;
+  int viewers_;
+
+  // The current block: its first position, and a bit for each of its keys.
+  int block_start_;
+  uint64_t unlisted_;
+  std::vector<uint64_t> seen_;  // by each viewer
+};
+
+}  // namespace blocksparse::cpu

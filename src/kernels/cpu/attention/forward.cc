@@ -1,0 +1,89 @@
+// The fused forward pass: a task is a bundle of adjacent tiles of one head.
+#include "kernels/cpu/attention/attention.h"
+
+#include "kernels/cpu/attention/padding.h"
+#include "kernels/cpu/attention/tiled/bundle.h"
+#include "kernels/cpu/attention/tiled/forward.h"
+#include "kernels/cpu/checks/sequences.h"
+#include "kernels/cpu/runtime/parallel.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// Numbered by sequence, then head.
+class Tasks {
+ public:
+  Tasks(const Attention& op, const TilePlan& plan, int tiles_per_task) : heads_(op.q.heads) {
+    for (int64_t sequence = 0; sequence < op.sequences; ++sequence)
+      starts_.push_back(count() + heads_ * ceil_div(plan.tiles(sequence), tiles_per_task));
+  }
+
+  int64_t count() const { return starts_.back(); }
+
+  // Its `sample` is the sequence.
+  HeadTask numbered(int64_t number) const {
+    const auto start = std::upper_bound(starts_.begin(), starts_.end(), number) - 1;
+    const int64_t per_head = (start[1] - start[0]) / heads_, own = number - *start;
+    return {start - starts_.begin(), own / per_head, own % per_head};
+  }
+
+ private:
+  int64_t heads_;
+  std::vector<int64_t> starts_{0};  // [sequences + 1]
+};
+
+class Worker {
+ public:
+  Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
+         Outputs outputs, const Microkernels& kernels, Executor& executor)
+      : op_(op),
+        plan_(plan),
+        tasks_(tasks),
+        pass_(op, outputs, kernels, executor),
+        bundle_(pass_, tiles_per_task, executor) {}
+
+  void operator()(int64_t number) {
+    const HeadTask task = tasks_.numbered(number);
+    const Sequence sequence(op_, task.sample, task.head);
+    const int64_t tiles = plan_.tiles(sequence.index);
+    // From the end that has the longer row, so that the threads finish together.
+    if (const int64_t first = number - task.part; std::exchange(first_task_, first) != first) {
+      const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
+      backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);
+    }
+    bundle_.run(pass_, task.part * bundle_.capacity(), tiles, [&](int64_t step) {
+      return QueryTile(sequence, plan_, backwards_ ? tiles - 1 - step : step);
+    });
+  }
+
+ private:
+  const Attention& op_;
+  const TilePlan& plan_;
+  const Tasks& tasks_;
+  ForwardPass pass_;
+  Bundle<ForwardPass> bundle_;
+  // Of the head that it last worked on.
+  int64_t first_task_ = -1;
+  bool backwards_ = false;
+};
+
+}  // namespace
+
+void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs) {
+  const double blocks = check_sequences(op);
+  // Even one query costs as much as its keys take to load.
+  const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
+  const double work = blocks * op.block_size() * queries * (op.k.size + op.v.size);
+  const TilePlan plan(op);
+  constexpr int kLeastTasksPerThread = 8;
+  const int tiles_per_task =
+      clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
+            bundle_size(op, plan, blocks, ForwardPass::footprint(op)));
+  const Tasks tasks(op, plan, tiles_per_task);
+  write_padding(op);
+  parallel_for(executor, tasks.count(), work, [&] {
+    return Worker(op, plan, tasks, tiles_per_task, outputs, *set.kernels, executor);
+  });
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,47 @@
+#include "kernels/cpu/attention/padding.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace blocksparse::cpu {
+namespace {
+
+// Calls visit(first row, count), with the rows of all samples counted through.
+template <class Visit>
+void for_each_padded_run(const Attention& op, const Side& side, Visit visit) {
+  if (op.is_packed()) {
+    visit(side.bounds[op.sequences], side.rows - side.bounds[op.sequences]);
+  } else if (op.has_k_offset()) {
+    for (int64_t sample = 0; sample < op.batch; ++sample)
+      visit(sample * side.rows, side.rows - Side::extent(side.claim(sample)).count);
+  }
+}
+
+// Outputs are contiguous.
+void zero_rows(const Dense& output, int64_t first, int64_t count) {
+  const int64_t bytes = output.heads * output.size * size_of(output.elements.dtype);
+  if (count > 0) std::memset(output.elements.plus_bytes(first * bytes).data, 0, count * bytes);
+}
+
+}  // namespace
+
+void write_padding(const Attention& op) {
+  for_each_padded_run(op, op.q_side, [&](int64_t first, int64_t count) {
+    zero_rows(op.out, first, count);
+    std::fill_n(op.lse + first * op.q.heads, count * op.q.heads, -kInfinity);
+  });
+}
+
+void write_padding(const AttentionGrad& grad) {
+  const Attention& op = grad.forward;
+  for_each_padded_run(op, op.q_side, [&](int64_t first, int64_t count) {
+    zero_rows(grad.dq, first, count);
+    if (grad.d_scale) std::fill_n(grad.d_scale + first * op.q.heads, count * op.q.heads, 0.f);
+  });
+  for_each_padded_run(op, op.k_side, [&](int64_t first, int64_t count) {
+    zero_rows(grad.dk, first, count);
+    zero_rows(grad.dv, first, count);
+  });
+}
+
+}  // namespace blocksparse::cpu

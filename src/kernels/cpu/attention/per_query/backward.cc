@@ -1,0 +1,137 @@
+#include "kernels/cpu/attention/per_query/backward.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+Tile tile_for(const Field& field, int lanes, Executor& executor) {
+  const int64_t stride = tile_stride(field.words, lanes);
+  return {executor.scratch<float>(kGroupPositions * stride), stride};
+}
+
+}  // namespace
+
+ChunkBackward::ChunkBackward(const AttentionGrad& grad, const ChunkPlan& plan,
+                             const Microkernels& kernels, Executor& executor)
+    : grad_(grad),
+      op_(grad.forward),
+      kernels_(kernels),
+      arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
+      q_(0, op_.q, arithmetic_, kernels.lanes),
+      d_out_(q_.end(), grad.d_out, arithmetic_, kernels.lanes),
+      dq_(d_out_.end(), grad.dq, kernels.floats, kernels.lanes),
+      walk_(op_, plan, dq_.end(), kernels, executor),
+      products_(std::max(q_.words, d_out_.words), arithmetic_, kernels, executor),
+      keys_(op_.k, Form::kAlong, arithmetic_, kernels.lanes, executor),
+      values_(op_.v, Form::kAlong, arithmetic_, kernels.lanes, executor),
+      q_rows_(tile_for(q_, kernels.lanes, executor)),
+      d_out_rows_(tile_for(d_out_, kernels.lanes, executor)),
+      weights_(executor.scratch<float>(op_.block_size() * kGroupPositions)),
+      d_scores_(executor.scratch<float>(op_.block_size() * kGroupPositions)),
+      by_query_(executor.scratch<float>(plan.most_queries())),
+      statistics_(executor.scratch<QueryStatistics>(plan.most_members() + 1)),
+      corrections_(executor.scratch<double>(plan.most_members() + 1)) {
+  if (arithmetic_.packing > 1)
+    keys_across_.emplace(op_.k, Form::kAcross, arithmetic_, kernels.lanes, executor);
+}
+
+void ChunkBackward::run(const Chunk& chunk, KeyGradients& gradients) {
+  if (chunk.members() == 0) return;
+  walk_.begin(chunk);
+  std::fill_n(statistics_, walk_.spare() + 1, QueryStatistics::blind());
+  is_coarse_ = false;
+  for (int head = 0; head < chunk.heads; ++head) load(chunk, head);
+  dq_.clear(walk_.records(), chunk.members());
+  if (is_coarse_) find_corrections();
+  KeyGradients::Sums sums{};
+  walk_.run(
+      [&](const Choosers::List& list) {
+        keys_.load(walk_, list);
+        values_.load(walk_, list);
+        if (keys_across_) keys_across_->load(walk_, list);
+        gradients.open_as_zero(list.block);
+        sums = gradients.sums(list.block);
+      },
+      [&] { add_panel(sums); });
+  for (int head = 0; head < chunk.heads; ++head) finish(chunk, head);
+}
+
+void ChunkBackward::load(const Chunk& chunk, int head) {
+  const Tile d_out = d_out_.of_head(walk_.records(), chunk, head);
+  arithmetic_.load_along(chunk.patch(op_.q, head), q_.of_head(walk_.records(), chunk, head));
+  arithmetic_.load_along(chunk.patch(grad_.d_out, head), d_out);
+  kernels_.row_dots(chunk.patch(op_.out, head), d_out_.as_patch(d_out, chunk.queries.count),
+                    by_query_);
+  chunk.for_each_query(head, [&](int query, int member, int64_t index) {
+    statistics_[member] = QueryStatistics::of(op_.lse[index], grad_.d_lse[index], by_query_[query]);
+    is_coarse_ |= statistics_[member].is_coarse();
+  });
+}
+
+template <class Visit>
+void ChunkBackward::for_each_score(Visit visit) const {
+  const ScorePanel& panel = walk_.panel();
+  for (int key = 0; key < panel.keys; ++key) {
+    for (int slot = 0; slot < panel.width; ++slot)
+      visit(key * panel.width + slot, walk_.members()[slot]);
+  }
+}
+
+void ChunkBackward::find_corrections() {
+  double* sums = corrections_;
+  std::fill_n(sums, walk_.spare() + 1, 0.);
+  std::fill_n(d_scores_, op_.block_size() * kGroupPositions, 0.f);
+  walk_.run([&](const Choosers::List& list) { keys_.load(walk_, list); },
+            [&] {
+              ScorePanel undropped = walk_.panel();
+              undropped.skips_dropout = true;
+              products_.dots(walk_, keys_.tile(), q_, weights_);
+              weigh(undropped);
+              for_each_score([&](int at, uint32_t member) { sums[member] += weights_[at]; });
+            });
+  for (uint32_t member = 0; member <= walk_.spare(); ++member) {
+    corrections_[member] =
+        statistics_[member].is_coarse() ? QueryStatistics::correction(sums[member]) : 1;
+  }
+}
+
+void ChunkBackward::weigh(const ScorePanel& panel) {
+  float lse_bits[kGroupPositions], means[kGroupPositions];
+  for (int slot = 0; slot < panel.width; ++slot) {
+    const QueryStatistics own = statistics_[walk_.members()[slot]];
+    lse_bits[slot] = own.lse_bits, means[slot] = own.mean;
+  }
+  kernels_.weigh_backward(panel, {weights_, d_scores_, nullptr, walk_.biases(), lse_bits, means});
+}
+
+void ChunkBackward::add_panel(KeyGradients::Sums sums) {
+  products_.dots(walk_, keys_.tile(), q_, weights_, q_rows_);
+  products_.dots(walk_, values_.tile(), d_out_, d_scores_, d_out_rows_);
+  weigh(walk_.panel());
+  if (is_coarse_) {
+    for_each_score([&](int at, uint32_t member) {
+      weights_[at] *= corrections_[member];
+      d_scores_[at] *= corrections_[member];
+    });
+  }
+  products_.sum_over_queries(walk_, weights_, d_out_, d_out_rows_, sums.values);
+  products_.sum_over_queries(walk_, d_scores_, q_, q_rows_, sums.keys);
+  products_.sum_over_keys(walk_, d_scores_, (keys_across_ ? *keys_across_ : keys_).tile(), dq_,
+                          nullptr);
+}
+
+void ChunkBackward::finish(const Chunk& chunk, int head) {
+  const Tile dq = dq_.of_head(walk_.records(), chunk, head);
+  const int queries = chunk.queries.count;
+  if (grad_.d_scale) {
+    kernels_.row_dots(dq_.as_patch(dq, queries),
+                      q_.as_patch(q_.of_head(walk_.records(), chunk, head), queries), by_query_);
+  }
+  chunk.for_each_query(head, [&](int query, int member, int64_t index) {
+    const bool sees = !statistics_[member].is_blind();
+    if (grad_.d_scale) grad_.d_scale[index] = sees ? by_query_[query] : 0;
+    by_query_[query] = sees ? op_.scale() : 0;
+  });
+  kernels_.store(dq, chunk.patch(grad_.dq, head), by_query_);
+}
+
+}  // namespace blocksparse::cpu

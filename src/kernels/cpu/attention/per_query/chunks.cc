@@ -1,0 +1,101 @@
+#include "kernels/cpu/attention/per_query/chunks.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cpu/attention/longest.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+int64_t most_choices(const Attention& op) {
+  return std::min<int64_t>(op.selection.count, op.keys.blocks);
+}
+
+// A panel has one rule for its scores and its dropout.
+bool scores_heads_alike(const Attention& op) {
+  return !op.scores.alibi_slopes && !op.scores.biases.are_given() && op.dropout_rate == 0;
+}
+
+// Enough that a key block is loaded for several full tiles. So it grows with the keys, past any
+// cache, and the time for each choice stays about the same.
+int64_t wanted_members(const Attention& op) {
+  constexpr int kChoosersPerBlock = 256, kLeast = 512;
+  return std::max<int64_t>(
+      kLeast, int64_t{kChoosersPerBlock} * op.keys.blocks / std::max<int64_t>(most_choices(op), 1));
+}
+
+}  // namespace
+
+ChunkPlan::ChunkPlan(const Attention& op, int shares)
+    : op_(op), heads_(scores_heads_alike(op) ? op.heads_per_key_head : 1) {
+  const int64_t rows = most_rows(op, &Placement::queries);
+  const int64_t parts = round_up(ceil_div(rows * heads_, wanted_members(op)), shares);
+  queries_ = std::max(ceil_div(rows, parts), ceil_div(kGroupPositions, heads_));
+  parts_ = ceil_div(rows, queries_);
+}
+
+Chunk ChunkPlan::chunk(int64_t key_head, int64_t number) const {
+  const int64_t head = key_head % op_.k.heads * op_.heads_per_key_head + number / parts_ * heads_;
+  const Sequence sequence(op_, key_head / op_.k.heads, head);
+  const int first = (op_.is_packed() ? sequence.queries.first : 0) + number % parts_ * queries_;
+  return {sequence, heads_, sequence.queries.within(first, queries_)};
+}
+
+double ChunkPlan::work() const {
+  return 1.0 * op_.batch * op_.q.heads * op_.q_side.rows * most_choices(op_) * op_.block_size() *
+         (op_.k.size + op_.v.size);
+}
+
+Choosers::Choosers(const Attention& op, const ChunkPlan& plan, Executor& executor)
+    : buckets_(op.keys.blocks),
+      members_(executor.scratch<uint32_t>(plan.most_members() * most_choices(op))) {
+  lists_.reserve(buckets_.size());
+}
+
+// Calls visit(bucket, member) once for each block that a member chose and that may have a key for
+// it, by ascending member.
+template <class Visit>
+void Choosers::for_each_choice(const Chunk& chunk, Visit visit) {
+  const Sequence& sequence = chunk.sequence;
+  const Selection selection = sequence.op().selection;
+  const int log2_size = __builtin_ctz(sequence.op().block_size());
+  const uint32_t first_id = sequence.k_shift >> log2_size;
+  Bucket* const buckets = buckets_.data();
+  for (Bucket& bucket : buckets_) bucket.last_member = kSpare;
+  for (int head = 0, row = chunk.queries.first, member = 0; member < chunk.members(); ++member) {
+    int last_key = sequence.keys.end() - 1;
+    if (selection.is_causal)
+      last_key = std::min(last_key, row + sequence.q_shift - sequence.k_shift);
+    const uint32_t blocks = last_key < sequence.keys.first ? 0 : (last_key >> log2_size) + 1;
+    const uint32_t* ids =
+        selection.ids +
+        selection.index(sequence.sample, row, (sequence.head + head) / selection.sharers);
+    for (int64_t n = 0; n < selection.count; ++n) {
+      const uint32_t block = ids[n] - first_id;  // wraps around for one before the keys
+      if (block < blocks && std::exchange(buckets[block].last_member, member) != uint32_t(member))
+        visit(buckets[block], member);
+    }
+    if (++head == chunk.heads) head = 0, ++row;
+  }
+}
+
+void Choosers::find(const Chunk& chunk) {
+  const int size = chunk.sequence.op().block_size();
+  for (Bucket& bucket : buckets_) bucket.end = 0;
+  for_each_choice(chunk, [](Bucket& bucket, uint32_t) { ++bucket.end; });
+  lists_.clear();
+  for (uint32_t block = 0, start = 0; block < buckets_.size(); ++block) {
+    const int count = std::exchange(buckets_[block].end, start);
+    uint64_t real_keys = count == 0 ? 0 : chunk.sequence.real_keys(block * size, size);
+    if (chunk.sequence.op().selection.is_causal)
+      real_keys &= first_bits(chunk.sequence.first_late_key() - int64_t{block} * size);
+    if (real_keys != 0) lists_.push_back({block, real_keys, members_ + start, count});
+    start += count;
+  }
+  for_each_choice(chunk, [members = members_](Bucket& bucket, uint32_t member) {
+    members[bucket.end++] = member;
+  });
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,127 @@
+#include "kernels/cpu/attention/per_query/walk.h"
+
+#include "kernels/cpu/attention/tiled/slots.h"
+#include "kernels/cpu/runtime/huge_pages.h"
+#include "kernels/cpu/runtime/tile_cache.h"
+
+namespace blocksparse::cpu {
+
+ChunkWalk::ChunkWalk(const Attention& op, const ChunkPlan& plan, int64_t record_words,
+                     const Microkernels& kernels, Executor& executor)
+    : op_(op),
+      kernels_(kernels),
+      choosers_(op, plan, executor),
+      spare_(plan.most_members()),
+      record_words_(record_words),
+      records_{nullptr, tile_stride(record_words, kernels.lanes)},
+      biases_(op.scores.biases.are_given()
+                  ? executor.scratch<float>(op.block_size() * kGroupPositions)
+                  : nullptr) {
+  const int64_t words = (spare_ + 1) * records_.stride;
+  records_.data = executor.scratch<float>(words);
+  ask_for_huge_pages(records_.data, words * sizeof(float));
+}
+
+void ChunkWalk::begin(const Chunk& chunk) {
+  chunk_ = chunk;
+  choosers_.find(chunk);
+  panel_.runs = runs_;
+  panel_.keys = op_.block_size();
+  panel_.run_count = ceil_div(panel_.keys, kRunKeys);
+  panel_.positions = positions_;
+  panel_.rule = chunk.sequence.score_rule();
+  panel_.dropout = chunk.sequence.dropout();
+  std::fill_n(records_.data + spare_ * records_.stride, record_words_, 0.f);
+}
+
+Patch ChunkWalk::key_rows(const Choosers::List& list, const Dense& dense) const {
+  return key_patch(chunk_->sequence, dense, list.block * op_.block_size(), list.real_keys);
+}
+
+const float* ChunkWalk::biases() const {
+  if (!biases_) return nullptr;
+  const RelativeBias& table = op_.scores.biases.relative;
+  kernels_.look_up_relative(panel_, {table.of_head(chunk_->sequence.head), 0, table.reach}, biases_,
+                            false);
+  return biases_;
+}
+
+int ChunkWalk::make_panel(const Choosers::List& list, int first) {
+  const Chunk& chunk = *chunk_;
+  const Sequence& sequence = chunk.sequence;
+  const int size = panel_.keys, left = list.count - first;
+  // A list's panels are about equally wide, since a narrow one multiplies slowly.
+  const int width =
+      round_up(ceil_div(left, ceil_div(left, kGroupPositions)), std::max(kernels_.lanes, kUnit));
+  const int count = std::min(left, width);
+  std::fill(std::copy_n(list.members + first, count, members_), members_ + width, spare_);
+  panel_.width = width;
+  panel_.seeing = first_bits(width / kUnit);
+
+  const int first_key = list.block * size + sequence.k_shift;
+  const bool is_masked = list.real_keys != first_bits(size) || sequence.has_segments() ||
+                         (op_.selection.is_causal &&
+                          chunk.row_of(members_[0]) + sequence.q_shift < first_key + size - 1);
+  if (is_masked || !panel_.rule.is_plain() || panel_.dropout.is_on()) {
+    for (int slot = 0; slot < count; ++slot)
+      positions_[slot] = chunk.row_of(members_[slot]) + sequence.q_shift;
+  }
+  if (is_masked) find_visible(list, count);
+  for (int n = 0; n < panel_.run_count; ++n) {
+    runs_[n] = {first_key + n * kRunKeys, std::min(size, kRunKeys), panel_.seeing,
+                is_masked ? panel_.seeing : 0, visible_[n]};
+  }
+  return count;
+}
+
+void ChunkWalk::find_visible(const Choosers::List& list, int count) {
+  const Sequence& sequence = chunk_->sequence;
+  const int start = list.block * panel_.keys;
+  std::optional<int64_t> segment;
+  uint64_t allowed = list.real_keys;
+  for (int slot = 0; slot < panel_.width; ++slot) {
+    if (slot < count && sequence.has_segments()) {
+      const int64_t own = sequence.query_segment(positions_[slot] - sequence.q_shift);
+      if (segment != own) allowed = list.real_keys & keys_in_segment(start, own);
+      segment = own;
+    }
+    uint64_t bits = slot < count ? allowed : 0;
+    if (op_.selection.is_causal)
+      bits &= first_bits(positions_[slot] + 1 - start - sequence.k_shift);
+    for (int n = 0; n < kRuns; ++n) visible_[n][slot] = bits >> n * kRunKeys;
+  }
+}
+
+uint64_t ChunkWalk::keys_in_segment(int start, int64_t segment) const {
+  const Sequence& sequence = chunk_->sequence;
+  const Extent keys = sequence.keys.within(start, panel_.keys);
+  uint64_t bits = 0;
+  for (int key = keys.first; key < keys.end(); ++key)
+    bits |= uint64_t{sequence.key_segment(keys.row_of(key)) == segment} << (key - start);
+  return bits;
+}
+
+void ChunkWalk::expect_next_keys(const Choosers::List& list) {
+  lookahead_.count = 0;
+  if (&list == &choosers_.lists().back()) return;
+  const Sequence& sequence = chunk_->sequence;
+  const Extent keys = sequence.keys.within((&list)[1].block * panel_.keys, panel_.keys);
+  for (const Dense* dense : {&op_.v, &op_.k})
+    expect(lookahead_, adjacent_keys(sequence, *dense, keys));
+}
+
+void ChunkWalk::expect_next_records(const Choosers::List& list, int done) {
+  // What is left of the last panel's request comes too late.
+  if (lookahead_.count > 0 && lookahead_.pending[lookahead_.count - 1].numbers) --lookahead_.count;
+  const Choosers::List* next = &list;
+  if (done == list.count) {
+    if (next++ == &choosers_.lists().back()) return;
+    done = 0;
+  }
+  constexpr int64_t kWord = sizeof(float);
+  expect(lookahead_, {{records_.data, DType::kFloat32}, records_.stride * kWord, record_words_},
+         next->members + done, first_bits(next->count - done));
+  set_pace(lookahead_);
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,98 @@
+#include "kernels/cpu/attention/tiled/backward.h"
+
+namespace blocksparse::cpu {
+
+BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
+                           const Microkernels& kernels, Executor& executor)
+    : grad_(grad),
+      op_(grad.forward),
+      outputs_(outputs),
+      kernels_(kernels),
+      arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
+      scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, statistics, kernels, executor) {
+  if (arithmetic_.packing > 1)
+    keys_across_.emplace(op_, op_.k, Form::kAcross, arithmetic_, lanes(), executor);
+}
+
+BackwardPass::State BackwardPass::state(Executor& executor) const {
+  const auto operand = [&](const Dense& source, Form form, const Arithmetic& arithmetic) {
+    return QueryOperand(op_, source, form, arithmetic, lanes(), executor);
+  };
+  State state{scores_.state(executor), operand(grad_.dq, Form::kAlong, kernels_.floats)};
+  if (keys_across_) {
+    state.q_across.emplace(operand(op_.q, Form::kAcross, arithmetic_));
+    state.d_out_across.emplace(operand(grad_.d_out, Form::kAcross, arithmetic_));
+  }
+  return state;
+}
+
+void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
+  scores_.expect_queries(next, reach());
+  if (is_read_first(op_, outputs_)) expect(lookahead(), tile, grad_.dq);
+  scores_.expect_keys(next);
+}
+
+void BackwardPass::begin(const QueryTile& tile, State& state) {
+  scores_.begin(tile, state.scores, reach());
+  state.dq.make_room(tile.slots);
+  if (!state.q_across) return;
+  state.q_across->load(state.scores.q.rows());
+  state.d_out_across->load(state.scores.d_out.rows());
+}
+
+void BackwardPass::add(const RowWalk& walk, const State& state) {
+  scores_.find(walk, state.scores);
+  if (tables_) add_to_tables(walk);
+  scores_.products().sum_over_keys(walk, scores_.d_scores(), keys_across(), state.dq.tile(),
+                                   nullptr);
+  add_to_keys(walk, state);
+}
+
+void BackwardPass::finish(const RowWalk& walk, const State& state) const {
+  const QueryTile& tile = walk.tile();
+  const auto sees = [&](int slot) {
+    return (walk.started() >> slot / kUnit & 1) &&
+           !QueryStatistics{state.scores.lse_bits[slot], 0}.is_blind();
+  };
+  if (grad_.d_scale) {
+    float dots[kGroupPositions];
+    kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
+    tile.for_each_query([&](int slot, int64_t index) {
+      const float earlier = outputs_ == Outputs::kFresh ? 0 : grad_.d_scale[index];
+      grad_.d_scale[index] = sees(slot) ? earlier + dots[slot] : earlier;
+    });
+  }
+  float factors[kGroupPositions];
+  for_each_bit(tile.filled, [&](int slot) { factors[slot] = sees(slot) ? op_.scale() : 0; });
+  store_or_add(kernels_, outputs_, state.dq.tile(), tile.patch(grad_.dq), factors);
+}
+
+void BackwardPass::add_to_tables(const RowWalk& walk) {
+  TableSums& sums = tables_[walk.tile().sequence.head % op_.heads_per_key_head];
+  if (grad_.d_relative_bias) kernels_.sum_by_lag(walk.panel(), scores_.d_biases(), sums.relative);
+  if (op_.scores.alibi_slopes)
+    sums.slope -= kernels_.sum_times_distance(walk.panel(), scores_.d_biases());
+}
+
+void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
+  PanelProducts::Target dk[kPanelRuns], dv[kPanelRuns];
+  for (int n = 0; n < walk.panel().run_count; ++n) {
+    const KeyRun& run = walk.begin()[n];
+    const uint32_t block = walk.block_of(run);
+    const int row = walk.row_in_block(run);
+    const bool accumulate = gradients_->open(block, row, run.keys);
+    const auto [keys, values] = gradients_->sums(block);
+    dk[n] = {{keys.data + row * keys.stride, keys.stride}, accumulate};
+    dv[n] = {{values.data + row * values.stride, values.stride}, accumulate};
+    if (!scores_.keys().are_far()) continue;
+    const KeyGradients::Sums later = gradients_->sums(walk.block_after(run));
+    dk[n].upcoming = later.keys.data + row * keys.stride;
+    dv[n].upcoming = later.values.data + row * values.stride;
+  }
+  const QueryOperand& q = state.q_across ? *state.q_across : state.scores.q;
+  const QueryOperand& d_out = state.d_out_across ? *state.d_out_across : state.scores.d_out;
+  scores_.products().sum_over_queries(walk, scores_.d_scores(), q.tile(), op_.k.size, dk);
+  scores_.products().sum_over_queries(walk, scores_.weights(), d_out.tile(), op_.v.size, dv);
+}
+
+}  // namespace blocksparse::cpu

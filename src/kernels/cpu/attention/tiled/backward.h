@@ -1,0 +1,63 @@
+// The gradients that come from a tile of queries: five products, with the weights recomputed.
+// A Bundle drives it.
+#pragma once
+
+#include <optional>
+
+#include "kernels/cpu/attention/bias/relative_gradient.h"
+#include "kernels/cpu/attention/key_gradients.h"
+#include "kernels/cpu/attention/tiled/bundle.h"
+#include "kernels/cpu/attention/tiled/score_gradients.h"
+
+namespace blocksparse::cpu {
+
+class BackwardPass {
+ public:
+  struct State {
+    ScoreGradients::State scores;
+    QueryOperand dq;
+    std::optional<QueryOperand> q_across = {}, d_out_across = {};  // where that form differs
+  };
+  static Footprint footprint(const Attention& op) {
+    return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
+  }
+
+  BackwardPass(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
+               const Microkernels& kernels, Executor& executor);
+  State state(Executor& executor) const;
+
+  int lanes() const { return kernels_.lanes; }
+  int64_t reach() { return std::min(scores_.reach(), keys_across().slots()); }
+  Lookahead& lookahead() { return scores_.products().lookahead(); }
+
+  // Where the following tiles add their parts of dk and dv, and of the tables' gradients. `tables`
+  // is null, or has sums for each head that shares the key head.
+  void sum_into(KeyGradients& gradients, TableSums* tables) {
+    gradients_ = &gradients;
+    tables_ = tables;
+  }
+
+  // Has what `tile` writes and `next` reads prefetched.
+  void look_ahead(const QueryTile& tile, const QueryTile& next);
+  void begin(const QueryTile& tile, State& state);
+  void add(const RowWalk& walk, const State& state);
+  // Writes dq, and d_scale unless that is null.
+  void finish(const RowWalk& walk, const State& state) const;
+
+ private:
+  KeyTiles& keys_across() { return keys_across_ ? *keys_across_ : scores_.keys(); }
+  void add_to_tables(const RowWalk& walk);
+  void add_to_keys(const RowWalk& walk, const State& state);
+
+  const AttentionGrad& grad_;
+  const Attention& op_;
+  const Outputs outputs_;
+  const Microkernels& kernels_;
+  const Arithmetic& arithmetic_;
+  ScoreGradients scores_;
+  std::optional<KeyTiles> keys_across_;  // where that form differs
+  KeyGradients* gradients_ = nullptr;
+  TableSums* tables_ = nullptr;
+};
+
+}  // namespace blocksparse::cpu

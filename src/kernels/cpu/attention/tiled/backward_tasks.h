@@ -1,0 +1,23 @@
+// Cuts the fused backward pass into tasks, by nothing but the call and the number of threads.
+//
+// One task owns a key head of a sequence, and adds to its gradients in a fixed order. A key head
+// that would keep other threads waiting is cut into shares of equal work.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/attention/tiled/plan.h"
+
+namespace blocksparse::cpu {
+
+struct GradTask {
+  int64_t sequence, key_head;
+  int share, shares;
+};
+
+// The longest key heads come first. A key head's shares are adjacent.
+// `work` is that of the whole call, in multiply-adds.
+std::vector<GradTask> grad_tasks(const Attention& op, const TilePlan& plan, double work,
+                                 int threads);
+
+}  // namespace blocksparse::cpu

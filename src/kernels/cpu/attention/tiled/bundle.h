@@ -1,0 +1,98 @@
+// Several tiles of queries that walk along their keys side by side.
+//
+// The keys of a long row outgrow the L2 cache, and then the tile cache. A bundle fetches each key
+// block once for all its tiles. A tile's own panels, and so its results, are the same as alone.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/cpu/attention/tiled/row_walk.h"
+#include "kernels/cpu/runtime/executor.h"
+#include "kernels/cpu/runtime/tile_cache.h"
+
+namespace blocksparse::cpu {
+
+// What a pass keeps in float32 tiles.
+struct Footprint {
+  int64_t floats_per_query, floats_per_key;
+};
+
+// How many tiles to bundle. `blocks` is what check_sequences returns.
+inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks,
+                       Footprint footprint) {
+  // Below a mean row of 1.5 MB, taking turns cost more than it saved: about 3%.
+  constexpr double kLongRowFloats = 384 << 10;
+  constexpr int kMostTiles = 8, kBundleFloats = 80 << 10;  // within the L2 cache
+  const double floats = blocks * op.block_size() * footprint.floats_per_key;
+  if (floats <= kLongRowFloats * plan.rows() * op.q.heads) return 1;
+  return clamp(kBundleFloats / (kGroupPositions * footprint.floats_per_query), 2, kMostTiles);
+}
+
+// A `Pass` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`
+// it.
+template <class Pass>
+class Bundle {
+ public:
+  Bundle(const Pass& pass, int capacity, Executor& executor) {
+    for (int n = 0; n < capacity; ++n)
+      members_.emplace_back(new Member{pass.state(executor), {}, {}});
+  }
+
+  int capacity() const { return members_.size(); }
+
+  // Runs `pass` over tile_at(first) and those that follow, up to `end` or its capacity, and has it
+  // look ahead to the later ones. Returns where it stopped.
+  template <class TileAt>
+  int64_t run(Pass& pass, int64_t first, int64_t end, TileAt tile_at) {
+    const int count = std::min<int64_t>(capacity(), end - first);
+    Lookahead& lookahead = pass.lookahead();
+    lookahead.count = 0;
+    for (int n = 0; n < count; ++n) {
+      Member& member = *members_[n];
+      const QueryTile& tile = member.tile.emplace(tile_at(first + n));
+      RowWalk& walk = member.walk.emplace(tile, pass.lanes(), pass.reach());
+      if (first + count + n < end) {
+        const QueryTile next = tile_at(first + count + n);
+        pass.look_ahead(tile, next);
+        walk.precede(next);
+      }
+      pass.begin(tile, member.state);
+      walk.advance();
+    }
+    set_pace(lookahead);
+    while (Member* member = hindmost(count)) {
+      pass.add(*member->walk, member->state);
+      member->walk->advance();
+    }
+    for (int n = 0; n < count; ++n) pass.finish(*members_[n]->walk, members_[n]->state);
+    return first + count;
+  }
+
+  // Of the last run.
+  const QueryTile& tile(int n) const { return *members_[n]->tile; }
+
+ private:
+  struct Member {
+    typename Pass::State state;
+    std::optional<QueryTile> tile;
+    std::optional<RowWalk> walk;
+  };
+
+  // The one whose panel has the first key, or null if all have ended.
+  Member* hindmost(int count) const {
+    Member* found = nullptr;
+    for (int n = 0; n < count; ++n) {
+      const RowWalk& walk = *members_[n]->walk;
+      if (walk.begin() == walk.end()) continue;
+      if (!found || walk.begin()->first_key < found->walk->begin()->first_key)
+        found = members_[n].get();
+    }
+    return found;
+  }
+
+  std::vector<std::unique_ptr<Member>> members_;  // a walk points into itself
+};
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,50 @@
+// The results of a tile of queries: an online softmax along its keys. A Bundle drives it.
+#pragma once
+
+#include "kernels/cpu/attention/bias/panel.h"
+#include "kernels/cpu/attention/outputs.h"
+#include "kernels/cpu/attention/tiled/bundle.h"
+#include "kernels/cpu/attention/tiled/panel_products.h"
+#include "kernels/cpu/attention/tiled/query_operand.h"
+
+namespace blocksparse::cpu {
+
+class ForwardPass {
+ public:
+  struct State {
+    QueryOperand q_transposed, sums;
+    float top[kGroupPositions] = {}, sum[kGroupPositions] = {};  // as in RunningSoftmax
+  };
+  static Footprint footprint(const Attention& op) {
+    return {op.q.size + op.v.size, op.k.size + op.v.size};
+  }
+
+  ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
+              Executor& executor);
+  State state(Executor& executor) const;
+
+  int lanes() const { return kernels_.lanes; }
+  int64_t reach() const { return std::min(keys_.slots(), values_.slots()); }
+  Lookahead& lookahead() { return products_.lookahead(); }
+
+  // Has what `tile` writes and `next` reads prefetched.
+  void look_ahead(const QueryTile& tile, const QueryTile& next);
+  void begin(const QueryTile& tile, State& state);
+  void add(const RowWalk& walk, State& state);
+  void finish(const RowWalk& walk, const State& state) const;
+
+ private:
+  void join(const QueryTile& tile, const State& state) const;
+
+  const Attention& op_;
+  const Outputs outputs_;
+  const Microkernels& kernels_;
+  const Arithmetic& arithmetic_;
+  PanelProducts products_;
+  QueryOperand q_;
+  KeyTiles keys_, values_;
+  PanelBiases biases_;
+  float* panel_;
+};
+
+}  // namespace blocksparse::cpu

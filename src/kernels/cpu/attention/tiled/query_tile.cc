@@ -1,0 +1,38 @@
+#include "kernels/cpu/attention/tiled/query_tile.h"
+
+#include <numeric>
+
+namespace blocksparse::cpu {
+
+QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
+    : sequence(sequence), is_contiguous(!sequence.op().is_reordered()) {
+  const Attention& op = sequence.op();
+  const int size = op.block_size();
+  const TilePlan::Source source = plan.source(sequence.index, number);
+  table = sequence.table(source.is_group ? op.row_groups : op.rows);
+  for (int m = 0; m < table.members; ++m) {
+    const uint32_t row = source.is_group ? table.line(source.record, m) : source.record;
+    if (row == kSpare) continue;
+    Extent queries = sequence.queries.within(row * size, size);
+    const uint64_t own =
+        op.is_reordered() ? Slots::of_queries(op, queries.first).filled : first_bits(queries.count);
+    if (own == 0) continue;
+    queries.count = 64 - __builtin_clzll(own);
+    const int slot = member_count * size;
+    filled |= own << slot;
+    members[member_count++] = {queries, slot, m};
+    if (const uint32_t* tokens = tokens_of(members[member_count - 1])) {
+      std::copy_n(tokens, queries.count, numbers_ + slot);
+    } else {
+      std::iota(numbers_ + slot, numbers_ + slot + queries.count, queries.row_of(queries.first));
+    }
+    is_contiguous &= slot == slots && queries.first == members[0].queries.first + slot;
+    slots = slot + queries.count;
+  }
+  const BlockRange keys(sequence.keys, size);
+  entries.offset = table.lower_bound(table.span(source.record), keys.first);
+  entries.count = table.lower_bound(table.span(source.record), keys.end) - entries.offset;
+  if (member_count == 0) entries.count = 0;
+}
+
+}  // namespace blocksparse::cpu

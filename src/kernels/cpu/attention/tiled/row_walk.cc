@@ -1,0 +1,224 @@
+#include "kernels/cpu/attention/tiled/row_walk.h"
+#include "kernels/cpu/selection/tables.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+namespace blocksparse::cpu {
+namespace {
+
+constexpr int kWordKeys = 32;
+
+// Calls visit(a word with a bit for each key of a block). All supported processors are
+// little-endian, so a query's row of a mask is one load.
+template <class Visit>
+auto with_word(int block_size, Visit visit) {
+  return block_size == 64   ? visit(uint64_t{})
+         : block_size == 32 ? visit(uint32_t{})
+         : block_size == 16 ? visit(uint16_t{})
+                            : visit(uint8_t{});
+}
+
+// As MaskBits::word for a whole block, for `count` queries from `query` on.
+template <class Word>
+void read_mask(const MaskBits& masks, uint32_t id, int query, int count, Word* words) {
+  id == kFullBlock ? std::memset(words, 0xff, count * sizeof(Word))
+                   : std::memcpy(words, masks.byte(id, query, 0), count * sizeof(Word));
+}
+
+// The units that have one of `slots`.
+Units units_with(uint64_t slots) {
+  Units units = 0;
+  for (int unit = 0; unit < kGroupPositions / kUnit; ++unit)
+    units |= Units{uint8_t(slots >> unit * kUnit) != 0} << unit;
+  return units;
+}
+
+// A slot without a query stands in for one of its unit, and so meets only biases that count.
+void copy_tokens(const uint32_t* tokens, uint64_t filled, int32_t* positions) {
+  for_each_bit(units_with(filled), [&](int unit) {
+    const int first = unit * kUnit, stand_in = first + __builtin_ctzll(filled >> first);
+    if (uint8_t(filled >> first) == 0xff)
+      return void(std::copy_n(tokens + first, kUnit, positions + first));
+    for (int slot = first; slot < first + kUnit; ++slot)
+      positions[slot] = tokens[filled >> slot & 1 ? slot : stand_in];
+  });
+}
+
+}  // namespace
+
+RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
+    : tile_(tile),
+      lanes_(lanes),
+      size_(tile.sequence.op().block_size()),
+      shift_(__builtin_ctz(size_)),
+      k_shift_(tile.sequence.k_shift),
+      reach_(reach),
+      end_(int64_t{tile.entries.offset} + tile.entries.count),
+      next_(tile.entries.offset) {
+  for (int m = 0; m < tile.member_count; ++m) {
+    const QueryTile::Member& member = tile.members[m];
+    occupied_ |= member_units_[m] = units_with(tile.filled_of(member) << member.slot);
+    if (const uint32_t* tokens = tile.tokens_of(member)) {
+      copy_tokens(tokens, tile.filled_of(member), positions_ + member.slot);
+    } else {
+      std::iota(positions_ + member.slot, positions_ + member.slot + size_,
+                member.queries.first + tile.sequence.q_shift);
+    }
+  }
+  panel_.runs = runs_;
+  panel_.width = round_up(tile.slots, std::max(lanes, kUnit));
+  panel_.positions = positions_;
+  panel_.key_tokens = tile.sequence.op().k_order.tokens;
+  panel_.rule = tile.sequence.score_rule();
+  panel_.dropout = tile.sequence.dropout();
+}
+
+bool RowWalk::advance() {
+  started_ |= panel_.seeing;
+  panel_.run_count = panel_.keys = panel_.seeing = 0;
+  free_words_ = words_;
+  for (; next_ < end_ && panel_.keys + size_ <= kPanelKeys; ++next_) {
+    const uint32_t block = tile_.table.cross(next_);
+    if (panel_.run_count > 0 && block - block_of(runs_[0]) >= reach_) break;
+    add_block(next_, block << shift_);
+  }
+  return panel_.run_count > 0;
+}
+
+bool RowWalk::has(const QueryTile::Member& member, uint32_t entry) const {
+  return tile_.table.members == 1 || (tile_.table.flags(entry) >> member.in_group & 1);
+}
+
+void RowWalk::add_block(uint32_t entry, int key) {
+  Units having = 0;
+  bool has_mask = false;
+  for (int m = 0; m < tile_.member_count; ++m) {
+    if (!has(tile_.members[m], entry)) continue;
+    having |= member_units_[m];
+    has_mask |= tile_.table.mask_id(entry, tile_.members[m].in_group) != kFullBlock;
+  }
+  const uint64_t real = having ? real_keys_in_block(tile_.sequence, key) : 0;
+  if (real == 0) return;
+  const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
+  if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
+    const Sight sight =
+        with_word(size_, [&](auto word) { return find_visible<decltype(word)>(entry, key, real); });
+    note_late_keys(key, real, sight);
+    add_visible_runs(key + k_shift_, sight);
+  } else {
+    add_run({key + k_shift_, size_, having});
+  }
+}
+
+// Runs leave out whole units of keys, so only the unit in which the late keys begin is at stake.
+void RowWalk::note_late_keys(int key, uint64_t real, const Sight& sight) {
+  const int early = tile_.sequence.first_late_key() - key;
+  if (early <= 0 || early >= size_ || early % kUnit == 0 || tile_.sequence.op().is_reordered())
+    return;
+  const uint64_t seen =
+      std::reduce(sight.some, sight.some + panel_.width / kUnit, uint64_t{0}, std::bit_or());
+  if (real >> early != 0 && seen >> early == 0) cut_block_ = key >> shift_;
+}
+
+void RowWalk::add_run(const KeyRun& run) {
+  run_entries_[panel_.run_count] = next_;
+  runs_[panel_.run_count++] = run;
+  panel_.keys += run.keys;
+  panel_.seeing |= run.seeing;
+}
+
+// Cuts a block where the units that see its keys change, and leaves out keys that none sees.
+void RowWalk::add_visible_runs(int key, const Sight& sight) {
+  const int runs_before = panel_.run_count;
+  for (int c = 0; c < size_; c += kUnit) {
+    KeyRun run{key + c, kUnit, 0, 0, free_words_ + c / kWordKeys * panel_.width, c % kWordKeys};
+    for (int unit = 0; unit < panel_.width / kUnit; ++unit) {
+      run.seeing |= Units{uint8_t(sight.some[unit] >> c) != 0} << unit;
+      run.masked |= Units{uint8_t(sight.every[unit] >> c) != 0xff} << unit;
+    }
+    if (run.seeing == 0) continue;
+    KeyRun* last = panel_.run_count > runs_before ? &runs_[panel_.run_count - 1] : nullptr;
+    if (last && last->visible == run.visible && last->first_key + last->keys == run.first_key &&
+        last->seeing == run.seeing) {
+      last->keys += kUnit;
+      last->masked |= run.masked;
+      panel_.keys += kUnit;
+    } else {
+      add_run(run);
+    }
+  }
+  if (panel_.run_count > runs_before) free_words_ += panel_.width * ceil_div(size_, kWordKeys);
+}
+
+// Also writes each slot's keys to the free words.
+template <class Word>
+RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
+  constexpr int kParts = (8 * sizeof(Word) + kWordKeys - 1) / kWordKeys;
+  const Sequence& sequence = tile_.sequence;
+  const MaskBits masks = sequence.op().masks;
+  const auto read = [&](uint32_t id, int query, int count, Word* seen) {
+    if (!sequence.op().selection.is_given) return read_mask(masks, id, query, count, seen);
+    const SelectionMasks selected(sequence);
+    for (int r = 0; r < count; ++r) seen[r] = selected.word(id, query + r, key);
+  };
+  const bool has_segments = sequence.has_segments();
+  const int width = panel_.width;
+  uint32_t* words = free_words_;
+  std::fill_n(words, width * kParts, 0);
+  Sight sight;
+  for (int unit = 0; unit < width / kUnit; ++unit) {
+    sight.some[unit] = 0;
+    sight.every[unit] = occupied_ >> unit & 1 ? 0 : ~uint64_t{0};
+  }
+  Word allowed = real;
+  std::optional<int64_t> segment;
+  for (const QueryTile::Member& member : tile_) {
+    if (!has(member, entry)) continue;
+    const Extent queries = member.queries;
+    const uint32_t id = tile_.table.mask_id(entry, member.in_group);
+    for (int first = 0; first < queries.count; first += kUnit) {
+      const int slot = member.slot + first;
+      const uint8_t filled = tile_.filled >> slot;
+      Word seen[kUnit] = {}, some = 0, every = ~Word{0};
+      if (filled == 0xff && !has_segments) {
+        read(id, queries.first + first, kUnit, seen);
+        for (Word& word : seen) every &= word &= real;
+      } else {
+        for_each_bit(filled, [&](int r) {
+          if (has_segments) {
+            const int position = positions_[slot + r] - sequence.q_shift;
+            const int64_t own = sequence.query_segment(queries.row_of(position));
+            if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
+          }
+          read(id, queries.first + first + r, 1, seen + r);
+          every &= seen[r] &= allowed;
+        });
+      }
+      for (const Word word : seen) some |= word;
+      for (int part = 0; part < kParts; ++part) {
+        for (int r = 0; r < kUnit; ++r)
+          words[part * width + slot + r] = seen[r] >> part * kWordKeys;
+      }
+      sight.some[slot / kUnit] = some;
+      sight.every[slot / kUnit] = every;
+    }
+  }
+  return sight;
+}
+
+uint64_t RowWalk::keys_in_segment(int key, int64_t segment) const {
+  uint64_t word = 0;
+  for_each_key_run(tile_.sequence, key, [&](int first, const Extent& keys) {
+    for (int r = 0; r < keys.count; ++r)
+      word |= uint64_t{tile_.sequence.key_segment(keys.row_of(keys.first + r)) == segment}
+              << (first + r);
+  });
+  return word;
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,103 @@
+// Walks along the key blocks of a tile of queries, a panel of scores at a time.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cpu/attention/tiled/query_tile.h"
+
+namespace blocksparse::cpu {
+
+// Up to 16 KB of scores leave room in the L1 cache for the operands. More keys were slower, for a
+// narrow panel too, whose values then outgrow that cache.
+constexpr int kPanelKeys = 64, kPanelScores = kPanelKeys * kGroupPositions;
+constexpr int kPanelRuns = kPanelKeys / kUnit;
+
+// All units of the vectors that have one of `units`.
+inline Units in_whole_vectors(Units units, int lanes) {
+  Units whole = units;
+  for (int slot = 0; lanes > kUnit && slot < kGroupPositions; slot += lanes) {
+    if (units & units_of(slot, lanes)) whole |= units_of(slot, lanes);
+  }
+  return whole;
+}
+
+// Whether a RowWalk with this `reach` is sure to take all of a tile's keys at once.
+inline bool fits_one_panel(const QueryTile& tile, int64_t reach) {
+  const auto [first, count] = tile.entries;
+  if (count == 0) return true;
+  return int64_t{count} * tile.sequence.op().block_size() <= kPanelKeys &&
+         tile.table.cross(first + count - 1) - tile.table.cross(first) < reach;
+}
+
+class RowWalk {
+ public:
+  // A panel's blocks lie less than `reach` apart.
+  RowWalk(const QueryTile& tile, int lanes, int64_t reach);
+  RowWalk(const RowWalk&) = delete;
+
+  // Moves to the next keys that some query sees. False if there are none.
+  bool advance();
+
+  const QueryTile& tile() const { return tile_; }
+  // Its positions, and those of its runs, are the ones that the user knows.
+  const ScorePanel& panel() const { return panel_; }
+  // The units that see a key of an earlier panel.
+  Units started() const { return started_; }
+
+  // Calls visit(block) for the entries after the panel, as far as they have `keys` keys.
+  template <class Visit>
+  void for_each_upcoming(int keys, Visit visit) const {
+    for (int64_t at = next_; at < std::min(end_, next_ + (keys >> shift_)); ++at)
+      visit(tile_.table.cross(at));
+  }
+
+  // Says which tile will be walked after this one.
+  void precede(const QueryTile& next) { next_tile_ = {next.table, next.entries}; }
+  // The block that comes a panel after a run's, in this tile or the next. Else the run's own.
+  uint32_t block_after(const KeyRun& run) const {
+    const int64_t entry = run_entries_[&run - runs_] + (kPanelKeys >> shift_);
+    if (entry < end_) return tile_.table.cross(entry);
+    const auto& [table, entries] = next_tile_;
+    return entry - end_ < entries.count ? table.cross(entries.offset + entry - end_)
+                                        : block_of(run);
+  }
+
+  const KeyRun* begin() const { return runs_; }
+  const KeyRun* end() const { return runs_ + panel_.run_count; }
+  uint32_t block_of(const KeyRun& run) const { return (run.first_key - k_shift_) >> shift_; }
+  // Whether its block has late keys, none of which the tile sees. Those must be copied as zeros.
+  bool is_cut(const KeyRun& run) const { return block_of(run) == cut_block_; }
+  int row_in_block(const KeyRun& run) const { return run.first_key & (size_ - 1); }
+
+ private:
+  // For each unit, the keys of a block that some of its queries see, and that all of them see.
+  struct Sight {
+    uint64_t some[kGroupPositions / kUnit], every[kGroupPositions / kUnit];
+  };
+
+  void add_block(uint32_t entry, int key);
+  void note_late_keys(int key, uint64_t real, const Sight& sight);
+  void add_run(const KeyRun& run);
+  void add_visible_runs(int key, const Sight& sight);
+  template <class Word>
+  Sight find_visible(uint32_t entry, int key, Word real);
+  bool has(const QueryTile::Member& member, uint32_t entry) const;
+  uint64_t keys_in_segment(int key, int64_t segment) const;
+
+  const QueryTile& tile_;
+  const int lanes_, size_, shift_, k_shift_;
+  const int64_t reach_, end_;
+  int64_t next_;
+  uint32_t cut_block_ = kSpare;
+  Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;
+  ScorePanel panel_;
+  KeyRun runs_[kPanelRuns];
+  int64_t run_entries_[kPanelRuns];
+  std::pair<GroupTable, LineTable::Span> next_tile_ = {};
+  int32_t positions_[kGroupPositions] = {};
+  uint32_t words_[kPanelRuns * kGroupPositions];  // KeyRun::visible
+  uint32_t* free_words_;
+};
+
+}  // namespace blocksparse::cpu

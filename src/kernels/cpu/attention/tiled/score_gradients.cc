@@ -1,0 +1,151 @@
+#include "kernels/cpu/attention/tiled/score_gradients.h"
+
+#include <cmath>
+
+#include "kernels/cpu/attention/decode/forward.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+constexpr auto is_coarse = [](float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); };
+
+// Calls visit(its place in the panel, its slot).
+template <class Visit>
+void for_each_score(const RowWalk& walk, Visit visit) {
+  int row = 0;
+  for (const KeyRun& run : walk) {
+    for (const int end = row + run.keys; row < end; ++row) {
+      for_each_stretch(run.seeing, 0, [&](int first, int slots) {
+        for (int slot = first; slot < first + slots; ++slot)
+          visit(row * walk.panel().width + slot, slot);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse,
+                               bool for_biases, StatisticsSource source,
+                               const Microkernels& kernels, Executor& executor)
+    : op_(op),
+      d_out_(d_out),
+      d_lse_(d_lse),
+      source_(source),
+      kernels_(kernels),
+      arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
+      products_(arithmetic_, lanes(), executor),
+      keys_(op, op.k, Form::kAlong, arithmetic_, lanes(), executor),
+      values_(op, op.v, Form::kAlong, arithmetic_, lanes(), executor),
+      biases_(op, kernels, executor),
+      weights_(executor.scratch<float>(kPanelScores)),
+      d_scores_(executor.scratch<float>(kPanelScores)),
+      d_capped_(for_biases && op.scores.softcap != 0 ? executor.scratch<float>(kPanelScores)
+                                                     : nullptr) {}
+
+ScoreGradients::State ScoreGradients::state(Executor& executor) const {
+  const auto operand = [&](const Dense& source, Form form) {
+    return QueryOperand(op_, source, form, arithmetic_, lanes(), executor);
+  };
+  return {operand(op_.q, Form::kAlong), operand(d_out_, Form::kAlong),
+          operand(op_.q, Form::kTransposed), operand(d_out_, Form::kTransposed)};
+}
+
+// A tile of one panel finds out · d_out sooner than it gathers the rows of `out`. The plain order
+// has less to gain, and keeps the same bits for every caller.
+bool ScoreGradients::skips_out(const QueryTile& tile, int64_t reach) const {
+  return source_.has_own_out && op_.is_reordered() && op_.dropout_rate == 0 &&
+         op_.scores.softcap == 0 && fits_one_panel(tile, reach);
+}
+
+void ScoreGradients::expect_queries(const QueryTile& next, int64_t reach) {
+  expect(products_.lookahead(), next, op_.q);
+  if (!source_.are_known && !skips_out(next, reach)) expect(products_.lookahead(), next, op_.out);
+  expect(products_.lookahead(), next, d_out_);
+}
+
+void ScoreGradients::expect_keys(const QueryTile& next) {
+  announce_later(next, keys_, values_, products_.lookahead());
+}
+
+void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
+  state.q.load(tile);
+  state.q_transposed.load(state.q.rows());
+  state.d_out.load(tile);
+  state.d_out_transposed.load(state.d_out.rows());
+  state.skips_out = skips_out(tile, reach);
+  find_statistics(tile, state, reach);
+  state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
+  if (state.is_coarse) find_corrections(tile, state, reach);
+}
+
+void ScoreGradients::find(const RowWalk& walk, const State& state) {
+  products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+  announce_next(walk, keys_, values_, products_.lookahead());
+  products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
+  const BackwardScores scores{weights_,       d_scores_,  d_capped_, biases_.look_up(walk),
+                              state.lse_bits, state.means};
+  kernels_.weigh_backward(walk.panel(), scores);
+  if (state.skips_out) kernels_.center_d_scores(walk.panel(), scores);
+  if (!state.is_coarse) return;
+  for (float* panel : {weights_, d_scores_, d_capped_}) {
+    if (panel)
+      for_each_score(walk, [&](int at, int slot) { panel[at] *= state.corrections[slot]; });
+  }
+}
+
+// Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
+// far from the scores that this pass finds, so the lse of those is found anew.
+void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t reach,
+                              float* lse) {
+  if (tile.sequence.queries.count > kMostDecodedQueries)
+    return tile.for_each_query([&](int slot, int64_t index) { lse[slot] = op_.lse[index]; });
+  float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
+  std::fill_n(top, kGroupPositions, -kInfinity);
+  for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
+    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    kernels_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
+  }
+  tile.for_each_query(
+      [&](int slot, int64_t) { lse[slot] = (top[slot] + std::log2(sum[slot])) * kLn2; });
+}
+
+void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_t reach) {
+  const auto set = [&](int slot, QueryStatistics own) {
+    state.lse_bits[slot] = own.lse_bits;
+    state.means[slot] = own.mean;
+  };
+  const auto kept = [&](int slot) -> QueryStatistics& {
+    return source_.kept[tile.sequence.workspace_index(tile.row_of(slot))];
+  };
+  for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
+  if (source_.are_known) return for_each_bit(tile.filled, [&](int slot) { set(slot, kept(slot)); });
+  float lse[kGroupPositions], dots[kGroupPositions];
+  find_lse(tile, state, reach, lse);
+  if (!state.skips_out) kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
+  tile.for_each_query([&](int slot, int64_t index) {
+    const QueryStatistics own =
+        QueryStatistics::of(lse[slot], d_lse_[index], state.skips_out ? 0 : dots[slot]);
+    set(slot, own);
+    if (source_.kept) kept(slot) = own;
+  });
+}
+
+void ScoreGradients::find_corrections(const QueryTile& tile, State& state, int64_t reach) {
+  double sums[kGroupPositions] = {};
+  std::fill_n(d_scores_, kPanelScores, 0.f);
+  for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
+    ScorePanel undropped = walk.panel();
+    undropped.skips_dropout = true;
+    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    kernels_.weigh_backward(undropped, {weights_, d_scores_, nullptr, biases_.look_up(walk),
+                                        state.lse_bits, state.means});
+    for_each_score(walk, [&](int at, int slot) { sums[slot] += weights_[at]; });
+  }
+  for (int slot = 0; slot < kGroupPositions; ++slot) {
+    state.corrections[slot] =
+        is_coarse(state.lse_bits[slot]) ? QueryStatistics::correction(sums[slot]) : 1;
+  }
+}
+
+}  // namespace blocksparse::cpu

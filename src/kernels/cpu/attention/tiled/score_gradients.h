@@ -1,0 +1,64 @@
+// The weights of a panel, recomputed from the lse, and the gradients of its scores: two products,
+// with which every gradient of the fused op starts.
+#pragma once
+
+#include "kernels/cpu/attention/bias/panel.h"
+#include "kernels/cpu/attention/outputs.h"
+#include "kernels/cpu/attention/tiled/panel_products.h"
+#include "kernels/cpu/attention/tiled/query_operand.h"
+
+namespace blocksparse::cpu {
+
+class ScoreGradients {
+ public:
+  // Of one tile.
+  struct State {
+    QueryOperand q, d_out, q_transposed, d_out_transposed;
+    float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
+    bool skips_out = false;                   // the means then lack out · d_out
+    bool is_coarse = false;                   // some query's lse is
+    float corrections[kGroupPositions] = {};  // then the factors for the weights
+  };
+
+  // `for_biases` says whether d_biases() is wanted.
+  ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse, bool for_biases,
+                 StatisticsSource source, const Microkernels& kernels, Executor& executor);
+  State state(Executor& executor) const;
+
+  int lanes() const { return kernels_.lanes; }
+  int64_t reach() const { return std::min(keys_.slots(), values_.slots()); }
+  PanelProducts& products() { return products_; }
+  KeyTiles& keys() { return keys_; }
+
+  // Have what `next` reads prefetched.
+  void expect_queries(const QueryTile& next, int64_t reach);
+  void expect_keys(const QueryTile& next);
+
+  // It may walk along the tile, with that `reach`.
+  void begin(const QueryTile& tile, State& state, int64_t reach);
+  // Fills the following panels, for the units that see each run.
+  void find(const RowWalk& walk, const State& state);
+
+  float* weights() const { return weights_; }    // after dropout
+  float* d_scores() const { return d_scores_; }  // before the soft cap
+  float* d_biases() const { return d_capped_ ? d_capped_ : d_scores_; }
+
+ private:
+  bool skips_out(const QueryTile& tile, int64_t reach) const;
+  void find_lse(const QueryTile& tile, const State& state, int64_t reach, float* lse);
+  void find_statistics(const QueryTile& tile, State& state, int64_t reach);
+  void find_corrections(const QueryTile& tile, State& state, int64_t reach);
+
+  const Attention& op_;
+  const Dense& d_out_;
+  const float* d_lse_;
+  const StatisticsSource source_;
+  const Microkernels& kernels_;
+  const Arithmetic& arithmetic_;
+  PanelProducts products_;
+  KeyTiles keys_, values_;
+  PanelBiases biases_;
+  float *weights_, *d_scores_, *d_capped_;
+};
+
+}  // namespace blocksparse::cpu

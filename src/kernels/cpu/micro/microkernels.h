@@ -1,0 +1,205 @@
+// The contract between the portable loops and the code of one instruction set.
+//
+// Only plain data crosses it. The files under isa/ are compiled with flags that the processor may
+// lack, so they must not share an inline function or a template with any other file.
+#pragma once
+
+#include "kernels/common/attention/dropout.h"
+#include "kernels/common/attention/scores.h"
+#include "kernels/cpu/attention/decode/microkernels.h"
+
+namespace blocksparse::cpu {
+
+// A rectangle of a tensor, in any float type.
+struct Patch {
+  Elements elements;
+  int64_t stride, rows, columns;
+  // Up to 64 rows may be picked: row r is then the tensor's row numbers[r], if its bit is set in
+  // `present`. Any other reads as 0, and is not written.
+  const uint32_t* numbers = nullptr;
+  uint64_t present = 0;
+  bool is_streamed = false;  // stores go past the caches; the rows are then whole cache lines
+};
+
+// Float32 working memory, `stride` floats a row. The stride is a whole number of vectors.
+struct Tile {
+  float* data;
+  int64_t stride;
+};
+
+// Rows that will soon be read or written. A product prefetches some with each of its register
+// tiles, so that the wait for memory hides behind the arithmetic.
+struct Lookahead {
+  struct Rows {
+    const void* first;
+    int64_t stride, bytes, count, done;
+    const uint32_t* numbers = nullptr;  // [count], unless the rows are adjacent
+  };
+
+  static constexpr int kCapacity = 64;
+  Rows pending[kCapacity];
+  int count = 0;
+  int pace = 1;       // rows for each register tile
+  int64_t tiles = 0;  // the register tiles that have come by
+};
+
+// c (+)= the sum over the terms of a b. The operands, their depth and their strides count words.
+struct Product {
+  struct Term {
+    const float* a;  // [rows, depth], or [depth, rows] if `a_transposed`
+    const float* b;  // [depth, columns]
+    int64_t depth;
+    const void* upcoming = nullptr;  // to prefetch meanwhile; may be any address
+  };
+
+  const Term* terms = nullptr;
+  int term_count = 1;
+  int rows = 0;         // a multiple of 8
+  int64_t columns = 0;  // a whole number of vectors
+  bool a_transposed = false;
+  int64_t a_stride = 0, b_stride = 0;
+  // How much of each term's `upcoming` to prefetch: in a burst before each register tile, or as a
+  // trickle of bytes for each multiply-add. Bursts stall when they have to come from main memory.
+  int upcoming_bytes = 0;
+  float trickle = 0;
+  // Each vector of `b` and `c` is followed by one that is left out, and that `columns` does not
+  // count. For two or more vectors, without `a_transposed`, `accumulate` or `trickle`.
+  bool alternates = false;
+  Tile c{};
+  const uint32_t* c_rows = nullptr;  // picks the rows of `c`; only with `accumulate`
+  bool accumulate = false;
+  const float* rescale = nullptr;  // a factor for each row of what is accumulated to
+  Lookahead* lookahead = nullptr;
+};
+
+// The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.
+constexpr int kStripRows = 4;
+
+// The live blocks of one query block, which lie side by side in a packed tensor.
+struct BlockRow {
+  int block_size;  // a whole number of vectors
+  int64_t count;
+  float scale;
+};
+
+// A way to multiply: in float32, or in pairs of bfloat16 that are neighbours along the depth.
+struct Arithmetic {
+  // Makes an operand, and fills each row's last vector up with zeros.
+  using Load = void (*)(const Patch& from, Tile to);
+
+  int packing;           // values in a word
+  Load load_along;       // for a depth that runs along the rows of `from`
+  Load load_across;      // for a depth that runs from row to row
+  Load load_transposed;  // as load_along, and then transposed; picks no rows
+  void (*multiply)(const Product& product);
+
+  BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
+};
+
+// The fused op leaves out work in units of this many keys by this many of a tile's query slots.
+constexpr int kUnit = 8;
+using Units = uint32_t;  // a bit for each unit of slots
+
+// Adjacent keys of one block, in whole units.
+struct KeyRun {
+  int first_key, keys;
+  Units seeing;      // those with a query that sees one of the keys; the others have no scores
+  Units masked = 0;  // those for which `visible` decides, if their vector has one of `seeing`
+  const uint32_t* visible = nullptr;  // [slots], with a bit for each key from `first_bit` on
+  int first_bit = 0;
+};
+
+// The fused op's scores of some runs of keys, for a tile of queries: [keys, width].
+struct ScorePanel {
+  const KeyRun* runs = nullptr;
+  int run_count = 0, keys = 0;
+  Units seeing = 0;                    // of all runs together
+  int width = 0;                       // slots, in whole vectors and units
+  const int32_t* positions = nullptr;  // [width]; in a reordered layout, the queries' tokens
+  // In a reordered layout, the token of each of its key positions: anything for a hidden key.
+  const uint32_t* key_tokens = nullptr;
+  ScoreRule rule;
+  Dropout dropout;
+  // Keeps all weights, but rounds them as with `dropout`, which matters at huge scores.
+  bool skips_dropout = false;
+};
+
+// For each query: its largest score so far, the sum of its weights relative to that, and the factor
+// by which the last panel shrank the earlier weights.
+struct RunningSoftmax {
+  float *top, *sum, *rescale;
+};
+
+// What the backward pass knows of a panel. Each has its shape, but for the two rows at the end.
+struct BackwardScores {
+  float* weights;       // come as dot products, and leave as weights after dropout
+  float* d_scores;      // come as the gradients of those, and leave as the scores'
+  float* d_capped;      // null, or gets the gradients of the scores after the soft cap
+  const float* biases;  // null if there are none
+  const float *lse_bits, *means;
+};
+
+// The dense bias and an entry of relative_bias together. The former's -inf hides in any case.
+template <class Real>
+BS_INLINE Real with_entry(Real dense, Real entry) {
+  return dense == -kInfinity ? dense : dense + entry;
+}
+
+// Sums by a query's position minus a key's. A term below `least` or above `most` lands anywhere
+// between that end and kMargin past it, and so counts for the end.
+struct LagSums {
+  static constexpr int kMargin = 32;
+
+  double* at_least;
+  int least, most;
+};
+
+struct Microkernels {
+  int lanes;
+  Arithmetic floats;
+  Arithmetic bfloat16;  // the same as `floats` where there is no instruction for it
+
+  BS_INLINE const Arithmetic& arithmetic_for(DType dtype) const {
+    return dtype == DType::kBFloat16 ? bfloat16 : floats;
+  }
+
+  // Rounds to the nearest value of the patch's type, ties to even. `factors`, if not null, has one
+  // for each row; a factor of 0 gives zeros whatever the row holds.
+  void (*store)(Tile from, const Patch& to, const float* factors);
+  // As `store`, but adds what each row of the patch holds, times its entry of `kept` if not null.
+  // It needs `factors`.
+  void (*add_to)(Tile from, const Patch& to, const float* factors, const float* kept);
+  // Transposes the rows `numbers` of `from`, word for word, and also copies them unless `copy` has
+  // no data. Both sizes are whole vectors.
+  void (*gather_transposed)(Tile from, const uint32_t* numbers, int rows, int64_t words, Tile to,
+                            Tile copy);
+  // The dot product of each row of `a` with that of `b`, which picks none.
+  void (*row_dots)(const Patch& a, const Patch& b, float* dots);
+
+  // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room
+  // for kStripRows * count * block_size floats.
+  void (*softmax)(const BlockRow& row, const uint64_t* const* visible, Elements x, Elements y,
+                  float* strip);
+  void (*softmax_grad)(const BlockRow& row, Elements dy, Elements y, Elements dx);
+
+  // Turns dot products into weights, after dropout and relative to the running top. `biases` is
+  // null or has the panel's shape, with anything for a hidden score or a slot without a query.
+  void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
+  void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
+  // Follows weigh_backward if the `means` lacked out · d_out. That is the weighted mean of the
+  // weights' gradients, so the panel must have all keys, and no dropout or soft cap.
+  void (*center_d_scores)(const ScorePanel& panel, BackwardScores scores);
+
+  // Writes each score's entry of one head's table to `biases`, or adds it to what they hold.
+  void (*look_up_relative)(const ScorePanel& panel, RelativeBias table, float* biases,
+                           bool accumulate);
+  // Both take a term for each score, which is 0 if that is hidden or its slot has no query.
+  void (*sum_by_lag)(const ScorePanel& panel, const float* terms, LagSums sums);
+  double (*sum_times_distance)(const ScorePanel& panel, const float* terms);
+
+  DecodingKernels decoding;
+};
+
+extern const Microkernels kGeneric, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+
+}  // namespace blocksparse::cpu

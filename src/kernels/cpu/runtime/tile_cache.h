@@ -1,0 +1,154 @@
+// Operand tiles: copies of blocks of a dense tensor, in the form that a product takes.
+//
+// The rows of a head lie heads * size apart, often a power of two, and so compete for a few cache
+// sets when they are read in place. A copy is contiguous, converted, and transposed if need be.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "kernels/common/core/dense.h"
+#include "kernels/cpu/micro/microkernels.h"
+#include "kernels/cpu/runtime/executor.h"
+#include "kernels/cpu/runtime/huge_pages.h"
+
+namespace blocksparse::cpu {
+
+// The stride of a tile. Long rows get one more cache line, which spreads a column over the sets.
+inline int64_t tile_stride(int64_t columns, int lanes) {
+  const int64_t whole = round_up(columns, lanes);
+  return whole % 128 == 0 ? whole + 16 : whole;
+}
+
+inline Patch block_patch(const Dense& dense, int64_t sample, int64_t head, int64_t block) {
+  const Rows rows = dense.rows(sample, head);
+  return {rows.at(block * dense.axis.block_size), rows.stride(), dense.axis.extent(block),
+          rows.size};
+}
+
+// A full lookahead ignores it.
+inline void expect(Lookahead& lookahead, const Patch& patch) {
+  if (patch.rows == 0 || lookahead.count == Lookahead::kCapacity) return;
+  const int size = size_of(patch.elements.dtype);
+  lookahead.pending[lookahead.count++] = {patch.elements.data, patch.stride * size,
+                                          patch.columns * size, patch.rows, 0};
+}
+
+// The same for the rows of `tokens`, up to the last slot that is `filled`.
+inline void expect(Lookahead& lookahead, const Rows& rows, const uint32_t* tokens,
+                   uint64_t filled) {
+  if (filled == 0 || lookahead.count == Lookahead::kCapacity) return;
+  const int first = __builtin_ctzll(filled), end = 64 - __builtin_clzll(filled);
+  lookahead.pending[lookahead.count++] = {
+      rows.first.data, rows.stride_bytes, rows.size * size_of(rows.first.dtype), end, first,
+      tokens};
+}
+
+// Spreads the pending rows over as many register tiles as came by since the last call. A tile of
+// queries with few keys has too few for one row each.
+inline void set_pace(Lookahead& lookahead) {
+  constexpr int kFastest = 8;  // longer bursts stall
+  int64_t rows = 0;
+  for (int n = 0; n < lookahead.count; ++n)
+    rows += lookahead.pending[n].count - lookahead.pending[n].done;
+  const int64_t tiles = std::exchange(lookahead.tiles, 0);
+  lookahead.pace = tiles == 0 ? 1 : clamp(ceil_div(rows, tiles), 1, kFastest);
+}
+
+// Where a product's depth runs in the source, as in Arithmetic.
+enum class Form { kAlong, kAcross, kTransposed };
+
+struct TileShape {
+  Arithmetic::Load load;
+  int rows;
+  int64_t stride, area;
+
+  TileShape(Form form, int rows, int64_t columns, const Arithmetic& arithmetic, int lanes)
+      : rows(rows) {
+    const int64_t words = ceil_div(columns, arithmetic.packing);
+    const auto set = [&](Arithmetic::Load loader, int64_t height, int64_t width) {
+      load = loader;
+      stride = tile_stride(width, lanes);
+      area = height * stride;
+    };
+    form == Form::kAlong    ? set(arithmetic.load_along, rows, words)
+    : form == Form::kAcross ? set(arithmetic.load_across, rows / arithmetic.packing, columns)
+                            : set(arithmetic.load_transposed, words, rows);
+  }
+
+  // Rows that `from` lacks are 0.
+  void fill(const Patch& from, float* tile) const {
+    if (from.rows < rows) std::memset(tile, 0, area * sizeof(float));
+    load(from, {tile, stride});
+  }
+};
+
+// A panel of scores as an operand. Pairs of bfloat16 are made by `load`, in `room`.
+inline Tile panel_operand(const Arithmetic& arithmetic, Arithmetic::Load load,
+                          const ScorePanel& panel, float* scores, Tile room) {
+  if (arithmetic.packing == 1) return {scores, panel.width};
+  load({{scores, DType::kFloat32}, panel.width, panel.keys, panel.width}, room);
+  return room;
+}
+
+// Room for one worker's tiles of `blocks` adjacent blocks, or for fewer within a budget of bytes.
+class TileSlots {
+ public:
+  TileSlots(TileShape shape, int64_t blocks, int64_t budget, Executor& executor)
+      : shape_(shape),
+        held_(slots_within(blocks, budget), -1),
+        tiles_(paged_scratch(executor, count() * shape.area)) {}
+
+  const TileShape& shape() const { return shape_; }
+  // Tiles whose blocks are less than this far apart never displace each other.
+  int64_t count() const { return held_.size(); }
+  int64_t slot(uint32_t block) const { return block & (count() - 1); }
+  float* place(uint32_t block) const { return tiles_ + slot(block) * shape_.area; }
+
+  // An identity tells a tile from all others of its tensor.
+  bool holds(int64_t identity, uint32_t block) const { return held_[slot(block)] == identity; }
+
+  // Makes it from source(), unless it is there.
+  template <class Source>
+  const float* tile(int64_t identity, uint32_t block, Source source) {
+    if (std::exchange(held_[slot(block)], identity) != identity)
+      shape_.fill(source(), place(block));
+    return place(block);
+  }
+
+ private:
+  int64_t slots_within(int64_t blocks, int64_t budget) const {
+    int64_t slots = 1;
+    while (slots < blocks && 2 * slots * shape_.area * 4 <= budget) slots *= 2;
+    return slots;
+  }
+
+  TileShape shape_;
+  std::vector<int64_t> held_;
+  float* tiles_;
+};
+
+// One worker's tiles of one tensor of the chain, made when they are first asked for.
+class TileCache {
+ public:
+  static constexpr int64_t kOneTile = 0, kManyTiles = 4 << 20;  // budgets, in bytes
+
+  TileCache(const Dense& source, TileShape shape, int64_t budget, Executor& executor)
+      : source_(source), slots_(shape, source.axis.blocks, budget, executor) {}
+
+  int64_t stride() const { return slots_.shape().stride; }
+  int64_t slots() const { return slots_.count(); }
+
+  const float* tile(int64_t sample, int64_t head, uint32_t block) {
+    return slots_.tile((sample * source_.heads + head) * source_.axis.blocks + block, block,
+                       [&] { return block_patch(source_, sample, head, block); });
+  }
+
+ private:
+  const Dense& source_;
+  TileSlots slots_;
+};
+
+}  // namespace blocksparse::cpu

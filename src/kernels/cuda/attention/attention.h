@@ -1,0 +1,32 @@
+// The fused op in CUDA. It skips a table entry that is out of range, and bad offsets, bounds,
+// lengths and pages give NaN.
+#pragma once
+
+#include "kernels/common/attention/attention.h"
+#include "kernels/cuda/run.h"
+
+namespace blocksparse {
+struct TopBlocks;
+}
+
+namespace blocksparse::cuda {
+
+void run(const Attention& op, const Stream& stream);
+void run(const AttentionGrad& op, const Stream& stream);
+void run(const BiasGrad& op, const Stream& stream);
+void run(const TopBlocks& op, const Stream& stream);
+
+// What the first pass of the gradient leaves for the second, at each query's workspace_index.
+struct QueryNotes {
+  QueryStatistics* statistics;
+  float* corrections;  // of the weights; 1 unless the lse is coarse
+};
+
+// Each of these takes a reordered call only once it is in slots, and a selection with its tables.
+void run_forward_pass(const Attention& op, const Stream& stream);
+void run_query_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
+void run_key_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
+void run_tables_pass(const AttentionGrad& op, const Stream& stream);
+void run_bias_pass(const BiasGrad& op, const Stream& stream);
+
+}  // namespace blocksparse::cuda

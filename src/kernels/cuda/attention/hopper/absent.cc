@@ -1,0 +1,10 @@
+// Stands in for the kernels of this folder in a build that is not for Hopper.
+#include "kernels/cuda/attention/hopper/attention.h"
+
+namespace blocksparse::cuda::hopper {
+
+bool try_forward_pass(const Attention&, const Stream&) { return false; }
+bool try_query_pass(const AttentionGrad&, QueryNotes, const Stream&) { return false; }
+bool try_key_pass(const AttentionGrad&, QueryNotes, const Stream&) { return false; }
+
+}  // namespace blocksparse::cuda::hopper

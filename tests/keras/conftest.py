@@ -1,0 +1,1 @@
+import tests.backends.tensorflow.conftest  # noqa: F401

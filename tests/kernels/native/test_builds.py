@@ -1,0 +1,134 @@
+"""The kernels under sanitizers, and on other processors through qemu."""
+
+import platform
+import shutil
+from functools import partial
+
+import pytest
+
+import blocksparse as bs
+from buildtools.sources import compile_command, cpu_units, host_compiler
+from tests.kernels.native.program import build, running
+from tools.cases.attention import EVERY_OPTION, AttentionCase
+from tools.cases.biases import Biases
+from tools.cases.chain import ChainCase
+from tools.cases.fuzz import fuzz
+from tools.cases.inputs import TYPES
+from tools.cases.orders import ONE_PANEL_CASES, PASSES_CASES, PassesCase
+from tools.cases.placements import Packed, Paged, Shifted
+from tools.cases.selection import SelectionCase
+from tools.emulator.build import emulated_units
+
+pytestmark = pytest.mark.exhaustive
+
+SHAPES = [(8, 21, 64), (16, 64, 7), (32, 130, 48), (64, 40, 80)]
+CASES = [
+    case
+    for dtype in TYPES
+    for size, d, dv in SHAPES
+    for case in (
+        ChainCase(size, 70, 90, d, dv, dtype, dtype, key_mask=True),
+        AttentionCase(size, 70, 90, d, dv, dtype, **(EVERY_OPTION if size in (8, 64) else {})),
+    )
+]
+CASES += [AttentionCase(64, 1, 301, 21, 70, dtype) for dtype in TYPES]
+CASES += [AttentionCase(16, 2, 600, **EVERY_OPTION), AttentionCase(8, 9, 0), AttentionCase(8, 0, 9)]
+
+
+def placed_cases(size, q_len, k_len, *others, **options):
+    placements = [
+        Shifted((-1, 21), (19, -37)),
+        Packed((q_len, 0, 1 + q_len // 3), (k_len, 5, 33), padding=(3, 9)),
+        Paged((k_len, 45), missing=0.2, shared_pages=1, spare_entries=0),
+    ]
+    return [
+        AttentionCase(size, q_len, k_len, *others, placement=x, memory="mixed", **options)
+        for x in placements
+    ]
+
+
+CASES += placed_cases(8, 50, 90, 21, 64, "float16", **EVERY_OPTION)
+CASES += placed_cases(64, 70, 150, 64, 64, "bfloat16", seed=1)
+CASES += placed_cases(32, 1, 301, 21, 70, shared=True, seed=2)
+CASES += placed_cases(16, 4, 301, 64, 40, "bfloat16", shared=True, seed=3, **EVERY_OPTION)
+CASES += placed_cases(8, 50, 90, biases=Biases(20, broadcast=(0,)), **EVERY_OPTION)
+CASES += placed_cases(64, 70, 90, 8, 8, "float16", biases=Biases(200, True, (1, 2), narrow=True))
+CASES += placed_cases(16, 2, 301, 8, 8, "bfloat16", biases=Biases(3, broadcast=(), narrow=True))
+CASES += [
+    SelectionCase(
+        **vars(case), causal=n % 3 > 0, per_query=n % 4 < 2 or isinstance(case.placement, Packed)
+    )
+    for n, case in enumerate(CASES)
+    if isinstance(case, AttentionCase)
+]
+CASES += [SelectionCase(count=0), SelectionCase(placement=Shifted(*[(2**24 - 70, 9)] * 2, True))]
+
+
+def sanitized(kinds):
+    return [
+        *compile_command(host_compiler()),
+        f"-fsanitize={kinds}",
+        "-fno-sanitize-recover=all",
+        "-O1",
+        "-w",
+    ]
+
+
+def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
+    command = sanitized("address,undefined")
+    with running(build(command, cpu_units(command))) as run:
+        for isa in run.instruction_sets:
+            for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
+                case.check(partial(run, isa=isa))
+        fuzz(run, 3000, is_cpu=True)
+
+
+def test_the_emulated_cuda_kernels_under_the_same():
+    command = sanitized("address,undefined")
+    # The fibers switch stacks behind AddressSanitizer's back; UBSan still checks arrays there.
+    with running(build(command, emulated_units(command, "--param=asan-stack=0"))) as run:
+        for case in CASES:
+            case.check(run)
+        fuzz(run, 500, is_cpu=False)
+
+
+def test_the_threads_under_thread_sanitizer():
+    command = sanitized("thread")
+    # ThreadSanitizer needs addresses that recent kernels randomise too widely.
+    with running("setarch", "-R", build(command, cpu_units(command))) as run:
+        ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
+        for kv_heads in (1, 3):
+            AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+            PassesCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+        cut = AttentionCase(8, 512, 512, 448, 448, kv_heads=8, pattern=bs.patterns.window(8, 0))
+        cut.check(partial(run, threads=2))
+        for broadcast in ((0, 1), (2,)):
+            case = AttentionCase(16, 200, 400, batch=3, biases=Biases(30, broadcast=broadcast))
+            case.check(partial(run, threads=3))
+        for q_len, per_query in ((400, False), (400, True), (2, True)):
+            case = SelectionCase(16, q_len, 2000, 64, 64, batch=2, count=50, per_query=per_query)
+            case.check(partial(run, threads=3))
+        for q_len, k_len in ((300, 400), (2, 6000)):
+            for case in placed_cases(16, q_len, k_len, 64, 64, shared=True):
+                case.check(partial(run, threads=3))
+
+
+@pytest.mark.parametrize(
+    ("machine", "processor", "best"),
+    [
+        ("x86_64", "Nehalem", "generic"),
+        ("x86_64", "Haswell", "avx2"),
+        ("aarch64", "cortex-a72", "neon"),
+    ],
+)
+def test_other_processors(machine, processor, best):
+    native = machine == platform.machine()
+    compiler = host_compiler() if native else [f"{machine}-linux-gnu-g++"]
+    if not (shutil.which(compiler[0]) and shutil.which(f"qemu-{machine}")):
+        pytest.skip(f"this needs {compiler[0]} and qemu-{machine}")
+    command = compile_command(compiler)
+    program = build([*command, "-static"], cpu_units(command, machine))
+    with running(f"qemu-{machine}", "-cpu", processor, program) as run:
+        assert run.instruction_sets[-1] == best
+        for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
+            case.check(run)

@@ -1,0 +1,115 @@
+"""An AttentionCase whose blocks come from a selection."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tools.cases.attention import AttentionCase, Selected
+from tools.cases.placements import NO_ROW, Packed, Shifted
+
+# "wild" ids repeat and may name no block, "ascending" ones are as top_blocks gives them, and
+# "local" ones change slowly from row to row, so that rows share tiles.
+ID_KINDS = ("wild", "ascending", "local")
+NO_BLOCKS = [-1, -2, -(2**31), 2**31 - 1, 2**21, 2**24, 2**26, 2**29]
+
+
+@dataclass(frozen=True)
+class SelectionCase(AttentionCase):
+    """`Packed` needs `per_query`. `shared`, `density` and `pattern` do not count."""
+
+    causal: bool = False
+    per_query: bool = False
+    count: int = 3
+    id_heads: str = "heads"  # or "kv_heads", or "one"
+    shared_ids: bool = False  # by all samples
+    ids: str = "wild"  # one of ID_KINDS
+    scramble: int = 0  # if not 0, a seed by which the same ids are repeated and shuffled
+    spare_ids: int = 0  # of -1 at the end of each row; `scramble` adds 3 ids too
+
+    @property
+    def _queries_per_row(self):
+        return 1 if self.per_query else self.block_size
+
+    def _ids(self, placed):
+        rng = np.random.default_rng(self.seed + 1)
+        samples = 1 if self.shared_ids else placed.q_shape[0]
+        heads = {"heads": self.heads, "kv_heads": self.kv_heads, "one": 1}[self.id_heads]
+        shape = samples, -(-placed.q_shape[1] // self._queries_per_row), heads, self.count
+
+        # Around each sample's own keys, and a block past either end.
+        positions = np.ma.array(placed.key_positions, mask=placed.keys == NO_ROW)
+        low = np.ma.filled(positions.min(axis=1), 0) if positions.size else np.zeros(samples, int)
+        low = np.resize(low, samples)[:, None, None, None] // self.block_size
+        span = int(positions.count(axis=1).max(initial=0)) // self.block_size + 3
+        ids = rng.integers(0, span, shape)
+        if self.ids == "local":
+            ids = np.where(rng.random(shape) < 0.85, ids[:, :1], ids)
+        ids += low - 1
+        if self.ids == "wild":
+            ids = np.where(rng.random(shape) < 0.15, rng.choice(NO_BLOCKS, shape), ids)
+        if self.ids == "ascending":
+            ids.sort(axis=3)
+            ids[..., 1:][np.diff(ids, axis=3) == 0] = -1
+            ids = np.sort(ids.astype(np.uint32), axis=3).astype(np.int32)
+        if self.scramble:
+            rng = np.random.default_rng(self.scramble)
+            more = rng.permuted(ids, axis=3)[..., :2], rng.choice(NO_BLOCKS, (*shape[:3], 1))
+            ids = rng.permuted(np.concatenate([ids, *more], axis=3), axis=3)
+        return np.pad(ids, [(0, 0)] * 3 + [(0, self.spare_ids)], constant_values=-1)
+
+    def _sparsity(self, placed):
+        ids, j = self._ids(placed), placed.key_positions
+        key_blocks = j[:, None, None, None] // self.block_size
+        chosen = (ids[..., None] == key_blocks).any(axis=3)  # [sequences, rows, heads, keys]
+        rows = np.arange(placed.queries.shape[1]) // self._queries_per_row
+        if isinstance(self.placement, Packed):
+            rows = placed.queries.clip(0)
+        allowed = chosen[np.arange(len(chosen))[:, None], rows]
+        allowed = allowed.swapaxes(1, 2).repeat(self.heads // ids.shape[2], axis=1)
+        if self.causal:
+            allowed = allowed & (j[:, None, None] <= placed.positions[:, None, :, None])
+        selected = Selected(ids, self.block_size, self.causal, self.per_query)
+        return selected, allowed, chosen.any(axis=(1, 2))
+
+    def _options(self, rng, placed):
+        needs_offset = self.causal and placed.q_shape[1] != placed.k_shape[1]
+        first = {"q_offset": np.zeros(1, np.int64)} if needs_offset else {}
+        return first | super()._options(rng, placed)
+
+
+PerQuery = partial(SelectionCase, per_query=True, causal=True)
+_MASKED = {"batch": 2, "key_mask": True, "scale": 0.8, "count": 2, "group": 1}
+_LAST = 2**24
+
+# Cases with so few ids that a GPU gathers the queries of each key block, forward and backward.
+GATHERED = {
+    "block 8": PerQuery(8, 260, 260, 64, 64, "bfloat16", count=2, group=2),
+    "block 16": PerQuery(16, 300, 300, 64, 64, "float16", count=2, group=1, softcap=3.0),
+    "block 32": PerQuery(32, 150, 500, 64, 64, "bfloat16", causal=False, ids="local"),
+    "block 64": PerQuery(64, 600, 600, 64, 64, "bfloat16", group=1, ids="ascending"),
+    "wide, block 8": PerQuery(8, 260, 260, 128, 128, "float16", count=2, group=2),
+    "wide, block 16": PerQuery(16, 250, 300, 72, 128, "bfloat16", count=2, group=1, softcap=3.0),
+    "wide, block 32": PerQuery(32, 150, 400, 128, 40, "bfloat16", count=2, causal=False),
+    "wide, block 64": PerQuery(64, 400, 400, 128, 128, "float16", count=2, group=1),
+    "float32": PerQuery(32, 300, 300, 64, 48, count=2, group=1, softcap=3.0),
+    "float32, block 8": PerQuery(8, 300, 128, 8, 24, count=1, group=2, causal=False),
+    "ids of key heads": PerQuery(
+        32, 200, 200, 16, 16, "float16", count=1, kv_heads=2, group=3, id_heads="kv_heads"
+    ),
+    "the same ids for all": PerQuery(
+        32, 200, 200, 16, 16, count=1, batch=2, kv_heads=2, id_heads="one", shared_ids=True
+    ),
+    "strides": PerQuery(32, 300, 300, 32, 32, "bfloat16", count=2, memory="heads first"),
+    "long lists": PerQuery(64, 2500, 192, 8, 8, "float16", count=1, group=3, causal=False),
+    **{
+        name: PerQuery(32, 200, 300, 32, 32, "float16", placement=placement, **_MASKED)
+        for name, placement in {
+            "left padding": Shifted((-37, 0), (-37, 0)),
+            "dropped keys": Shifted((175, 230), (83, 64)),
+            "opposite signs": Shifted((-1, 70), (43, -71)),
+            "only padding": Shifted((-200, 3), (2, -(2**63))),
+            "far": Shifted((_LAST - 200, 10**6 + 51), (_LAST - 301, 10**6 + 3), is_far=True),
+        }.items()
+    },
+}

@@ -1,7 +1,6 @@
 #include "kernels/cpu/attention/decode/forward.h"
 
-#include <cmath>
-
+#include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/bias/span.h"
 #include "kernels/cpu/attention/decode/cache_reader.h"
 #include "kernels/cpu/attention/decode/plan.h"
@@ -127,10 +126,9 @@ class Worker {
     for (int query = 0; query < queries; ++query) {
       const Totals total = totals_.from(query);
       const auto of_part = [&](int64_t part) { return first_part.from(part * queries + query); };
-      for (int part = 0; part < parts; ++part) {
-        *total.top = std::max(*total.top, *of_part(part).top);
-      }
-      const float shift = *total.top == -kInfinity ? 0 : *total.top;
+      SoftmaxState<> softmax;  // starts at the largest top, so that no sum of values is rescaled
+      for (int part = 0; part < parts; ++part)
+        softmax.top = std::max(softmax.top, *of_part(part).top);
       for (int first = 0; first < parts; first += kStepKeys) {
         const int count = std::min(kStepKeys, parts - first);
         const char* starts[kStepKeys];
@@ -138,13 +136,13 @@ class Worker {
         for (int n = 0; n < count; ++n) {
           const Totals part = of_part(first + n);
           starts[n] = reinterpret_cast<const char*>(part.values);
-          factors[n] = std::exp2(*part.top - shift);
-          *total.weight += *part.weight * factors[n];
+          factors[n] = softmax.merge({*part.top, *part.weight}).other;
         }
         CacheStep step{{starts, 0}, {}, DType::kFloat32, count, total.columns};
         std::fill_n(step.upcoming, kStreams, starts[0]);
         kernels_.decoding.add_values(step, factors, 1, total.values);
       }
+      *total.top = softmax.top, *total.weight = softmax.sum;
     }
   }
 
@@ -155,13 +153,13 @@ class Worker {
     for (int head = 0; head < heads; ++head) {
       const Sequence own = sequence.sharer(head);
       const Totals totals = totals_.from(head * queries.count);
+      float factors[kMostDecodedQueries];
       for (int n = 0; n < queries.count; ++n) {
-        float& weight = totals.weight[n];
-        op_.lse[own.lse_index(queries.row_of(queries.first + n))] =
-            (totals.top[n] + std::log2(weight)) * kLn2;
-        weight = weight == 0 ? 0 : 1 / weight;
+        const SoftmaxState<> softmax{totals.top[n], totals.weight[n]};
+        op_.lse[own.lse_index(queries.row_of(queries.first + n))] = softmax.lse();
+        factors[n] = softmax.normalizer();
       }
-      kernels_.store({totals.values, totals.columns}, patch_of(own, op_.out), totals.weight);
+      kernels_.store({totals.values, totals.columns}, patch_of(own, op_.out), factors);
     }
   }
 

@@ -2,9 +2,9 @@
 // chunks are, so the threads change no bit.
 #include "kernels/cpu/attention/per_query/forward.h"
 
-#include <cmath>
 #include <numeric>
 
+#include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/per_query/products.h"
 #include "kernels/cpu/checks/sequences.h"
@@ -29,7 +29,7 @@ class Worker {
         values_(op.v, Form::kAcross, arithmetic_, kernels.lanes, executor),
         panel_(executor.scratch<float>(op.block_size() * kGroupPositions)),
         factors_(executor.scratch<float>(plan.most_queries())),
-        softmaxes_(executor.scratch<Softmax>(plan.most_members() + 1)) {}
+        softmaxes_(executor.scratch<SoftmaxState<>>(plan.most_members() + 1)) {}
 
   void operator()(int64_t task) {
     const Chunk chunk = plan_.chunk(task / plan_.per_key_head(), task % plan_.per_key_head());
@@ -45,16 +45,12 @@ class Worker {
   }
 
  private:
-  struct Softmax {  // as in RunningSoftmax
-    float top, sum;
-  };
-
   void begin(const Chunk& chunk) {
     walk_.begin(chunk);
     for (int head = 0; head < chunk.heads; ++head)
       arithmetic_.load_along(chunk.patch(op_.q, head), q_.of_head(walk_.records(), chunk, head));
     sums_.clear(walk_.records(), chunk.members());
-    std::fill_n(softmaxes_, walk_.spare() + 1, Softmax{-kInfinity, 0});
+    std::fill_n(softmaxes_, walk_.spare() + 1, SoftmaxState<>{});
   }
 
   void add_panel() {
@@ -62,7 +58,7 @@ class Worker {
     const uint32_t* members = walk_.members();
     float top[kGroupPositions], sum[kGroupPositions], rescale[kGroupPositions];
     for (int slot = 0; slot < width; ++slot) {
-      const Softmax own = softmaxes_[members[slot]];
+      const SoftmaxState<> own = softmaxes_[members[slot]];
       top[slot] = own.top, sum[slot] = own.sum;
     }
     products_.dots(walk_, keys_.tile(), q_, panel_);
@@ -73,9 +69,8 @@ class Worker {
 
   void finish(const Chunk& chunk, int head) {
     chunk.for_each_query(head, [&](int query, int member, int64_t index) {
-      const Softmax own = softmaxes_[member];
-      factors_[query] = own.sum == 0 ? 0 : 1 / own.sum;
-      op_.lse[index] = (own.top + std::log2(own.sum)) * kLn2;
+      factors_[query] = softmaxes_[member].normalizer();
+      op_.lse[index] = softmaxes_[member].lse();
     });
     kernels_.store(sums_.of_head(walk_.records(), chunk, head), chunk.patch(op_.out, head),
                    factors_);
@@ -90,7 +85,7 @@ class Worker {
   GatheredProducts products_;
   BlockOperand keys_, values_;
   float *panel_, *factors_;
-  Softmax* softmaxes_;  // for each member
+  SoftmaxState<>* softmaxes_;  // for each member
 };
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "kernels/common/attention/softmax_state.h"
+
 namespace blocksparse::cpu {
 
 ForwardPass::ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
@@ -48,9 +50,9 @@ void ForwardPass::finish(const RowWalk& walk, const State& state) const {
   if (outputs_ == Outputs::kOfEarlierPasses) return join(walk.tile(), state);
   float factors[kGroupPositions];
   walk.tile().for_each_query([&](int slot, int64_t index) {
-    const float sum = state.sum[slot];
-    factors[slot] = sum == 0 ? 0 : 1 / sum;
-    op_.lse[index] = (state.top[slot] + std::log2(sum)) * kLn2;
+    const SoftmaxState<> softmax{state.top[slot], state.sum[slot]};
+    factors[slot] = softmax.normalizer();
+    op_.lse[index] = softmax.lse();
   });
   kernels_.store(state.sums.tile(), walk.tile().patch(op_.out), factors);
 }

@@ -1,7 +1,6 @@
 #include "kernels/cpu/attention/tiled/score_gradients.h"
 
-#include <cmath>
-
+#include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/decode/forward.h"
 
 namespace blocksparse::cpu {
@@ -107,7 +106,7 @@ void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t
     kernels_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
   }
   tile.for_each_query(
-      [&](int slot, int64_t) { lse[slot] = (top[slot] + std::log2(sum[slot])) * kLn2; });
+      [&](int slot, int64_t) { lse[slot] = SoftmaxState<>{top[slot], sum[slot]}.lse(); });
 }
 
 void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_t reach) {

@@ -5,7 +5,9 @@ from typing import Any
 
 import transformers
 
-from blocksparse._transformers import attention, lazy, scope, settings
+from blocksparse._transformers import scope, settings
+from blocksparse._transformers.calls import attention
+from blocksparse._transformers.masks import lazy
 from blocksparse._transformers.settings import Setting
 
 # Transformers and its models take these for their own implementations, or for a hub's kernel.

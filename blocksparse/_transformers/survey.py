@@ -18,7 +18,7 @@ from torch.nn import Module
 from transformers import Cache, PreTrainedModel
 
 from blocksparse._transformers import settings
-from blocksparse._transformers.lazy import LazyMask
+from blocksparse._transformers.masks.lazy import LazyMask
 
 # The roles of an attention module.
 CAUSAL = "causal"

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from blocksparse._transformers import attention
+from blocksparse._transformers.calls import attention
 from tests.transformers import tiny
 from tests.transformers.tiny import LENGTH, REAL, TOKENS, assert_close, generated, with_gradients
 

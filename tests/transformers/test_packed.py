@@ -8,7 +8,7 @@ import torch
 from transformers import masking_utils
 
 from blocksparse._backends.torch import calls
-from blocksparse._transformers import documents
+from blocksparse._transformers.masks import documents
 from tests.backends.torch.test_eager import Watching
 from tests.transformers import tiny
 from tests.transformers.tiny import LENGTH, STREAMING, TOKENS, assert_close

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from blocksparse import patterns
-from blocksparse._transformers import chosen as choosing
+from blocksparse._transformers.calls import chosen as choosing
 from blocksparse.transformers import register
 from tests.transformers import tiny
 from tests.transformers.tiny import LENGTH, PAD, REAL, STREAMING, TOKENS, assert_close, generated

@@ -6,8 +6,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from blocksparse._fused.selection import Selection
 from blocksparse._fused.top_blocks import top_blocks
-from blocksparse._transformers.calls import Call, Options, Results
-from blocksparse._transformers.masks import is_visible
+from blocksparse._transformers.calls.call import Call, Options, Results
+from blocksparse._transformers.masks.mask import is_visible
 
 _QUERIES_AT_ONCE = 512  # which bounds the memory of their scores
 

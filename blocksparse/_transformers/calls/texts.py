@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blocksparse._transformers import documents
-from blocksparse._transformers.calls import Call, Results, concatenated
-from blocksparse._transformers.masks import Mask, is_zero
+from blocksparse._transformers.calls.call import Call, Results, concatenated
+from blocksparse._transformers.masks import documents
+from blocksparse._transformers.masks.mask import Mask, is_zero
 
 Attend = Callable[[Call], Results]
 

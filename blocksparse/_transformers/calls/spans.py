@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from blocksparse._fused.selection import Selection
-from blocksparse._transformers.calls import Call, Results
-from blocksparse._transformers.masks import is_visible
+from blocksparse._transformers.calls.call import Call, Results
+from blocksparse._transformers.masks.mask import is_visible
 
 _BLOCK_SIZE = 64
 

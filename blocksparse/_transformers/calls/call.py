@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blocksparse._transformers.masks import Mask, is_zero
+from blocksparse._transformers.masks.mask import Mask, is_zero
 from blocksparse.torch import attention
 
 Options = dict[str, Any]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from blocksparse._backends.torch import tracers
-from blocksparse._transformers.masks import can_read
+from blocksparse._transformers.masks.mask import can_read
 
 
 def from_bounds(q_bounds: Tensor | None, k_bounds: Tensor | None, q: Tensor, k: Tensor) -> Tensor:

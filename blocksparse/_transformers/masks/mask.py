@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from blocksparse._backends.torch import tracers
-from blocksparse._transformers.rules import Rule
+from blocksparse._transformers.masks.rules import Rule
 
 Offset: TypeAlias = int | Tensor
 

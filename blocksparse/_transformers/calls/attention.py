@@ -8,23 +8,13 @@ from torch import Tensor
 
 from blocksparse._fused.merge import merge
 from blocksparse._fused.selection import Selection
-from blocksparse._transformers import (
-    chosen,
-    documents,
-    keywords,
-    layouts,
-    lazy,
-    masks,
-    scope,
-    settings,
-    spans,
-    survey,
-    texts,
-)
-from blocksparse._transformers.calls import Call, Options, Results
-from blocksparse._transformers.documents import Origin
+from blocksparse._transformers import layouts, scope, settings, survey
+from blocksparse._transformers.calls import chosen, keywords, spans, texts
+from blocksparse._transformers.calls.call import Call, Options, Results
 from blocksparse._transformers.layouts import DENSE_BLOCK_SIZE, LayerPattern
-from blocksparse._transformers.masks import Mask, is_zero
+from blocksparse._transformers.masks import documents, lazy
+from blocksparse._transformers.masks.documents import Origin
+from blocksparse._transformers.masks.mask import Mask, as_bias, is_visible, is_zero
 
 # A dense layout takes memory by the square of its length, which a step of decoding need not pay.
 _LONGEST_DENSE_LAYOUT_OF_A_STEP = 2**15
@@ -92,7 +82,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Call
     if mask.rule.segments is not None:
         options["segment_ids"] = mask.rule.segments
     if mask.bias is not None:
-        bias = masks.as_bias("attention_mask", mask.bias, q, k.shape[1])
+        bias = as_bias("attention_mask", mask.bias, q, k.shape[1])
         options["bias"] = bias + options["bias"] if "bias" in options else bias
     return Call(q, k, v, mask, options)
 
@@ -100,7 +90,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Call
 def _with_what_the_bias_says(mask: Mask, batch: int, finds_padding: bool) -> Mask:
     """Only its values tell of the padding and the documents of a mask that was given dense."""
     assert mask.bias is not None
-    visible = masks.is_visible(mask.bias).any(1).expand(batch, mask.length, -1)
+    visible = is_visible(mask.bias).any(1).expand(batch, mask.length, -1)
     real = visible.any(1) if finds_padding else None
     ids = mask.rule.documents
     ids = documents.from_visible(visible, real) if ids is None else ids
@@ -163,7 +153,7 @@ def attention_function(number: int) -> Callable[..., Any]:
 
         options: Options = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
         if position_bias is not None:
-            options["bias"] = masks.as_bias("position_bias", position_bias, q, k_len)
+            options["bias"] = as_bias("position_bias", position_bias, q, k_len)
         if dropout and module.training:
             options["dropout"] = dropout
             options["seed"] = torch.randint(2**62, (2,), device=q.device)

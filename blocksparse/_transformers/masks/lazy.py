@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import masking_utils
 
-from blocksparse._transformers import rules
-from blocksparse._transformers.masks import Mask, Offset, as_bias, padded, with_bias
-from blocksparse._transformers.rules import Rule
+from blocksparse._transformers.masks import rules
+from blocksparse._transformers.masks.mask import Mask, Offset, as_bias, padded, with_bias
+from blocksparse._transformers.masks.rules import Rule
 
 
 class Description:

@@ -1,0 +1,1 @@
+"""What a model's mask says, read without making it dense."""

@@ -7,21 +7,12 @@ import torch
 from transformers import PreTrainedConfig
 
 from blocksparse._transformers import settings
-
-
-def name_of(config: Any) -> str | None:
-    name = getattr(config, "_attn_implementation", None)
-    return name if isinstance(name, str) else None
+from blocksparse._transformers.private import name_of
 
 
 def sparse_name_of(config: Any) -> str | None:
     setting = settings.named(name := name_of(config))
     return name if setting is not None and setting.is_sparse else None
-
-
-def rename(config: Any, name: str | None) -> None:
-    """Leaves its sub-configs as they are."""
-    config._attn_implementation_internal = name
 
 
 def any_ours(configs: Iterable[Any]) -> bool:

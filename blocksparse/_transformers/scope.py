@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from blocksparse._transformers import configs, layouts, live, settings, survey
+from blocksparse._transformers import configs, layouts, live, private, settings, survey
 from blocksparse._transformers.survey import Place
 
 _SURVEY = "_blocksparse_survey"
@@ -113,7 +113,7 @@ class Survey(NamedTuple):
 def _after_model(model: PreTrainedModel, *_: Any) -> None:
     """A model under construction cannot be judged, since it may become part of another."""
     found = getattr(model, _SURVEY)
-    found.refuse_if_dense({configs.name_of(x) for x in found.configs})
+    found.refuse_if_dense({private.name_of(x) for x in found.configs})
 
 
 @contextlib.contextmanager

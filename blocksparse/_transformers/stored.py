@@ -19,7 +19,7 @@ _KEY, _NAMES = "blocksparse", "attn_implementation"
 _PREFIX = "import blocksparse.transformers for "
 
 
-def fields_of(name: str) -> dict[str, Any] | None:
+def fields_of(name: Any) -> dict[str, Any] | None:
     setting = settings.by_number[settings.numbers[name]]
     pattern = setting.pattern
     if pattern is not None and not (isinstance(pattern, Pattern) and pattern._has_text):

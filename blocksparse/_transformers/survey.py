@@ -17,7 +17,7 @@ import torch
 from torch.nn import Module
 from transformers import Cache, PreTrainedModel
 
-from blocksparse._transformers import settings
+from blocksparse._transformers import private, settings
 from blocksparse._transformers.masks.lazy import LazyMask
 
 # The roles of an attention module.
@@ -26,15 +26,6 @@ TWO_WAY = "two-way"
 CROSS = "cross-attention"
 UNALIGNED = "its keys are not its queries' tokens"
 
-# The names that Transformers gives to the input from which the keys are made.
-_KEY_SOURCES = (
-    *("key_value_states", "encoder_hidden_states", "cross_attention_states"),
-    *("context", "keys", "key"),
-)
-_CAUSAL_MASKS = frozenset(
-    ["create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"]
-)
-_INTERFACE = frozenset(["ALL_ATTENTION_FUNCTIONS", "get_interface"])
 _PLACE = "_blocksparse_place"
 
 
@@ -62,7 +53,7 @@ class Place:
 
     @property
     def implementation(self) -> str | None:
-        return self.config._attn_implementation
+        return private.name_of(self.config)
 
 
 class Inputs(NamedTuple):
@@ -92,7 +83,7 @@ def _global_names(module: Module) -> frozenset[str]:
 
 
 def uses_interface(module: Module) -> bool:
-    return not _INTERFACE.isdisjoint(_global_names(module))
+    return not private.INTERFACE.isdisjoint(_global_names(module))
 
 
 def _says_cross(module: Module) -> bool:
@@ -103,13 +94,12 @@ def _says_cross(module: Module) -> bool:
 
 def _makes_causal_mask(module: Module, config: Any) -> bool:
     """The config says which kind a model makes that can make both."""
-    can = not _CAUSAL_MASKS.isdisjoint(_global_names(module))
+    can = not private.CAUSAL_MASKS.isdisjoint(_global_names(module))
     return can and getattr(config, "is_decoder", True) and getattr(config, "is_causal", True)
 
 
 def _is_declared_cross(name: str, module: Module, path: list[Any]) -> bool:
-    """For `output_attentions`, most models list their cross-attention or the modules around it."""
-    declared = (path[0]._can_record_outputs or {}).get("cross_attentions")
+    declared = private.declared_cross_attention(path[0])
     if declared is None:
         return _says_cross(module)
     return any(
@@ -124,8 +114,8 @@ def _place(name: str, module: Module, path: list[Module], layer: int) -> Place:
     config = getattr(module, "config", path[0].config)
     parameters = inspect.signature(type(module).forward).parameters
     names = tuple(parameters)[1:]
-    source = next((x for x in _KEY_SOURCES if x in names[1:]), None)
-    if "merged_attention_mask" in names:  # it attends to itself and to the other sequence at once
+    source = next((x for x in private.KEY_SOURCES if x in names[1:]), None)
+    if private.JOINED_MASK in names:
         source = None
     is_cross = source not in (None, "key") and (
         parameters[source].default is inspect.Parameter.empty

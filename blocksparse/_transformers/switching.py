@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from blocksparse._transformers import configs, live, scope, survey
+from blocksparse._transformers import configs, live, private, scope, survey
 
 
 def _refuse_if_not_its_own(
@@ -34,7 +34,7 @@ def checked(model: PreTrainedModel, requested: Any) -> Iterator[None]:
     if not scope.ours_in(requested) and not configs.any_ours(held):
         yield
         return
-    before = [(x, configs.name_of(x), configs.sparse_name_of(x)) for x in held]
+    before = [(x, private.name_of(x), configs.sparse_name_of(x)) for x in held]
     whole = live.around(model)
     try:
         yield
@@ -44,7 +44,7 @@ def checked(model: PreTrainedModel, requested: Any) -> Iterator[None]:
         scope.adopt(whole, requested)
     except BaseException:
         for config, name, _ in before:
-            configs.rename(config, name)
+            private.rename(config, name)
         raise
     finally:
         scope.refresh()

@@ -1,6 +1,7 @@
 """What `save_pretrained` stores of a sparse model."""
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -27,6 +28,15 @@ def edit(folder, change):
 def test_the_first_format_opens():
     model, exact = load(STORED), load(STORED, attn_implementation="eager").double()
     assert summary(model) == {"model.layers.0.self_attn": STREAMING}
+    want = exact(TOKENS, attention_mask=tiny.additive(tiny.streaming(LENGTH)))
+    assert_close(model(TOKENS).logits, want.logits)
+
+
+def test_a_stored_pickle_of_a_whole_model_opens():
+    """It has that folder's weights, and names our hooks and the classes of our survey."""
+    model = pickle.loads(STORED.with_suffix(".pickle").read_bytes())
+    assert summary(model) == {"model.layers.0.self_attn": STREAMING}
+    exact = load(STORED, attn_implementation="eager").double()
     want = exact(TOKENS, attention_mask=tiny.additive(tiny.streaming(LENGTH)))
     assert_close(model(TOKENS).logits, want.logits)
 

@@ -107,44 +107,14 @@ def _joined(tensors: Any, dim: int = 0) -> "LazyMask | None":
 
 _CASTS = frozenset({"to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"})
 _KEEPING = frozenset({"contiguous", "detach"})
-_WITHOUT_VALUES = frozenset(
-    [
-        "shape",
-        "ndim",
-        "dim",
-        "size",
-        "__len__",
-        "numel",
-        "dtype",
-        "is_floating_point",
-        "is_complex",
-        "element_size",
-        "device",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "layout",
-        "is_sparse",
-        "is_nested",
-        "is_quantized",
-        "is_mkldnn",
-        "stride",
-        "storage_offset",
-        "is_contiguous",
-        "untyped_storage",
-        "_base",
-        "_is_view",
-        "_version",
-        "requires_grad",
-        "grad",
-        "grad_fn",
-        "is_leaf",
-        "names",
-        "is_conj",
-        "is_neg",
-        "is_inference",
-    ]
-)
+_WITHOUT_VALUES = {
+    *("shape", "ndim", "dim", "size", "__len__", "numel", "names"),
+    *("dtype", "is_floating_point", "is_complex", "element_size", "is_quantized"),
+    *("device", "is_cpu", "is_cuda", "is_meta", "layout", "is_sparse", "is_nested", "is_mkldnn"),
+    *("stride", "storage_offset", "is_contiguous", "untyped_storage", "is_conj", "is_neg"),
+    *("requires_grad", "grad", "grad_fn", "is_leaf", "is_inference"),
+    *("_base", "_is_view", "_version"),
+}
 
 
 class LazyMask(Tensor):

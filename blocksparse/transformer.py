@@ -138,7 +138,7 @@ class BlocksparseTransformer:
         return _tables.mask_words(self.layout).swapaxes(1, 2) if self._has_mask else None
 
     def block_coord(self, block: int, head: int = 0) -> tuple[int, int]:
-        """The query block and key block of a block id; (-1, -1) for a spare slot."""
+        """The query block and key block of a block id; (-1, -1) for a spare block."""
         head = _checks.whole_number("head", head, 0, self.heads - 1) % self.lut_heads
         block = _checks.whole_number("block", block, -self.blocks, self.blocks - 1)
         query, key = self.nt_lut[head, block].tolist()

@@ -16,7 +16,7 @@ class Reference:
     def __init__(self, layout: Layout, heads: int) -> None:
         tables, self._layout, self._size = tables_of(layout), layout, layout.block_size
         self._packed_shape = (heads, tables.nt_lut.shape[1], self._size, self._size)
-        # Every live block of every head: its slot, and its block on each axis.
+        # Every live block of every head: its id, and its block on each axis.
         self._head, self._id = np.nonzero(np.broadcast_to(tables.used, self._packed_shape[:2]))
         self._lut_head = self._head % layout.shape[0]
         self._block = tables.nt_lut[self._lut_head, self._id].T

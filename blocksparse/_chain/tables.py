@@ -20,7 +20,7 @@ class Tables(NamedTuple):
 
     @property
     def used(self) -> np.ndarray:
-        """bool [heads, blocks], false for spare slots."""
+        """bool [heads, blocks], false for spare blocks."""
         return self.nt_lut[..., 0] != SPARE
 
 
@@ -64,14 +64,14 @@ def tables_of(layout: Layout) -> Tables:
 
 
 def mask_words(layout: Layout) -> np.ndarray:
-    """Words [heads, blocks, b] of each slot's visible positions."""
+    """Words [heads, blocks, b] of each packed block's visible positions."""
 
     def build() -> np.ndarray:
         used, size = tables_of(layout).used, layout.block_size
         words = np.zeros((*used.shape, size), bits.word_type(size))
-        slots = np.flatnonzero(used)
+        ids = np.flatnonzero(used)
         for which, _, piece in layout._structure.words():
-            words.reshape(-1, size)[slots[which]] = piece
+            words.reshape(-1, size)[ids[which]] = piece
         words.flags.writeable = False
         return words
 

@@ -39,8 +39,8 @@ def structure_of(
     q_len = min(q_offset + len(ids) * step, MAX_LENGTH)
     if len(ids) == 0 or q_len <= 0:
         raise ValueError("a selection with no rows, or only padding, cannot be drawn")
-    row, slot = np.nonzero(_names_a_block(ids, size))
-    key, first = ids[row, slot].astype(np.int64), q_offset + row * step
+    row, choice = np.nonzero(_names_a_block(ids, size))
+    key, first = ids[row, choice].astype(np.int64), q_offset + row * step
     query = first // size
     if q_offset % step:  # each row has queries in two blocks
         key, first, query = np.tile(key, 2), np.tile(first, 2), np.append(query, query + 1)

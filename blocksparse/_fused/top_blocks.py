@@ -48,7 +48,7 @@ def top_blocks(
         cu_seqlens: as for `attention`. Ids then count from each sequence's start.
 
     Returns:
-        A selection whose int32 ids ascend, with -1 in the unused slots at the end.
+        A selection whose int32 ids ascend, with -1 in the unused entries at the end.
     """
     settings = checked_settings(block_size, causal, per_query)
     attributes = as_attributes(settings)

@@ -159,7 +159,7 @@ class _Jax(Backend):
             name: _halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
         }
         library.load()
-        # The precision is read now: a local setting has ended when the backward pass is traced.
+        # The precision is read now: a local setting has ended when the gradient is traced.
         call = Call(op, _in_order(op, inputs), tuple(attributes.items()), _allows_tf32())
         return _compiled(call, tuple(labels.items()), inputs)
 

@@ -13,18 +13,18 @@ from blocksparse._layout import Layout
 
 
 def _places(layout: Layout) -> dict[str, np.ndarray]:
-    """For each slot, its block's row-major index; one past the last block for a spare slot."""
+    """The row-major index of each packed block. A spare one gets one past the last index."""
     tables, grid = tables_of(layout), layout._grid
     index = tables.nt_lut.astype(np.int64) @ [grid.k_blocks, 1]
     return {"places": np.where(tables.used, index, grid.q_blocks * grid.k_blocks)}
 
 
-def _slots(layout: Layout) -> dict[str, np.ndarray]:
-    """For each block, row-major, its slot; one past the last slot for a block that is not live."""
+def _ids(layout: Layout) -> dict[str, np.ndarray]:
+    """The id of each block, row-major. A block that is not live gets one past the last id."""
     places, grid = _places(layout)["places"], layout._grid
-    slots = np.full((grid.heads, grid.q_blocks * grid.k_blocks + 1), places.shape[1])
-    np.put_along_axis(slots, places, np.arange(places.shape[1]), axis=1)
-    return {"slots": slots[:, :-1]}
+    ids = np.full((grid.heads, grid.q_blocks * grid.k_blocks + 1), places.shape[1])
+    np.put_along_axis(ids, places, np.arange(places.shape[1]), axis=1)
+    return {"ids": ids[:, :-1]}
 
 
 def _gather_blocks(x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
@@ -42,7 +42,7 @@ def to_dense(layout: Layout, heads: int, x: Any) -> tf.Tensor:
     shape = [None, heads, tables_of(layout).nt_lut.shape[1], size, size]
     meaning = "[batch, heads, blocks, block_size, block_size]"
     x = arguments.with_shape("x", TENSORFLOW.floats("x", x), shape, meaning)
-    x = _gather_blocks(x, constants(layout, _slots)["slots"])
+    x = _gather_blocks(x, constants(layout, _ids)["ids"])
     x = tf.transpose(tf.reshape(x, [-1, grid.k_blocks, size, size]), [0, 2, 1, 3])
     x = tf.reshape(x, [-1, heads, grid.q_blocks * size, grid.k_blocks * size])
     return x[:, :, : grid.q_len, : grid.k_len]

@@ -63,7 +63,7 @@ class Draws:
         self.columns = columns
         self._ends = self._counts.cumsum()
         self._drawn = np.zeros(len(choices), bool)
-        # Until a row is drawn its slots hold column 0, which keeps the whole sorted.
+        # Until a row is drawn its entries hold column 0, which keeps the whole sorted.
         self._chosen = (np.arange(len(choices)) * columns).repeat(self._counts)
 
     def chosen(self, rows: np.ndarray) -> np.ndarray:

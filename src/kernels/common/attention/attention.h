@@ -79,7 +79,7 @@ struct AttentionGrad {
   const float* d_lse;
   float* d_scale;  // [batch, q_len, heads]: each query's term of the scale's gradient
   // Each sample's and head's terms. Null unless they are wanted.
-  float* d_relative_bias;  // [batch, heads, 2 * reach + 1]; null too if there is no table
+  float* d_relative_bias;  // [batch, heads, 2 * reach + 1]; null without relative_bias
   float* d_alibi_slopes;   // [batch, heads]; to be filled with 0 if there are no slopes
 };
 

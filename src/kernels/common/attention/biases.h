@@ -1,4 +1,4 @@
-// The learned biases of the fused op: a table by the distance of two tokens, and a dense tensor.
+// The learned biases of the fused op: one by the distance of two tokens, and a dense one.
 #pragma once
 
 #include "kernels/common/core/types.h"
@@ -8,7 +8,7 @@ namespace blocksparse {
 // [heads or 1, 2 * reach + 1]
 struct RelativeBias {
   const float* values;  // null if there is none
-  int64_t head_stride;  // 0 if all heads share the table
+  int64_t head_stride;  // 0 if all heads share the values
   int reach;
 
   BS_INLINE int size() const { return values ? 2 * reach + 1 : 0; }

@@ -77,12 +77,12 @@ struct Side {
 
 // Keys and values in pools [pages, page_size, heads, size].
 struct Pages {
-  const int64_t* table;  // [batch, per_sample]; negative for a page that is not there
+  const int64_t* page_table;  // [batch, per_sample]; negative for a page that is not there
   int64_t per_sample, count;
   int size;  // 0 if there are no pools
 
   BS_INLINE int64_t holding(int64_t sample, int position) const {
-    return table[sample * per_sample + position / size];
+    return page_table[sample * per_sample + position / size];
   }
 };
 

@@ -69,7 +69,7 @@ class ScoreRule {
   bool is_plain_;
 };
 
-// What the backward pass knows of a query: weight = 2^(score - lse_bits), and the gradient of its
+// What the backward kernel knows of a query: weight = 2^(score - lse_bits), and the gradient of its
 // score is weight * (the weight's gradient - mean).
 struct QueryStatistics {
   float lse_bits, mean;

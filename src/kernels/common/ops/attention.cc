@@ -88,12 +88,12 @@ void add_with_gradients(Op forward, std::vector<Op>& ops) {
                     {"k", like(inputs[1], "dk")},
                     {"v", like(inputs[2], "dv")},
                     {"scale", like(lse, "d_scale")}};
-  Terms with_tables = usual;
+  Terms with_relative = usual;
   // Without a relative_bias, there are no distances.
-  with_tables.emplace_back("relative_bias", Operand("d_relative_bias", DType::kFloat32,
-                                                    (per_head + " distances").c_str()));
-  with_tables.emplace_back("alibi_slopes",
-                           Operand("d_alibi_slopes", DType::kFloat32, per_head.c_str()));
+  with_relative.emplace_back("relative_bias", Operand("d_relative_bias", DType::kFloat32,
+                                                      (per_head + " distances").c_str()));
+  with_relative.emplace_back("alibi_slopes",
+                             Operand("d_alibi_slopes", DType::kFloat32, per_head.c_str()));
   Operand d_bias = like(bias, "d_bias");
   d_bias.type = DType::kFloat32;
 
@@ -109,7 +109,7 @@ void add_with_gradients(Op forward, std::vector<Op>& ops) {
     gradient_ops.push_back(op);
   };
   add("Grad", OpKind::kAttentionGrad, usual, attention_grad_shapes);
-  add("TablesGrad", OpKind::kAttentionGrad, with_tables, attention_grad_shapes);
+  add("TablesGrad", OpKind::kAttentionGrad, with_relative, attention_grad_shapes);
   add("BiasGrad", OpKind::kBiasGrad, {{"bias", d_bias}}, bias_grad_shapes);
   ops.push_back(forward);
   ops.insert(ops.end(), gradient_ops.begin(), gradient_ops.end());

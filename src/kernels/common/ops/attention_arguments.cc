@@ -52,8 +52,8 @@ int64_t check_paged(const Call& call, const Attention& op, const Shape& q, const
           "of the block size ",
           op.block_size(), ", got ", k[1]);
   require(k[0] <= INT32_MAX, "k may have at most ", INT32_MAX, " pages, got ", k[0]);
-  const Shape table = require_shape(call, "page_table", {q[0], kAny}, "[batch, pages of a sample]");
-  return require_shape(call, "k_lengths", {table[0]}, "[batch]")[0];
+  const Shape pages = require_shape(call, "page_table", {q[0], kAny}, "[batch, pages of a sample]");
+  return require_shape(call, "k_lengths", {pages[0]}, "[batch]")[0];
 }
 
 void check_rates(const Call& call) {
@@ -113,8 +113,8 @@ void place_sequences(const Call& call, const Shape& k, Attention& op) {
   if (!call.has("page_table")) return;
   op.pages = {call.data<int64_t>("page_table"), call.input("page_table").shape[1], k[0],
               op.k.axis.length};
-  const int64_t in_table = std::min(op.pages.per_sample, kMaxLength) * op.pages.size;
-  op.k_side.limit = std::min<int64_t>(op.keys.length, in_table);
+  const int64_t in_pages = std::min(op.pages.per_sample, kMaxLength) * op.pages.size;
+  op.k_side.limit = std::min<int64_t>(op.keys.length, in_pages);
 }
 
 // The tensors, and where the sequences lie in them. While tracing, any dimension may be kUnknown.
@@ -219,7 +219,7 @@ Attention choosing_parameters_of(const Call& call) {
 
 enum GradOutput { kDq, kDk, kDv, kDScale, kDRelativeBias, kDAlibiSlopes };
 
-bool gives_tables(const Call& call) { return call.op->outputs.size() > kDRelativeBias; }
+bool gives_relative_grads(const Call& call) { return call.op->outputs.size() > kDRelativeBias; }
 
 }  // namespace
 
@@ -232,7 +232,7 @@ std::vector<Shape> attention_grad_shapes(const Call& call) {
   const Attention op = backward_parameters_of(call);
   std::vector<Shape> shapes{shape_of(op, op.q), shape_of(op, op.k), shape_of(op, op.v),
                             lse_shape(op)};
-  if (!gives_tables(call)) return shapes;
+  if (!gives_relative_grads(call)) return shapes;
   const int64_t distances = call.has("relative_bias") ? call.input("relative_bias").shape[1] : 0;
   shapes.push_back({op.batch, op.q.heads, distances});
   shapes.push_back({op.batch, op.q.heads});
@@ -268,15 +268,16 @@ Attention attention_of(const Call& call) {
 AttentionGrad attention_grad_of(const Call& call) {
   const Attention op = attention_of(call);
   const auto floats = [&](GradOutput at) { return static_cast<float*>(call.outputs[at].data); };
-  return {op,
-          in_memory(op.out, call.input("d_out")),
-          in_memory(op.q, call.outputs[kDq]),
-          in_memory(op.k, call.outputs[kDk]),
-          in_memory(op.v, call.outputs[kDv]),
-          call.data<float>("d_lse"),
-          floats(kDScale),
-          gives_tables(call) && call.has("relative_bias") ? floats(kDRelativeBias) : nullptr,
-          gives_tables(call) ? floats(kDAlibiSlopes) : nullptr};
+  return {
+      op,
+      in_memory(op.out, call.input("d_out")),
+      in_memory(op.q, call.outputs[kDq]),
+      in_memory(op.k, call.outputs[kDk]),
+      in_memory(op.v, call.outputs[kDv]),
+      call.data<float>("d_lse"),
+      floats(kDScale),
+      gives_relative_grads(call) && call.has("relative_bias") ? floats(kDRelativeBias) : nullptr,
+      gives_relative_grads(call) ? floats(kDAlibiSlopes) : nullptr};
 }
 
 BiasGrad bias_grad_of(const Call& call) {

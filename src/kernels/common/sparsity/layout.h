@@ -58,7 +58,7 @@ struct Layout {
   int block_size;
   int64_t heads;
   int64_t lut_heads;  // 1 when all heads share the tables
-  int64_t blocks;     // slots for packed blocks in each head; a head's spare ones come last
+  int64_t blocks;     // packed blocks in each head; a head's spare ones come last
   Axis queries, keys;
   const uint32_t* nt_lut;  // [lut_heads, blocks, 2]
   const uint32_t* nn_lut;  // [lut_heads, queries.blocks + blocks, 2]

@@ -6,9 +6,10 @@
 
 namespace blocksparse {
 
-// The blocks of a sample's keys have *slots*. Those are the blocks of the shifted positions, but
-// each packed sequence has its own, from a multiple of this on.
-constexpr int kSlotAlignment = 4;
+// Each block of a sample's keys has a *bin* for its mean and its score. Bins count the blocks of
+// the shifted positions. Each packed sequence has bins of its own, which start at a multiple of
+// this.
+constexpr int kBinAlignment = 4;
 
 struct TopBlocks {
   // Has q, k, and what hides or places them. Its selection has the result's shape, but no ids.
@@ -17,40 +18,40 @@ struct TopBlocks {
   // Each query chooses within its Document, and the first block of that takes block 0's part.
   bool has_documents;
 
-  BS_INLINE int slots() const {
-    return op.is_packed() ? first_slot(op.sequences, op.k_side.rows) : op.keys.blocks;
+  BS_INLINE int bins() const {
+    return op.is_packed() ? first_bin(op.sequences, op.k_side.rows) : op.keys.blocks;
   }
-  BS_INLINE int first_slot(const Sequence& sequence) const {
-    return op.is_packed() ? first_slot(sequence.index, -sequence.keys.origin) : 0;
+  BS_INLINE int first_bin(const Sequence& sequence) const {
+    return op.is_packed() ? first_bin(sequence.index, -sequence.keys.origin) : 0;
   }
-  // `op.sequences` for a slot past the last sequence's.
-  BS_INLINE int64_t sequence_of_slot(int64_t sample, int slot) const {
+  // `op.sequences` for a bin past the last sequence's.
+  BS_INLINE int64_t sequence_of_bin(int64_t sample, int bin) const {
     if (!op.is_packed()) return sample;
     return first_sequence(
-        op, [&](int64_t n) { return slot < first_slot(n + 1, op.k_side.bounds[n + 1]); });
+        op, [&](int64_t n) { return bin < first_bin(n + 1, op.k_side.bounds[n + 1]); });
   }
 
  private:
-  BS_INLINE int64_t first_slot(int64_t sequence, int64_t first_row) const {
-    return (first_row / (kSlotAlignment * op.block_size()) + sequence) * kSlotAlignment;
+  BS_INLINE int64_t first_bin(int64_t sequence, int64_t first_row) const {
+    return (first_row / (kBinAlignment * op.block_size()) + sequence) * kBinAlignment;
   }
 };
 
-// What one row of ids chooses from. Blocks are counted by their slots.
+// What one row of ids chooses from. Blocks are counted by their bins.
 class Candidates {
  public:
   Extent queries;  // of the row, without padding
   int first, end;
 
-  BS_INLINE Candidates(const Sequence& sequence, int row, int first_slot = 0)
+  BS_INLINE Candidates(const Sequence& sequence, int row, int first_bin = 0)
       : queries(sequence.queries.within(row * sequence.op().selection.queries_per_row,
                                         sequence.op().selection.queries_per_row)) {
     const int size = sequence.op().block_size();
-    dropped_ = sequence.k_shift / size - first_slot;
-    first = first_slot + sequence.keys.first / size;
+    dropped_ = sequence.k_shift / size - first_bin;
+    first = first_bin + sequence.keys.first / size;
     end = queries.count == 0 || sequence.keys.count == 0
               ? first
-              : first_slot + (sequence.keys.end() - 1) / size + 1;
+              : first_bin + (sequence.keys.end() - 1) / size + 1;
     if (!sequence.op().selection.is_causal || queries.count == 0) return;
     first_own_ = (queries.first + sequence.q_shift) / size;
     const int past_own = (queries.end() - 1 + sequence.q_shift) / size + 1 - dropped_;
@@ -82,7 +83,7 @@ class Candidates {
   static BS_INLINE uint32_t id_of(uint64_t merit) { return ~static_cast<uint32_t>(merit); }
 
  private:
-  int dropped_;         // what to add to a slot for its id
+  int dropped_;         // what to add to a bin for its id
   int start_ = 0;       // the id that comes first for every causal query
   int first_own_ = -1;  // the id of the first query's block, if causal
 };

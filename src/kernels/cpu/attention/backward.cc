@@ -1,4 +1,4 @@
-// The fused backward pass: runs the tasks of grad_tasks.h, a bundle of tiles at a time.
+// The fused backward kernel: runs the tasks of tiled/backward_tasks.h, a bundle of tiles at a time.
 //
 // A key block that several shares of a key head use is summed afterwards, in their order.
 #include <atomic>
@@ -27,7 +27,7 @@ struct Job {
   TilePlan plan;
   std::vector<GradTask> tasks;
   std::vector<std::unique_ptr<KeyGradients>> kept;  // for each task, its sums if it is a share
-  std::optional<TableGradients> tables = {};
+  std::optional<RelativeGradients> relative = {};
   std::atomic<int64_t> next_task{0};
 };
 
@@ -36,8 +36,8 @@ class Worker {
   Worker(Job& job, int bundle_size, const Microkernels& kernels, Executor& executor)
       : op_(job.grad.forward),
         job_(job),
-        pass_(job.grad, job.outputs, job.statistics, kernels, executor),
-        bundle_(pass_, bundle_size, executor),
+        backward_(job.grad, job.outputs, job.statistics, kernels, executor),
+        bundle_(backward_, bundle_size, executor),
         uses_(most_key_blocks(op_)) {
     if (std::find(job.kept.begin(), job.kept.end(), nullptr) != job.kept.end())
       own_.emplace(job.grad, uses_.size(), job.outputs, kernels, executor);
@@ -63,10 +63,10 @@ class Worker {
       gradients.write(sequence, block);
       gradients.close(block);
     };
-    pass_.sum_into(gradients, job_.tables ? job_.tables->begin(number) : nullptr);
+    backward_.sum_into(gradients, job_.relative ? job_.relative->begin(number) : nullptr);
     for (int64_t step = first; step < end;) {
       const int64_t next =
-          bundle_.run(pass_, step, end, [&](int64_t n) { return tile_at(sequence, n); });
+          bundle_.run(backward_, step, end, [&](int64_t n) { return tile_at(sequence, n); });
       for (int n = 0; step < next; ++n, ++step)
         bundle_.tile(n).for_each_block([&](uint32_t block) { retire(block, step); });
     }
@@ -110,8 +110,8 @@ class Worker {
 
   const Attention& op_;
   Job& job_;
-  BackwardPass pass_;
-  Bundle<BackwardPass> bundle_;
+  TileBackward backward_;
+  Bundle<TileBackward> bundle_;
   std::vector<Steps> uses_;  // for each block of the sequence's keys
   std::optional<KeyGradients> own_;
 };
@@ -150,8 +150,8 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
     kept = std::make_unique<KeyGradients>(grad, keys.count(), outputs, *set.kernels, executor);
   }
-  if (grad.d_alibi_slopes) job.tables.emplace(grad, job.tasks, executor);
-  const int bundled = bundle_size(op, job.plan, live_blocks, BackwardPass::footprint(op));
+  if (grad.d_alibi_slopes) job.relative.emplace(grad, job.tasks, executor);
+  const int bundled = bundle_size(op, job.plan, live_blocks, TileBackward::footprint(op));
   write_padding(grad);
   parallel_for(executor, job.tasks.size(), work,
                [&] { return Worker(job, bundled, *set.kernels, executor); });
@@ -159,7 +159,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
   parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
-  if (job.tables) job.tables->write(outputs, executor);
+  if (job.relative) job.relative->write(outputs, executor);
 }
 
 }  // namespace blocksparse::cpu

@@ -1,4 +1,4 @@
-// The fused forward pass: a task is a bundle of adjacent tiles of one head.
+// The fused forward kernel: a task is a bundle of adjacent tiles of one head.
 #include "kernels/cpu/attention/attention.h"
 
 #include "kernels/cpu/attention/padding.h"
@@ -39,8 +39,8 @@ class Worker {
       : op_(op),
         plan_(plan),
         tasks_(tasks),
-        pass_(op, outputs, kernels, executor),
-        bundle_(pass_, tiles_per_task, executor) {}
+        forward_(op, outputs, kernels, executor),
+        bundle_(forward_, tiles_per_task, executor) {}
 
   void operator()(int64_t number) {
     const HeadTask task = tasks_.numbered(number);
@@ -51,7 +51,7 @@ class Worker {
       const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
       backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);
     }
-    bundle_.run(pass_, task.part * bundle_.capacity(), tiles, [&](int64_t step) {
+    bundle_.run(forward_, task.part * bundle_.capacity(), tiles, [&](int64_t step) {
       return QueryTile(sequence, plan_, backwards_ ? tiles - 1 - step : step);
     });
   }
@@ -60,8 +60,8 @@ class Worker {
   const Attention& op_;
   const TilePlan& plan_;
   const Tasks& tasks_;
-  ForwardPass pass_;
-  Bundle<ForwardPass> bundle_;
+  TileForward forward_;
+  Bundle<TileForward> bundle_;
   // Of the head that it last worked on.
   int64_t first_task_ = -1;
   bool backwards_ = false;
@@ -78,7 +78,7 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor, Out
   constexpr int kLeastTasksPerThread = 8;
   const int tiles_per_task =
       clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
-            bundle_size(op, plan, blocks, ForwardPass::footprint(op)));
+            bundle_size(op, plan, blocks, TileForward::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
   parallel_for(executor, tasks.count(), work, [&] {

@@ -1,7 +1,7 @@
 // The float32 sums for the gradients of one key head's keys and values.
 //
-// A block gets a slot at its first use and gives it back after its last, so under a local pattern a
-// few slots serve any length, and the rest of this memory is never touched.
+// A block gets a buffer at its first use and gives it back after its last, so under a local pattern
+// a few buffers serve any length, and the rest of this memory is never touched.
 #pragma once
 
 #include <vector>
@@ -39,7 +39,7 @@ class KeyGradients {
     first_block_ = BlockRange(sequence.keys, op_.forward.block_size()).first;
   }
 
-  bool has(uint32_t block) const { return place_of(block).slot != kNone; }
+  bool has(uint32_t block) const { return place_of(block).buffer != kNone; }
 
   // Readies some whole units of a block's rows. If true, they hold sums to add to; else they hold
   // anything, and the caller must overwrite them.
@@ -60,7 +60,7 @@ class KeyGradients {
 
   // Not to be read, unless the block has them.
   Sums sums(uint32_t block) const {
-    float* first = memory_ + (has(block) ? place_of(block).slot : 0) * area_;
+    float* first = memory_ + (has(block) ? place_of(block).buffer : 0) * area_;
     return {{first, key_stride_}, {first + op_.dk.axis.block_size * key_stride_, value_stride_}};
   }
 
@@ -87,14 +87,14 @@ class KeyGradients {
   }
 
   void close(uint32_t block) {
-    if (has(block)) free_.push_back(std::exchange(place_of(block), {}).slot);
+    if (has(block)) free_.push_back(std::exchange(place_of(block), {}).buffer);
   }
 
  private:
   static constexpr int kNone = -1;
 
   struct Place {
-    int slot = kNone;
+    int buffer = kNone;
     Units begun = 0;  // the units of its rows that hold sums
   };
 
@@ -103,8 +103,8 @@ class KeyGradients {
 
   Place& open(uint32_t block) {
     Place& place = place_of(block);
-    if (place.slot == kNone) {
-      place.slot = free_.empty() ? used_++ : free_.back();
+    if (place.buffer == kNone) {
+      place.buffer = free_.empty() ? used_++ : free_.back();
       if (!free_.empty()) free_.pop_back();
     }
     return place;

@@ -43,7 +43,7 @@ class Worker {
     const Layout& layout = op_.layout;
     const int size = layout.block_size;
     const Coordinate at = layout.coordinate(head, id);
-    // A spare slot lies past both lengths, and so has no rows.
+    // A spare block lies past both lengths, and so has no rows.
     const Patch target{op_.packed + layout.packed_offset(sample, head, id), size,
                        layout.queries.extent(at.query_block), layout.keys.extent(at.key_block)};
     const bool whole = target.rows == size && target.columns == size;

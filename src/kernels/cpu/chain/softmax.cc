@@ -24,8 +24,8 @@ struct Row {
   }
 };
 
-// The spare slots follow a head's last row.
-void clear_spare_slots(const Layout& layout, const Row& row, Elements packed) {
+// The spare blocks follow a head's last row.
+void clear_spare_blocks(const Layout& layout, const Row& row, Elements packed) {
   if (row.task.part + 1 < layout.queries.blocks) return;
   const int64_t spare = layout.blocks - row.first_id - row.count;
   std::memset((packed + row.offset + row.count * layout.block_area()).data, 0,
@@ -59,7 +59,7 @@ class Worker {
     }
     kernels_.softmax({size, row.count, *op_.scale}, visible_, op_.x + row.offset,
                      op_.y + row.offset, strip_);
-    clear_spare_slots(op_.layout, row, op_.y);
+    clear_spare_blocks(op_.layout, row, op_.y);
   }
 
  private:
@@ -111,7 +111,7 @@ void run(const SoftmaxGrad& op, const InstructionSet& set, Executor& executor) {
       const Row row(op.layout, index);
       set.for_width(size).softmax_grad({size, row.count, *op.scale}, op.dy + row.offset,
                                        op.y + row.offset, op.dx + row.offset);
-      clear_spare_slots(op.layout, row, op.dx);
+      clear_spare_blocks(op.layout, row, op.dx);
     };
   });
 }

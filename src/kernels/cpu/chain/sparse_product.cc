@@ -57,7 +57,7 @@ class Worker {
     int count = 0;
     for (; count < most && first + count < end; ++count) {
       const auto [id, cross] = table.entry(first + count);
-      if (cross - table.entry(first).cross >= inputs_.slots()) break;
+      if (cross - table.entry(first).cross >= inputs_.capacity()) break;
       float* weights = static_cast<float*>(packed(id).data);
       if (op_.packed.dtype != DType::kFloat32) {
         weights = weights_ + count * area;

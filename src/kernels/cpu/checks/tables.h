@@ -5,7 +5,7 @@
 
 namespace blocksparse::cpu {
 
-// nt_lut: each slot is spare or lies inside the layout.
+// nt_lut: each block is spare or lies inside the layout.
 void check_coordinates(const Layout& layout);
 // nn_lut and tn_lut: spans follow each other, and each line ascends. Rows number the blocks in
 // order.

@@ -51,7 +51,7 @@ BS_INLINE Floats gather(const float* from, Integers at, std::integer_sequence<in
 }
 
 template <bool kAccumulate>
-BS_INLINE void look_up_column(const Column column, RelativeBias table, float* biases) {
+BS_INLINE void look_up_column(const Column column, RelativeBias relative, float* biases) {
   // Puts entries(n) into the row of each key n of a unit.
   const auto put = [&](int at, auto entries) {
     BS_UNROLL
@@ -61,30 +61,31 @@ BS_INLINE void look_up_column(const Column column, RelativeBias table, float* bi
     }
   };
   const bool are_adjacent = column.has_adjacent_lags();
-  const int last = 2 * table.reach;
+  const int last = 2 * relative.reach;
   column.for_each_key(kUnit, [&](int at, int key) {
     if (are_adjacent) {
       // The entries of the unit's corners, before clipping.
-      const int low = key - column.tokens[kLanes - 1] + table.reach;
+      const int low = key - column.tokens[kLanes - 1] + relative.reach;
       const int high = low + (kLanes - 1) + (kUnit - 1);
       if (high <= 0 || low >= last) {
-        const Floats end = splat(table.values[high <= 0 ? 0 : last]);
+        const Floats end = splat(relative.values[high <= 0 ? 0 : last]);
         return put(at, [end](int) { return end; });
       }
       if (low >= 0 && high <= last)
-        return put(at, [&](int n) { return reversed(load(table.values + low + n), Lanes{}); });
+        return put(at, [&](int n) { return reversed(load(relative.values + low + n), Lanes{}); });
     }
     put(at, [&](int n) {
-      return gather(table.values, table.index(column.tokens, key_token(column.panel, key + n)),
-                    Lanes{});
+      return gather(relative.values,
+                    relative.index(column.tokens, key_token(column.panel, key + n)), Lanes{});
     });
   });
 }
 
-void look_up_relative(const ScorePanel& panel, RelativeBias table, float* biases, bool accumulate) {
+void look_up_relative(const ScorePanel& panel, RelativeBias relative, float* biases,
+                      bool accumulate) {
   for_each_column(panel, [=](const Column column) {
-    accumulate ? look_up_column<true>(column, table, biases)
-               : look_up_column<false>(column, table, biases);
+    accumulate ? look_up_column<true>(column, relative, biases)
+               : look_up_column<false>(column, relative, biases);
   });
 }
 

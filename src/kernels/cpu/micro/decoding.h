@@ -218,7 +218,7 @@ BS_INLINE Floats score_span(const SpanScores& span, int number) {
     }
     if (~visible) score = where_bits(visible >> key, score, -kInfinity, Lanes{});
     store(dots + key, score);
-    top = max(score, top);  // passes over NaN, which then spoils the sum
+    top = max(score, top);  // ignores NaN, which then spoils the sum
   }
   return top;
 }

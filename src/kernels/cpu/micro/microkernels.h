@@ -96,16 +96,16 @@ struct Arithmetic {
   BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
 };
 
-// The fused op leaves out work in units of this many keys by this many of a tile's query slots.
+// The fused op leaves out work in units of this many keys by this many of a tile's query lanes.
 constexpr int kUnit = 8;
-using Units = uint32_t;  // a bit for each unit of slots
+using Units = uint32_t;  // a bit for each unit of lanes
 
 // Adjacent keys of one block, in whole units.
 struct KeyRun {
   int first_key, keys;
   Units seeing;      // those with a query that sees one of the keys; the others have no scores
   Units masked = 0;  // those for which `visible` decides, if their vector has one of `seeing`
-  const uint32_t* visible = nullptr;  // [slots], with a bit for each key from `first_bit` on
+  const uint32_t* visible = nullptr;  // [lanes], with a bit for each key from `first_bit` on
   int first_bit = 0;
 };
 
@@ -114,7 +114,7 @@ struct ScorePanel {
   const KeyRun* runs = nullptr;
   int run_count = 0, keys = 0;
   Units seeing = 0;                    // of all runs together
-  int width = 0;                       // slots, in whole vectors and units
+  int width = 0;                       // lanes, in whole vectors and units
   const int32_t* positions = nullptr;  // [width]; in a reordered layout, the queries' tokens
   // In a reordered layout, the token of each of its key positions: anything for a hidden key.
   const uint32_t* key_tokens = nullptr;
@@ -130,7 +130,7 @@ struct RunningSoftmax {
   float *top, *sum, *rescale;
 };
 
-// What the backward pass knows of a panel. Each has its shape, but for the two rows at the end.
+// What the backward kernel knows of a panel. Each has its shape, but for the two rows at the end.
 struct BackwardScores {
   float* weights;       // come as dot products, and leave as weights after dropout
   float* d_scores;      // come as the gradients of those, and leave as the scores'
@@ -183,17 +183,18 @@ struct Microkernels {
   void (*softmax_grad)(const BlockRow& row, Elements dy, Elements y, Elements dx);
 
   // Turns dot products into weights, after dropout and relative to the running top. `biases` is
-  // null or has the panel's shape, with anything for a hidden score or a slot without a query.
+  // null or has the panel's shape, with anything for a hidden score or a lane without a query.
   void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
   void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
   // Follows weigh_backward if the `means` lacked out · d_out. That is the weighted mean of the
   // weights' gradients, so the panel must have all keys, and no dropout or soft cap.
   void (*center_d_scores)(const ScorePanel& panel, BackwardScores scores);
 
-  // Writes each score's entry of one head's table to `biases`, or adds it to what they hold.
-  void (*look_up_relative)(const ScorePanel& panel, RelativeBias table, float* biases,
+  // Writes each score's entry of one head's relative_bias to `biases`, or adds it to what they
+  // hold.
+  void (*look_up_relative)(const ScorePanel& panel, RelativeBias relative, float* biases,
                            bool accumulate);
-  // Both take a term for each score, which is 0 if that is hidden or its slot has no query.
+  // Both take a term for each score, which is 0 if that is hidden or its lane has no query.
   void (*sum_by_lag)(const ScorePanel& panel, const float* terms, LagSums sums);
   double (*sum_times_distance)(const ScorePanel& panel, const float* terms);
 

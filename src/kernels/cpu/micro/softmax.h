@@ -62,7 +62,7 @@ void softmax(const BlockRow& row, const uint64_t* const* visible, Elements x, El
           score = where_bits(words[first + at.row] >> at.column, score, -kInfinity, Lanes{});
         }
         store(strip + at.strip, score);
-        top[at.row] = max(score, top[at.row]);  // passes over NaN, which then spoils the sum
+        top[at.row] = max(score, top[at.row]);  // ignores NaN, which then spoils the sum
       });
     });
     for (Floats& value : top) {

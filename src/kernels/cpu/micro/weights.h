@@ -97,7 +97,7 @@ void weigh(const ScorePanel& panel, float* dots, const float* biases, RunningSof
     queries.for_each_key([&](int at, int key, auto hide) {
       const Floats score = hide(queries.score(dots, biases, at, key).in_bits, -kInfinity);
       store(dots + at, score);
-      const Floats larger = max(score, tops[0]);  // passes over NaN, which then spoils the sum
+      const Floats larger = max(score, tops[0]);  // ignores NaN, which then spoils the sum
       tops[0] = tops[1], tops[1] = tops[2], tops[2] = larger;
     });
     const Floats top = max(max(tops[0], tops[1]), tops[2]);
@@ -123,7 +123,7 @@ void weigh_backward(const ScorePanel& panel, BackwardScores scores) {
     queries.for_each_key([&](int at, int key, auto hide) {
       const Score<Floats> score = queries.score(scores.weights, scores.biases, at, key);
       Floats weight = exp2(QueryStatistics::exponent(score.in_bits, lse));
-      // No mask hides a slot without a query, whose bias may be NaN.
+      // No mask hides a lane without a query, whose bias may be NaN.
       if (!kPlain) weight = lse == kInfinity ? Floats{} : weight;
       const Floats kept = queries.kept(key);
       store(scores.weights + at, hide(weight * kept, 0));

@@ -52,16 +52,16 @@ void parallel_for(Executor& executor, int64_t tasks, double work, MakeWorker mak
   if (tasks == 0) return;
   const double useful = std::min<double>(tasks, work / kWorkPerThread);
   const int count = std::max<int>(1, std::min<double>(executor.threads(), useful));
-  struct alignas(64) Slot {
+  struct alignas(64) Aligned {
     decltype(make_worker()) worker;
   };
-  std::vector<Slot> slots;
-  slots.reserve(count);
-  for (int index = 0; index < count; ++index) slots.push_back({make_worker()});
+  std::vector<Aligned> workers;
+  workers.reserve(count);
+  for (int index = 0; index < count; ++index) workers.push_back({make_worker()});
   TaskQueue queue(tasks, count);
   executor.run(count, [&](int index) {
     const FlushedDenormals flushed;
-    queue.drain(index, slots[index].worker);
+    queue.drain(index, workers[index].worker);
     finish_streaming();
   });
 }

@@ -94,35 +94,35 @@ inline Tile panel_operand(const Arithmetic& arithmetic, Arithmetic::Load load,
 }
 
 // Room for one worker's tiles of `blocks` adjacent blocks, or for fewer within a budget of bytes.
-class TileSlots {
+class TileEntries {
  public:
-  TileSlots(TileShape shape, int64_t blocks, int64_t budget, Executor& executor)
+  TileEntries(TileShape shape, int64_t blocks, int64_t budget, Executor& executor)
       : shape_(shape),
-        held_(slots_within(blocks, budget), -1),
+        held_(entries_within(blocks, budget), -1),
         tiles_(paged_scratch(executor, count() * shape.area)) {}
 
   const TileShape& shape() const { return shape_; }
   // Tiles whose blocks are less than this far apart never displace each other.
   int64_t count() const { return held_.size(); }
-  int64_t slot(uint32_t block) const { return block & (count() - 1); }
-  float* place(uint32_t block) const { return tiles_ + slot(block) * shape_.area; }
+  int64_t entry(uint32_t block) const { return block & (count() - 1); }
+  float* place(uint32_t block) const { return tiles_ + entry(block) * shape_.area; }
 
   // An identity tells a tile from all others of its tensor.
-  bool holds(int64_t identity, uint32_t block) const { return held_[slot(block)] == identity; }
+  bool holds(int64_t identity, uint32_t block) const { return held_[entry(block)] == identity; }
 
   // Makes it from source(), unless it is there.
   template <class Source>
   const float* tile(int64_t identity, uint32_t block, Source source) {
-    if (std::exchange(held_[slot(block)], identity) != identity)
+    if (std::exchange(held_[entry(block)], identity) != identity)
       shape_.fill(source(), place(block));
     return place(block);
   }
 
  private:
-  int64_t slots_within(int64_t blocks, int64_t budget) const {
-    int64_t slots = 1;
-    while (slots < blocks && 2 * slots * shape_.area * 4 <= budget) slots *= 2;
-    return slots;
+  int64_t entries_within(int64_t blocks, int64_t budget) const {
+    int64_t entries = 1;
+    while (entries < blocks && 2 * entries * shape_.area * 4 <= budget) entries *= 2;
+    return entries;
   }
 
   TileShape shape_;
@@ -136,19 +136,19 @@ class TileCache {
   static constexpr int64_t kOneTile = 0, kManyTiles = 4 << 20;  // budgets, in bytes
 
   TileCache(const Dense& source, TileShape shape, int64_t budget, Executor& executor)
-      : source_(source), slots_(shape, source.axis.blocks, budget, executor) {}
+      : source_(source), entries_(shape, source.axis.blocks, budget, executor) {}
 
-  int64_t stride() const { return slots_.shape().stride; }
-  int64_t slots() const { return slots_.count(); }
+  int64_t stride() const { return entries_.shape().stride; }
+  int64_t capacity() const { return entries_.count(); }
 
   const float* tile(int64_t sample, int64_t head, uint32_t block) {
-    return slots_.tile((sample * source_.heads + head) * source_.axis.blocks + block, block,
-                       [&] { return block_patch(source_, sample, head, block); });
+    return entries_.tile((sample * source_.heads + head) * source_.axis.blocks + block, block,
+                         [&] { return block_patch(source_, sample, head, block); });
   }
 
  private:
   const Dense& source_;
-  TileSlots slots_;
+  TileEntries entries_;
 };
 
 }  // namespace blocksparse::cpu

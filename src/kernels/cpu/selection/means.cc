@@ -55,27 +55,26 @@ KeyMeans::KeyMeans(const TopBlocks& top, const Microkernels& kernels, Executor& 
     : top_(top),
       op_(top.op),
       kernels_(kernels),
-      slot_count_(top.slots()),
-      width_(clamp(round_up(slot_count_, kernels.lanes), kernels.lanes, kPanelPlaces)),
-      panels_(ceil_div(slot_count_, width_)),
-      slots_(executor.scratch<int>(op_.batch * slot_count_)),
-      places_before_(executor.scratch<int>(op_.batch * (slot_count_ + 1))),
-      segments_(op_.k_segments ? executor.scratch<SegmentRange>(op_.batch * slot_count_)
-                               : nullptr) {
+      bin_count_(top.bins()),
+      width_(clamp(round_up(bin_count_, kernels.lanes), kernels.lanes, kPanelPlaces)),
+      panels_(ceil_div(bin_count_, width_)),
+      bins_(executor.scratch<int>(op_.batch * bin_count_)),
+      places_before_(executor.scratch<int>(op_.batch * (bin_count_ + 1))),
+      segments_(op_.k_segments ? executor.scratch<SegmentRange>(op_.batch * bin_count_) : nullptr) {
   const int64_t heads = op_.k.heads, floats = op_.batch * heads * room() * op_.k.size;
   values_ = executor.scratch<float>(floats);
   std::fill_n(values_, floats, 0.f);
   for (int64_t sample = 0; sample < op_.batch; ++sample) list_blocks(sample);
 
   // A task takes all heads, which mostly lie side by side.
-  const int64_t parts = ceil_div(slot_count_, kPlacesPerTask);
+  const int64_t parts = ceil_div(bin_count_, kPlacesPerTask);
   constexpr double kWorkPerElement = 16;  // the wait for memory
   const double work = kWorkPerElement * op_.batch * op_.k.axis.length * heads * op_.k.size;
   parallel_for(executor, op_.batch * parts, work, [&] {
     return [&, mean = RowMean(op_.k.size, kernels, executor)](int64_t task) mutable {
       const int64_t sample = task / parts;
       const int first = task % parts * kPlacesPerTask;
-      const int end = std::min(first + kPlacesPerTask, places_before(sample, slot_count_));
+      const int end = std::min(first + kPlacesPerTask, places_before(sample, bin_count_));
       for (int place = first; place < end; ++place) average(sample, place, mean);
     };
   });
@@ -98,24 +97,24 @@ void KeyMeans::score(const Sequence& sequence, Tile queries, int rows, int first
 
 void KeyMeans::list_blocks(int64_t sample) {
   const int size = op_.block_size();
-  int* before = places_before_ + sample * (slot_count_ + 1);
+  int* before = places_before_ + sample * (bin_count_ + 1);
   int places = 0;
-  for (int slot = 0; slot < slot_count_; ++slot) {
-    before[slot] = places;
-    const int64_t index = top_.sequence_of_slot(sample, slot);
+  for (int bin = 0; bin < bin_count_; ++bin) {
+    before[bin] = places;
+    const int64_t index = top_.sequence_of_bin(sample, bin);
     if (index == op_.sequences) continue;
     const Sequence sequence(op_, index, 0);
-    if (sequence.real_keys((slot - top_.first_slot(sequence)) * size, size))
-      slots_[sample * slot_count_ + places++] = slot;
+    if (sequence.real_keys((bin - top_.first_bin(sequence)) * size, size))
+      bins_[sample * bin_count_ + places++] = bin;
   }
-  before[slot_count_] = places;
+  before[bin_count_] = places;
 }
 
 void KeyMeans::average(int64_t sample, int place, RowMean& mean) {
-  const int size = op_.block_size(), slot = slots(sample)[place];
-  const Sequence first(op_, top_.sequence_of_slot(sample, slot), 0);
-  const int block = slot - top_.first_slot(first);
-  if (segments_) segments_[sample * slot_count_ + place] = SegmentRange::of(first, block);
+  const int size = op_.block_size(), bin = bins(sample)[place];
+  const Sequence first(op_, top_.sequence_of_bin(sample, bin), 0);
+  const int block = bin - top_.first_bin(first);
+  if (segments_) segments_[sample * bin_count_ + place] = SegmentRange::of(first, block);
   const uint64_t keys = first.real_keys(block * size, size);
   for (int64_t head = 0; head < op_.q.heads; head += op_.heads_per_key_head) {
     const Sequence sequence(op_, first.index, head);

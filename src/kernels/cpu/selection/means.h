@@ -35,13 +35,13 @@ class KeyMeans {
 
   // The most places of any sample, and then some, up to whole vectors.
   int64_t room() const { return panels_ * width_; }
-  // The slot in each place.
-  const int* slots(int64_t sample) const { return slots_ + sample * slot_count_; }
-  int places_before(int64_t sample, int slot) const {
-    return places_before_[sample * (slot_count_ + 1) + slot];
+  // The bin in each place.
+  const int* bins(int64_t sample) const { return bins_ + sample * bin_count_; }
+  int places_before(int64_t sample, int bin) const {
+    return places_before_[sample * (bin_count_ + 1) + bin];
   }
   SegmentRange segments(int64_t sample, int place) const {
-    return segments_ ? segments_[sample * slot_count_ + place] : SegmentRange{0, 0};
+    return segments_ ? segments_[sample * bin_count_ + place] : SegmentRange{0, 0};
   }
 
   // The scores of `rows` query means, a multiple of 8, in the columns of those places and
@@ -57,8 +57,8 @@ class KeyMeans {
   const TopBlocks& top_;
   const Attention& op_;
   const Microkernels& kernels_;
-  int64_t slot_count_, width_, panels_;
-  int *slots_, *places_before_;
+  int64_t bin_count_, width_, panels_;
+  int *bins_, *places_before_;
   SegmentRange* segments_;  // null without segments
   float* values_;           // [batch, kv_heads, panels, d, width]
 };

@@ -74,7 +74,7 @@ std::optional<float> threshold_of(float* scores, int count, int losers) {
 
 Ranking::Ranking(const TopBlocks& top, Executor& executor)
     : wanted_(top.op.selection.count),
-      heap_(executor.scratch<uint64_t>(std::min(wanted_, top.slots()))) {}
+      heap_(executor.scratch<uint64_t>(std::min(wanted_, top.bins()))) {}
 
 void Ranking::choose(const Candidates& candidates, const int* blocks, float* scores, int count,
                      uint32_t* ids) {

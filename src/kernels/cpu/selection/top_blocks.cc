@@ -23,7 +23,7 @@ class Worker {
         load_(kernels.floats.load_along),
         mean_(top.op.q.size, kernels, executor),
         ranking_(top, executor),
-        kept_slots_(executor.scratch<int>(top.op.k_segments ? top.slots() : 0)),
+        kept_bins_(executor.scratch<int>(top.op.k_segments ? top.bins() : 0)),
         part_(executor.scratch<float>(top.op.k.size)) {
     const int64_t rows = std::min<int64_t>(kRowsPerTask, round_up(wanted_.rows, kRowsPerProduct));
     const auto tile = [&](int64_t columns) {
@@ -56,34 +56,34 @@ class Worker {
   }
 
  private:
-  // Ascending slots, and their scores.
+  // Ascending bins, and their scores.
   struct Offer {
-    const int* slots;
+    const int* bins;
     float* scores;
     int count;
   };
 
   void choose(const Sequence& sequence, int first_row, int rows) {
-    const int first_slot = top_.first_slot(sequence);
-    const int first = means_.places_before(sequence.sample, first_slot);
+    const int first_bin = top_.first_bin(sequence);
+    const int first = means_.places_before(sequence.sample, first_bin);
     const auto places_of = [&](const Candidates& candidates) {
       if (candidates.first == candidates.end) return 0;
       return means_.places_before(sequence.sample, candidates.end) - first;
     };
     // Only the first rows can lack queries, and a later row has no fewer candidates.
-    const int most = places_of(Candidates(sequence, first_row + rows - 1, first_slot));
+    const int most = places_of(Candidates(sequence, first_row + rows - 1, first_bin));
     if (most > wanted_.count) {
       average_queries(sequence, first_row, rows);
       means_.score(sequence, queries_, round_up(rows, kRowsPerProduct), first, first + most,
                    scores_);
     }
     for (int n = 0; n < rows; ++n) {
-      Candidates candidates(sequence, first_row + n, first_slot);
-      Offer offer{means_.slots(sequence.sample) + first, scores_.data + n * scores_.stride + first,
+      Candidates candidates(sequence, first_row + n, first_bin);
+      Offer offer{means_.bins(sequence.sample) + first, scores_.data + n * scores_.stride + first,
                   places_of(candidates)};
       if (top_.has_documents && offer.count > 0)
         keep_document(sequence, first, queries_.data + n * queries_.stride, candidates, offer);
-      ranking_.choose(candidates, offer.slots, offer.scores, offer.count,
+      ranking_.choose(candidates, offer.bins, offer.scores, offer.count,
                       top_.ids + wanted_.index(sequence.sample, first_row + n,
                                                sequence.head / wanted_.sharers));
     }
@@ -93,13 +93,13 @@ class Worker {
   void keep_document(const Sequence& sequence, int first_place, const float* query,
                      Candidates& candidates, Offer& offer) {
     const Document document(sequence, candidates.queries.first);
-    const int first_slot = top_.first_slot(sequence);
+    const int first_bin = top_.first_bin(sequence);
     const auto share = [&](int n) {
-      return document.share(offer.slots[n] - first_slot,
+      return document.share(offer.bins[n] - first_bin,
                             means_.segments(sequence.sample, first_place + n));
     };
     if (!sequence.has_segments()) {  // then only its own block can have keys that it does not see
-      candidates.start_at(offer.slots[0]);
+      candidates.start_at(offer.bins[0]);
       offer.count -= share(offer.count - 1) == Share::kNone;
       return;
     }
@@ -108,16 +108,16 @@ class Worker {
     for (int n = 0; n < offer.count; ++n) {
       const Share seen = share(n);
       if (seen == Share::kNone) continue;
-      const int slot = kept_slots_[kept] = offer.slots[n], block = slot - first_slot;
-      if (kept == 0) candidates.start_at(slot);
-      if (has_scores && !candidates.comes_first(slot)) {
+      const int bin = kept_bins_[kept] = offer.bins[n], block = bin - first_bin;
+      if (kept == 0) candidates.start_at(bin);
+      if (has_scores && !candidates.comes_first(bin)) {
         offer.scores[kept] = seen == Share::kAll
                                  ? offer.scores[n]
                                  : score_part(sequence, query, block, document.keys(block));
       }
       ++kept;
     }
-    offer = {kept_slots_, offer.scores, kept};
+    offer = {kept_bins_, offer.scores, kept};
   }
 
   float score_part(const Sequence& sequence, const float* query, int block, uint64_t keys) {
@@ -148,7 +148,7 @@ class Worker {
   Arithmetic::Load load_;
   RowMean mean_;
   Ranking ranking_;
-  int* kept_slots_;
+  int* kept_bins_;
   float* part_;  // the mean of some keys of a block
   Tile queries_, scores_;
 };
@@ -161,7 +161,7 @@ void run(const TopBlocks& top, const InstructionSet& set, Executor& executor) {
   const KeyMeans means(top, *set.kernels, executor);
   const Selection& wanted = op.selection;
   const int64_t heads = op.batch * wanted.heads;
-  const double vectors = top.slots() + 16. * wanted.queries_per_row * wanted.sharers;
+  const double vectors = top.bins() + 16. * wanted.queries_per_row * wanted.sharers;
   parallel_for(executor, heads * Worker::tasks_per_head(wanted),
                vectors * op.q.size * wanted.rows * heads,
                [&] { return Worker(top, means, *set.kernels, executor); });

@@ -1,4 +1,4 @@
-// The passes that each of the fused ops is made of.
+// The kernels that each of the fused ops is made of.
 #include "kernels/cuda/attention/attention.h"
 
 #include "kernels/cuda/attention/decoding.h"
@@ -14,15 +14,16 @@ QueryGroups tiled_groups(const Attention& op) {
   return {per_member, kGroupPositions / per_member};
 }
 
-void run_passes(Attention op, const Stream& stream) {
+void run_kernels(Attention op, const Stream& stream) {
   if (per_query::suits(op)) return per_query::run(op, stream);
   if (op.selection.is_given)
     add_row_table(op, is_decoding(op) ? decoding_groups(op) : tiled_groups(op), stream);
-  run_forward_pass(op, stream);
+  run_forward(op, stream);
 }
 
-// Two passes make seven products of five, but share no sums, and so give the same bits each time.
-void run_passes(AttentionGrad grad, const Stream& stream) {
+// Two kernels need seven products where one would need five. In return they share no sums, and so
+// give the same bits each time.
+void run_kernels(AttentionGrad grad, const Stream& stream) {
   if (per_query::suits(grad)) return per_query::run(grad, stream);
   Attention& op = grad.forward;
   if (op.selection.is_given) {
@@ -32,24 +33,24 @@ void run_passes(AttentionGrad grad, const Stream& stream) {
   const int64_t queries = op.batch * op.q.heads * op.q.axis.length;
   const QueryNotes notes{stream.workspace<QueryStatistics>(queries),
                          stream.workspace<float>(queries)};
-  run_query_pass(grad, notes, stream);
-  run_key_pass(grad, notes, stream);
-  run_tables_pass(grad, stream);
+  run_query_grad(grad, notes, stream);
+  run_key_grad(grad, notes, stream);
+  run_relative_grads(grad, stream);
 }
 
-void run_passes(BiasGrad grad, const Stream& stream) {
+void run_kernels(BiasGrad grad, const Stream& stream) {
   if (grad.forward.selection.is_given)
     add_row_table(grad.forward, tiled_groups(grad.forward), stream);
-  run_bias_pass(grad, stream);
+  run_bias_grad(grad, stream);
 }
 
 template <class Parameters>
 void run_in_order(const Parameters& call, const Attention& op, const Stream& stream) {
-  if (!op.is_reordered()) return run_passes(call, stream);
+  if (!op.is_reordered()) return run_kernels(call, stream);
   SlotCopies copies(op, stream);
   const Parameters in_slots = copies.in_slots(call);
   copies.copy_inputs();
-  run_passes(in_slots, stream);
+  run_kernels(in_slots, stream);
   copies.copy_outputs();
 }
 

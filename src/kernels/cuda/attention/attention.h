@@ -16,17 +16,17 @@ void run(const AttentionGrad& op, const Stream& stream);
 void run(const BiasGrad& op, const Stream& stream);
 void run(const TopBlocks& op, const Stream& stream);
 
-// What the first pass of the gradient leaves for the second, at each query's workspace_index.
+// What the first backward kernel leaves for the second, at each query's workspace_index.
 struct QueryNotes {
   QueryStatistics* statistics;
   float* corrections;  // of the weights; 1 unless the lse is coarse
 };
 
 // Each of these takes a reordered call only once it is in slots, and a selection with its tables.
-void run_forward_pass(const Attention& op, const Stream& stream);
-void run_query_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
-void run_key_pass(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
-void run_tables_pass(const AttentionGrad& op, const Stream& stream);
-void run_bias_pass(const BiasGrad& op, const Stream& stream);
+void run_forward(const Attention& op, const Stream& stream);
+void run_query_grad(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
+void run_key_grad(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
+void run_relative_grads(const AttentionGrad& op, const Stream& stream);
+void run_bias_grad(const BiasGrad& op, const Stream& stream);
 
 }  // namespace blocksparse::cuda

@@ -1,4 +1,4 @@
-// A further backward pass, for the learned biases: a group of queries finds the gradients of its
+// A further backward kernel, for the learned biases: a group of queries finds the gradients of its
 // scores once more, and adds each to the biases that went into it.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/bias_terms.h"
@@ -136,8 +136,8 @@ Turns plan_turns(Grid work, Sharing sharing, int warps, int64_t size) {
 }
 
 // `outputs` says where the gradients go, as single copies.
-void run_pass(const Attention& op, const Dense& d_out, const float* d_lse, const BiasSums& outputs,
-              Sharing sharing, const Stream& stream) {
+void launch_bias_grad(const Attention& op, const Dense& d_out, const float* d_lse,
+                      const BiasSums& outputs, Sharing sharing, const Stream& stream) {
   // Where offsets differ, a row of a shared bias may fall to another group in each sample.
   const bool is_serial = sharing.samples && !sharing.queries && op.q_side.offsets.varies;
   const int64_t samples = is_serial ? 1 : op.batch;
@@ -148,7 +148,7 @@ void run_pass(const Attention& op, const Dense& d_out, const float* d_lse, const
         using T = std::conditional_t<sizeof(typename General::T) == 4, float, typename General::T>;
         using Kernel = BiasGradKernel<Variant<T, General::kSize, Options::kAll>>;
         using Tiles = typename Kernel::Tiles;
-        const Schedule schedule = prepare_pass(op, Owner::kQueries, {}, {}, stream);
+        const Schedule schedule = prepare_launch(op, Owner::kQueries, {}, {}, stream);
         const Turns turns = plan_turns({samples, op.q.heads, schedule.slots * Tiles::kPieces},
                                        sharing, Tiles::kWarps, outputs.size());
         const auto begin = [&](const PartialSums& output) {
@@ -169,7 +169,7 @@ void run_pass(const Attention& op, const Dense& d_out, const float* d_lse, const
 
 }  // namespace
 
-void run_tables_pass(const AttentionGrad& grad, const Stream& stream) {
+void run_relative_grads(const AttentionGrad& grad, const Stream& stream) {
   const Attention& op = grad.forward;
   const int64_t heads = op.batch * op.q.heads;
   BiasSums outputs{};
@@ -180,17 +180,17 @@ void run_tables_pass(const AttentionGrad& grad, const Stream& stream) {
     clear_words(grad.d_alibi_slopes, heads, stream);
   }
   if (outputs.relative.first || outputs.alibi.first)
-    run_pass(op, grad.d_out, grad.d_lse, outputs, {false, false, true}, stream);
+    launch_bias_grad(op, grad.d_out, grad.d_lse, outputs, {false, false, true}, stream);
 }
 
-void run_bias_pass(const BiasGrad& grad, const Stream& stream) {
+void run_bias_grad(const BiasGrad& grad, const Stream& stream) {
   const DenseBias& d_bias = grad.d_bias;
   BiasSums outputs{};
   outputs.dense = {static_cast<float*>(d_bias.elements.data),
                    d_bias.samples * d_bias.heads * d_bias.rows * d_bias.columns, 1};
   outputs.dense_shape = d_bias;
-  run_pass(grad.forward, grad.d_out, grad.d_lse, outputs,
-           {d_bias.samples == 1, d_bias.heads == 1, d_bias.rows == 1}, stream);
+  launch_bias_grad(grad.forward, grad.d_out, grad.d_lse, outputs,
+                   {d_bias.samples == 1, d_bias.heads == 1, d_bias.rows == 1}, stream);
 }
 
 }  // namespace blocksparse::cuda

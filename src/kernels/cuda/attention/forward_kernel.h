@@ -1,4 +1,4 @@
-// The fused forward pass: an online softmax along the keys of a group of queries.
+// The fused forward kernel: an online softmax along the keys of a group of queries.
 #pragma once
 
 #include "kernels/cuda/attention/attention.h"
@@ -121,10 +121,10 @@ struct ForwardKernel {
 };
 
 template <bool kOnHopper, template <class> class Products>
-void launch_forward_pass(const Attention& op, const Stream& stream) {
+void launch_forward(const Attention& op, const Stream& stream) {
   const Schedule schedule =
-      prepare_pass(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
-                   {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
+      prepare_launch(op, Owner::kQueries, {op.out.elements, op.q.heads * op.out.size},
+                     {{op.lse, DType::kFloat32}, op.q.heads, -kInfinity}, stream);
   const auto launch_variant = [&](auto variant, bool copyable) {
     using Kernel = ForwardKernel<decltype(variant), Products>;
     if (!is_decoding(op))

@@ -1,4 +1,5 @@
-// The second backward pass: a group of keys sums its gradients along the queries of all its heads.
+// The second backward kernel: a group of keys sums its gradients along the queries of all its
+// heads.
 #pragma once
 
 #include "kernels/cuda/attention/attention.h"
@@ -129,11 +130,11 @@ struct KeyGradKernel {
 };
 
 template <bool kOnHopper, template <class> class Products>
-void launch_key_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
+void launch_key_grad(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
   const Schedule schedule =
-      prepare_pass(op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
-                   {grad.dv.elements, op.k.heads * op.v.size}, stream);
+      prepare_launch(op, Owner::kKeys, {grad.dk.elements, op.k.heads * op.k.size},
+                     {grad.dv.elements, op.k.heads * op.v.size}, stream);
   const auto tasks = plan_tasks<Owner::kKeys>(op, schedule);
   const auto launch_variant = [&](auto variant, bool copyable) {
     launch_tasks(KeyGradKernel<decltype(variant), Products>{grad, tasks, notes, copyable}, op,

@@ -1,4 +1,4 @@
-// The first backward pass: a group of queries sums its gradient along its keys.
+// The first backward kernel: a group of queries sums its gradient along its keys.
 #pragma once
 
 #include "kernels/cuda/attention/attention.h"
@@ -122,11 +122,11 @@ struct QueryGradKernel {
 };
 
 template <bool kOnHopper, template <class> class Products>
-void launch_query_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
+void launch_query_grad(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
   const Schedule schedule =
-      prepare_pass(op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
-                   {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
+      prepare_launch(op, Owner::kQueries, {grad.dq.elements, op.q.heads * op.q.size},
+                     {{grad.d_scale, DType::kFloat32}, op.q.heads}, stream);
   const auto tasks = plan_tasks<Owner::kQueries>(op, schedule);
   const auto launch_variant = [&](auto variant, bool copyable) {
     launch_tasks(QueryGradKernel<decltype(variant), Products>{grad, tasks, notes, copyable}, op,

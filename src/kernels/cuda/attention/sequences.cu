@@ -108,8 +108,8 @@ struct PreparingKernel {
 
 }  // namespace
 
-Schedule prepare_pass(const Attention& op, Owner owner, Output first, Output second,
-                      const Stream& stream) {
+Schedule prepare_launch(const Attention& op, Owner owner, Output first, Output second,
+                        const Stream& stream) {
   PreparingKernel kernel{op, owner, {first, second}, nullptr, 1};
   Schedule schedule{nullptr, kernel.table().groups};
   if (!op.may_have_padding()) return schedule;

@@ -1,4 +1,4 @@
-// Prepares a fused pass whose sequences need not fill their samples, with no wait for the device.
+// Prepares a fused kernel whose sequences need not fill their samples, with no wait for the device.
 #pragma once
 
 #include "kernels/common/attention/attention.h"
@@ -14,7 +14,7 @@ struct Output {
   float padding = 0;  // its value in rows that belong to no sequence
 };
 
-// The groups that a pass works on. Each thread block looks up its own.
+// The groups that a kernel works on. Each thread block looks up its own.
 struct Schedule {
   struct alignas(8) Item {
     int sequence, group;  // the sequence is negative in a spare slot
@@ -31,9 +31,9 @@ struct Schedule {
   }
 };
 
-// Also fills the rows of both outputs that the pass will not write: padding, and with NaN a sample
-// whose offsets or bounds are bad.
-Schedule prepare_pass(const Attention& op, Owner owner, Output first, Output second,
-                      const Stream& stream);
+// Also fills the rows of both outputs that the kernel will not write: padding, and with NaN a
+// sample whose offsets or bounds are bad.
+Schedule prepare_launch(const Attention& op, Owner owner, Output first, Output second,
+                        const Stream& stream);
 
 }  // namespace blocksparse::cuda

@@ -1,4 +1,4 @@
-// What a backward pass must know of a query before it walks along the keys.
+// What a backward kernel must know of a query before it walks along the keys.
 #pragma once
 
 #include "kernels/cuda/attention/walk/group.h"

@@ -172,9 +172,9 @@ constexpr float kWeightLift = kDTypeOf<T> == DType::kFloat16 ? 16384 : 1;
 // scaled dot products.
 enum class Through { kSoftmax, kCap };
 
-// The step that all backward passes share. From the dot products `x`, it turns the gradients `dx`
+// The step that all backward kernels share. From the dot products `x`, it turns the gradients `dx`
 // of the weights after dropout into those of the scores. They are 0 where hidden. `x`
-// becomes the weights; for the keys' pass, 0 where hidden or dropped. statistics(cell) is of a
+// becomes the weights; for the keys' kernel, 0 where hidden or dropped. statistics(cell) is of a
 // cell's query.
 template <Through kThrough = Through::kCap, class Tiles, class Statistics>
 BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& dx,

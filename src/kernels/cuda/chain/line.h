@@ -60,10 +60,10 @@ BS_DEVICE Elements packed_at(Elements first, int block_size, const Unit& keys) {
   return {advance(block, keys.position & (block_size - 1), bytes), first.dtype};
 }
 
-// Zeroes the spare slots of a head, shared out over `parts` thread blocks.
+// Zeroes the spare blocks of a head, shared out over `parts` thread blocks.
 template <int kThreads>
-BS_DEVICE void clear_spare_slots(const Layout& layout, const HeadTask& task, int parts,
-                                 const Dense& packed) {
+BS_DEVICE void clear_spare_blocks(const Layout& layout, const HeadTask& task, int parts,
+                                  const Dense& packed) {
   const auto is_spare = [&](int64_t id) {
     return layout.coordinate(task.head, id).query_block == kSpare;
   };

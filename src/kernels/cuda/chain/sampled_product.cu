@@ -76,7 +76,7 @@ struct SampledProductKernel {
     };
     pipeline.begin(describe, start);
     pipeline.run(pipeline.steps_for(line.units()) * panel_count, describe, start, compute);
-    clear_spare_slots<kThreads>(layout, task, layout.queries.blocks, packed_rows);
+    clear_spare_blocks<kThreads>(layout, task, layout.queries.blocks, packed_rows);
   }
 };
 

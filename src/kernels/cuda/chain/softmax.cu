@@ -105,7 +105,7 @@ struct SoftmaxKernel {
   }
 
   BS_DEVICE void operator()(HeadTask task) const {
-    clear_spare_slots<kThreads>(op.layout, task, sharing.parts, y_rows);
+    clear_spare_blocks<kThreads>(op.layout, task, sharing.parts, y_rows);
     const RowShare<Access> row(op.layout, task, sharing);
     if (!row.exists()) return;
     const Elements x = row.start_in(x_rows), y = row.start_in(y_rows);
@@ -147,7 +147,7 @@ struct SoftmaxGradKernel {
   Sharing sharing;
 
   BS_DEVICE void operator()(HeadTask task) const {
-    clear_spare_slots<kThreads>(op.layout, task, sharing.parts, dx_rows);
+    clear_spare_blocks<kThreads>(op.layout, task, sharing.parts, dx_rows);
     const RowShare<Access> row(op.layout, task, sharing);
     if (!row.exists()) return;
     const Elements all_y = row.start_in(y_rows), all_dy = row.start_in(dy_rows),

@@ -51,7 +51,7 @@ BS_DEVICE float sum_of_lanes(int lanes, float x) {
   return across_lanes(lanes, x, [](float a, float b) { return a + b; });
 }
 
-// Passes over NaN.
+// Ignores NaN.
 BS_DEVICE float max_of_lanes(int lanes, float x) {
   return across_lanes(lanes, x, [](float a, float b) { return fmaxf(a, b); });
 }

@@ -55,7 +55,7 @@ struct Sums {
     });
   }
 
-  // These two cover this lane's cells alone. The maximum passes over NaN.
+  // These two cover this lane's cells alone. The maximum ignores NaN.
   BS_DEVICE PerRow row_maxima() const {
     return reduce_rows([](float a, float b) { return fmaxf(a, b); });
   }

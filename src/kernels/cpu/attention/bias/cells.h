@@ -35,16 +35,16 @@ class BiasCells {
   const Keys* begin() const { return keys_; }
   const Keys* end() const { return keys_ + count_; }
 
-  // Calls visit(slot, index of its row's first element, keys) for each query, and the keys that its
+  // Calls visit(lane, index of its row's first element, keys) for each query, and the keys that its
   // unit sees. All of them lie inside the tensor, and in live blocks.
   template <class Visit>
   void for_each(const DenseBias& bias, Visit visit) const {
     const Sequence& sequence = walk_.tile().sequence;
-    walk_.tile().for_each_query([&](int slot, int64_t) {
-      const int row = sequence.queries.row_of(walk_.panel().positions[slot] - sequence.q_shift);
+    walk_.tile().for_each_query([&](int lane, int64_t) {
+      const int row = sequence.queries.row_of(walk_.panel().positions[lane] - sequence.q_shift);
       const int64_t start = bias.row_index(sequence.sample, sequence.head, row);
       for (const Keys& keys : *this) {
-        if (keys.seeing >> slot / kUnit & 1) visit(slot, start, keys);
+        if (keys.seeing >> lane / kUnit & 1) visit(lane, start, keys);
       }
     });
   }

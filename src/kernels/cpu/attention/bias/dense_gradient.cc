@@ -1,4 +1,4 @@
-// The gradient of the dense bias: runs the tasks of bias_plan.h, and adds up their shares.
+// The gradient of the dense bias: runs the tasks of plan.h, and adds up their shares.
 #include <cstring>
 
 #include "kernels/cpu/attention/attention.h"
@@ -23,12 +23,12 @@ void add_floats(const float* from, int count, float* to) {
   for (; n < count; ++n) to[n] += from[n];
 }
 
-// A pass for a Bundle.
-class BiasPass {
+// Adds what one tile of queries gives to the gradient. A Bundle drives it.
+class TileBiasGradient {
  public:
   using State = ScoreGradients::State;
 
-  BiasPass(const BiasGrad& grad, const Microkernels& kernels, Executor& executor)
+  TileBiasGradient(const BiasGrad& grad, const Microkernels& kernels, Executor& executor)
       : d_bias_(grad.d_bias),
         kernels_(kernels),
         scores_(grad.forward, grad.d_out, grad.d_lse, true, {}, kernels, executor),
@@ -60,8 +60,8 @@ class BiasPass {
 
  private:
   void add_to_rows(const RowWalk& walk) const {
-    BiasCells(walk).for_each(d_bias_, [&](int slot, int64_t row, BiasCells::Keys keys) {
-      add_floats(by_query_ + slot * kPanelKeys + keys.first, keys.count, sums_ + row + keys.column);
+    BiasCells(walk).for_each(d_bias_, [&](int lane, int64_t row, BiasCells::Keys keys) {
+      add_floats(by_query_ + lane * kPanelKeys + keys.first, keys.count, sums_ + row + keys.column);
     });
   }
 
@@ -69,8 +69,8 @@ class BiasPass {
   void add_to_shared_row(const RowWalk& walk) const {
     const BiasCells cells(walk);
     float totals[kPanelKeys] = {};
-    cells.for_each(d_bias_, [&](int slot, int64_t, BiasCells::Keys keys) {
-      add_floats(by_query_ + slot * kPanelKeys + keys.first, keys.count, totals + keys.first);
+    cells.for_each(d_bias_, [&](int lane, int64_t, BiasCells::Keys keys) {
+      add_floats(by_query_ + lane * kPanelKeys + keys.first, keys.count, totals + keys.first);
     });
     const Sequence& sequence = walk.tile().sequence;
     float* row = sums_ + d_bias_.row_index(sequence.sample, sequence.head, 0);
@@ -81,7 +81,7 @@ class BiasPass {
   const DenseBias& d_bias_;
   const Microkernels& kernels_;
   ScoreGradients scores_;
-  float* by_query_;  // [slots, kPanelKeys]
+  float* by_query_;  // [lanes, kPanelKeys]
   float* sums_ = nullptr;
 };
 
@@ -92,20 +92,23 @@ class Worker {
  public:
   Worker(const BiasGrad& grad, const BiasPlan& plan, const Copies& copies,
          const Microkernels& kernels, Executor& executor)
-      : plan_(plan), copies_(copies), pass_(grad, kernels, executor), bundle_(pass_, 1, executor) {}
+      : plan_(plan),
+        copies_(copies),
+        gradient_(grad, kernels, executor),
+        bundle_(gradient_, 1, executor) {}
 
   void operator()(int64_t number) {
     const BiasPlan::Task task = plan_.task(number);
-    pass_.sum_into(copies_[task.share]);
+    gradient_.sum_into(copies_[task.share]);
     for (int64_t step = task.first; step < task.end;)
-      step = bundle_.run(pass_, step, task.end, [&](int64_t n) { return plan_.tile(task, n); });
+      step = bundle_.run(gradient_, step, task.end, [&](int64_t n) { return plan_.tile(task, n); });
   }
 
  private:
   const BiasPlan& plan_;
   const Copies& copies_;
-  BiasPass pass_;
-  Bundle<BiasPass> bundle_;
+  TileBiasGradient gradient_;
+  Bundle<TileBiasGradient> bundle_;
 };
 
 constexpr int64_t kPieceFloats = 1024;

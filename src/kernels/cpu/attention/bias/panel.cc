@@ -18,9 +18,9 @@ template <class Word>
 void PanelBiases::gather(const RowWalk& walk) {
   const Word* bias = static_cast<const Word*>(biases_.dense.elements.data);
   Word* gathered = static_cast<Word*>(gathered_);
-  BiasCells(walk).for_each(biases_.dense, [=](int slot, int64_t row, BiasCells::Keys keys) {
+  BiasCells(walk).for_each(biases_.dense, [=](int lane, int64_t row, BiasCells::Keys keys) {
     const Word* from = bias + row + keys.column;
-    Word* to = gathered + slot * kPanelKeys + keys.first;
+    Word* to = gathered + lane * kPanelKeys + keys.first;
     int n = 0;
     for (; n + kUnit <= keys.count; n += kUnit) std::memcpy(to + n, from + n, kUnit * sizeof(Word));
     for (; n < keys.count; ++n) std::memcpy(to + n, from + n, sizeof(Word));
@@ -36,8 +36,8 @@ void PanelBiases::fill(const RowWalk& walk) {
     kernels_.floats.load_transposed({{gathered_, dtype}, kPanelKeys, panel.width, panel.keys},
                                     {panel_, panel.width});
   }
-  if (const RelativeBias& table = biases_.relative; table.values) {
-    const RelativeBias own{table.of_head(walk.tile().sequence.head), 0, table.reach};
+  if (const RelativeBias& relative = biases_.relative; relative.values) {
+    const RelativeBias own{relative.of_head(walk.tile().sequence.head), 0, relative.reach};
     kernels_.look_up_relative(panel, own, panel_, has_dense);
   }
 }

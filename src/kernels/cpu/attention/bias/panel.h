@@ -24,7 +24,7 @@ class PanelBiases {
   const Biases& biases_;
   const Microkernels& kernels_;
   float* panel_ = nullptr;
-  void* gathered_ = nullptr;  // [slots, kPanelKeys] of the dense bias, in its own type
+  void* gathered_ = nullptr;  // [lanes, kPanelKeys] of the dense bias, in its own type
 };
 
 }  // namespace blocksparse::cpu

@@ -20,8 +20,8 @@ int size_with_margins(const LagSums& sums) { return sums.most - sums.least + 1 +
 
 }  // namespace
 
-TableGradients::TableGradients(const AttentionGrad& grad, const std::vector<GradTask>& tasks,
-                               Executor& executor)
+RelativeGradients::RelativeGradients(const AttentionGrad& grad, const std::vector<GradTask>& tasks,
+                                     Executor& executor)
     : grad_(grad), op_(grad.forward), tasks_of_(op_.batch * op_.k.heads) {
   for (size_t number = 0; number < tasks.size(); ++number) {
     const GradTask& task = tasks[number];
@@ -31,16 +31,16 @@ TableGradients::TableGradients(const AttentionGrad& grad, const std::vector<Grad
     sums_.insert(sums_.end(), op_.heads_per_key_head, {lags, 0});
   }
   if (!grad.d_relative_bias) return;
-  for (const TableSums& sums : sums_) doubles_ += size_with_margins(sums.relative);
+  for (const RelativeSums& sums : sums_) doubles_ += size_with_margins(sums.relative);
   double* memory = executor.scratch<double>(doubles_);
-  for (TableSums& sums : sums_) {
+  for (RelativeSums& sums : sums_) {
     sums.relative.at_least = memory + kMargin;
     memory += size_with_margins(sums.relative);
   }
 }
 
-TableSums* TableGradients::begin(int64_t task) {
-  TableSums* first = &sums_[task * op_.heads_per_key_head];
+RelativeSums* RelativeGradients::begin(int64_t task) {
+  RelativeSums* first = &sums_[task * op_.heads_per_key_head];
   if (grad_.d_relative_bias) {
     std::fill_n(first->relative.at_least - kMargin,
                 op_.heads_per_key_head * size_with_margins(first->relative), 0.0);
@@ -48,7 +48,7 @@ TableSums* TableGradients::begin(int64_t task) {
   return first;
 }
 
-void TableGradients::write(Outputs outputs, Executor& executor) const {
+void RelativeGradients::write(Outputs outputs, Executor& executor) const {
   const int64_t heads = op_.q.heads, size = op_.scores.biases.relative.size();
   constexpr double kWorkPerNumber = 16;
   const double work = kWorkPerNumber * (doubles_ + op_.batch * heads * size);
@@ -59,28 +59,28 @@ void TableGradients::write(Outputs outputs, Executor& executor) const {
   });
 }
 
-// `totals` is room for one table.
-void TableGradients::write(int64_t sample, int64_t head, Outputs outputs, double* totals) const {
-  const RelativeBias& table = op_.scores.biases.relative;
+// `totals` is room for one head's relative_bias.
+void RelativeGradients::write(int64_t sample, int64_t head, Outputs outputs, double* totals) const {
+  const RelativeBias& relative = op_.scores.biases.relative;
   const int64_t group = op_.heads_per_key_head, row = sample * op_.q.heads + head;
-  std::fill_n(totals, table.size(), 0.0);
+  std::fill_n(totals, relative.size(), 0.0);
   double slope = 0;
   if (outputs == Outputs::kOfEarlierPasses) {
     slope = grad_.d_alibi_slopes[row];
     if (grad_.d_relative_bias)
-      std::copy_n(grad_.d_relative_bias + row * table.size(), table.size(), totals);
+      std::copy_n(grad_.d_relative_bias + row * relative.size(), relative.size(), totals);
   }
   for (const int64_t task : tasks_of_[sample * op_.k.heads + head / group]) {
-    const TableSums& sums = sums_[task * group + head % group];
+    const RelativeSums& sums = sums_[task * group + head % group];
     slope += sums.slope;
     if (!grad_.d_relative_bias) continue;
     const auto [at_least, least, most] = sums.relative;
     for (int lag = least - kMargin; lag <= most + kMargin; ++lag)
-      totals[table.reach - clamp(lag, least, most)] += at_least[lag - least];
+      totals[relative.reach - clamp(lag, least, most)] += at_least[lag - least];
   }
   grad_.d_alibi_slopes[row] = slope;
   if (grad_.d_relative_bias)
-    std::copy_n(totals, table.size(), grad_.d_relative_bias + row * table.size());
+    std::copy_n(totals, relative.size(), grad_.d_relative_bias + row * relative.size());
 }
 
 }  // namespace blocksparse::cpu

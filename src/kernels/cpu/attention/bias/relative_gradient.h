@@ -1,4 +1,4 @@
-// The gradients of relative_bias and alibi_slopes. Each task of the backward pass has sums of its
+// The gradients of relative_bias and alibi_slopes. Each task of the backward kernel has sums of its
 // own, which are added up in the order of the tasks.
 #pragma once
 
@@ -11,18 +11,20 @@
 
 namespace blocksparse::cpu {
 
-// Of one head in one task. In float64, since a slope or an end of the table has millions of terms.
-struct TableSums {
+// Of one head in one task. In float64, since a slope or an end of relative_bias has millions of
+// terms.
+struct RelativeSums {
   LagSums relative;  // only for the lags that the sequence has, so short ones take little memory
   double slope;
 };
 
-class TableGradients {
+class RelativeGradients {
  public:
-  TableGradients(const AttentionGrad& grad, const std::vector<GradTask>& tasks, Executor& executor);
+  RelativeGradients(const AttentionGrad& grad, const std::vector<GradTask>& tasks,
+                    Executor& executor);
 
   // Clears a task's sums, and returns those of the first head that shares its key head.
-  TableSums* begin(int64_t task);
+  RelativeSums* begin(int64_t task);
   // Writes all of both gradients, once all tasks are done.
   void write(Outputs outputs, Executor& executor) const;
 
@@ -31,7 +33,7 @@ class TableGradients {
 
   const AttentionGrad& grad_;
   const Attention& op_;
-  std::vector<TableSums> sums_;                 // [tasks, heads_per_key_head]
+  std::vector<RelativeSums> sums_;              // [tasks, heads_per_key_head]
   std::vector<std::vector<int64_t>> tasks_of_;  // [batch, key heads]
   int64_t doubles_ = 0;                         // of all the LagSums
 };

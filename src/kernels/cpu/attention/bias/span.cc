@@ -54,17 +54,17 @@ void SpanBiases::load_dense(const Sequence& sequence, const KeySpan& span,
 }
 
 void SpanBiases::add_relative(int64_t head, const KeySpan& span, int position, float* row) const {
-  const RelativeBias table = biases_.relative;
-  const float* entries = table.of_head(head);
-  const int first = table.index(position, span.positions[0]);
-  if (first == table.index(position, span.positions[span.count - 1])) {
+  const RelativeBias relative = biases_.relative;
+  const float* entries = relative.of_head(head);
+  const int first = relative.index(position, span.positions[0]);
+  if (first == relative.index(position, span.positions[span.count - 1])) {
     // Far keys all have one entry. With a constant count, the compiler uses vectors.
     const float entry = entries[first];
     for (int key = 0; key < kSpanKeys; ++key) row[key] = with_entry(row[key], entry);
     return;
   }
   for (int key = 0; key < span.count; ++key)
-    row[key] = with_entry(row[key], entries[table.index(position, span.positions[key])]);
+    row[key] = with_entry(row[key], entries[relative.index(position, span.positions[key])]);
 }
 
 }  // namespace blocksparse::cpu

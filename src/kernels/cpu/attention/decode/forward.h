@@ -1,4 +1,4 @@
-// The fused forward pass for a few queries a sequence, which reads the cache once and in place.
+// The fused forward kernel for a few queries a sequence, which reads the cache once and in place.
 #pragma once
 
 #include "kernels/common/attention/attention.h"

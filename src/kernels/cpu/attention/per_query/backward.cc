@@ -71,8 +71,8 @@ template <class Visit>
 void ChunkBackward::for_each_score(Visit visit) const {
   const ScorePanel& panel = walk_.panel();
   for (int key = 0; key < panel.keys; ++key) {
-    for (int slot = 0; slot < panel.width; ++slot)
-      visit(key * panel.width + slot, walk_.members()[slot]);
+    for (int lane = 0; lane < panel.width; ++lane)
+      visit(key * panel.width + lane, walk_.members()[lane]);
   }
 }
 
@@ -96,9 +96,9 @@ void ChunkBackward::find_corrections() {
 
 void ChunkBackward::weigh(const ScorePanel& panel) {
   float lse_bits[kGroupPositions], means[kGroupPositions];
-  for (int slot = 0; slot < panel.width; ++slot) {
-    const QueryStatistics own = statistics_[walk_.members()[slot]];
-    lse_bits[slot] = own.lse_bits, means[slot] = own.mean;
+  for (int lane = 0; lane < panel.width; ++lane) {
+    const QueryStatistics own = statistics_[walk_.members()[lane]];
+    lse_bits[lane] = own.lse_bits, means[lane] = own.mean;
   }
   kernels_.weigh_backward(panel, {weights_, d_scores_, nullptr, walk_.biases(), lse_bits, means});
 }

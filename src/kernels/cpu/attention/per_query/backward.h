@@ -1,4 +1,5 @@
-// The backward pass of one chunk: writes its queries' gradients, and adds to those of the keys.
+// The gradients that come from one chunk. It writes its queries' gradients, and adds to those of
+// the keys.
 #pragma once
 
 #include "kernels/cpu/attention/key_gradients.h"
@@ -33,7 +34,7 @@ class ChunkBackward {
   GatheredProducts products_;
   BlockOperand keys_, values_;
   std::optional<BlockOperand> keys_across_;  // if that is another form than keys_
-  Tile q_rows_, d_out_rows_;                 // of the panel's slots
+  Tile q_rows_, d_out_rows_;                 // of the panel's lanes
   float *weights_, *d_scores_;               // panels
   float* by_query_;
   QueryStatistics* statistics_;  // for each member

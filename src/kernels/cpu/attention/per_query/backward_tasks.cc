@@ -1,5 +1,5 @@
-// The tasks of the backward pass. Each has a key head while those go around the threads. The chunks
-// of the rest are dealt out to shares, whose sums for the keys are then added up in order.
+// The tasks of the backward kernel. Each has a key head while those go around the threads. The
+// chunks of the rest are dealt out to shares, whose sums for the keys are then added up in order.
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/per_query/backward.h"
 #include "kernels/cpu/attention/per_query/forward.h"
@@ -23,11 +23,12 @@ class KeyHeads {
     const ChunkPlan plan(op_, 1);
     int workers = 0;
     parallel_for(executor_, count, work(plan, count), [&] {
-      return [&, pass = ChunkBackward(grad_, plan, kernels_, executor_),
+      return [&, backward = ChunkBackward(grad_, plan, kernels_, executor_),
               &sums = gradients(workers++)](int64_t key_head) mutable {
         const Sequence sequence = plan.chunk(key_head, 0).sequence;
         sums.begin(sequence);
-        for (int64_t n = 0; n < plan.per_key_head(); ++n) pass.run(plan.chunk(key_head, n), sums);
+        for (int64_t n = 0; n < plan.per_key_head(); ++n)
+          backward.run(plan.chunk(key_head, n), sums);
         const BlockRange keys(sequence.keys, op_.block_size());
         for (int block = keys.first; block < keys.end; ++block) {
           sums.write(sequence, block);
@@ -44,11 +45,11 @@ class KeyHeads {
     const int shares = std::min<int64_t>(most_shares, plan.per_key_head());
     gradients(count * shares - 1);
     parallel_for(executor_, count * shares, work(plan, count), [&] {
-      return [&, pass = ChunkBackward(grad_, plan, kernels_, executor_)](int64_t task) mutable {
+      return [&, backward = ChunkBackward(grad_, plan, kernels_, executor_)](int64_t task) mutable {
         const int64_t key_head = first + task / shares;
         gradients_[task].begin(plan.chunk(key_head, 0).sequence);
         for (int64_t n = task % shares; n < plan.per_key_head(); n += shares)
-          pass.run(plan.chunk(key_head, n), gradients_[task]);
+          backward.run(plan.chunk(key_head, n), gradients_[task]);
       };
     });
     const int64_t blocks = op_.keys.blocks;

@@ -46,7 +46,7 @@ class ChunkPlan {
   int64_t per_key_head() const { return parts_ * (op_.heads_per_key_head / heads_); }
   // Key heads are counted through all sequences. The chunk may be empty.
   Chunk chunk(int64_t key_head, int64_t number) const;
-  // The multiply-adds of a forward pass, at most.
+  // The multiply-adds of a forward call, at most.
   double work() const;
 
  private:

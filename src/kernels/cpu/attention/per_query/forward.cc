@@ -1,4 +1,4 @@
-// The forward pass: a task is a chunk. A query meets its blocks in ascending order, whatever the
+// The forward kernel: a task is a chunk. A query meets its blocks in ascending order, whatever the
 // chunks are, so the threads change no bit.
 #include "kernels/cpu/attention/per_query/forward.h"
 
@@ -57,13 +57,13 @@ class Worker {
     const int width = walk_.panel().width;
     const uint32_t* members = walk_.members();
     float top[kGroupPositions], sum[kGroupPositions], rescale[kGroupPositions];
-    for (int slot = 0; slot < width; ++slot) {
-      const SoftmaxState<> own = softmaxes_[members[slot]];
-      top[slot] = own.top, sum[slot] = own.sum;
+    for (int lane = 0; lane < width; ++lane) {
+      const SoftmaxState<> own = softmaxes_[members[lane]];
+      top[lane] = own.top, sum[lane] = own.sum;
     }
     products_.dots(walk_, keys_.tile(), q_, panel_);
     kernels_.weigh(walk_.panel(), panel_, walk_.biases(), {top, sum, rescale});
-    for (int slot = 0; slot < width; ++slot) softmaxes_[members[slot]] = {top[slot], sum[slot]};
+    for (int lane = 0; lane < width; ++lane) softmaxes_[members[lane]] = {top[lane], sum[lane]};
     products_.sum_over_keys(walk_, panel_, values_.tile(), sums_, rescale);
   }
 

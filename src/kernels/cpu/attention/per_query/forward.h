@@ -11,7 +11,7 @@
 namespace blocksparse::cpu {
 
 // Whether `run_per_query` serves the call. It leaves those that decoding may serve, whose lse the
-// backward pass must find anew.
+// backward kernel must find anew.
 inline bool gathers_queries(const Attention& op) {
   return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
          !op.scores.biases.dense.is_given() &&

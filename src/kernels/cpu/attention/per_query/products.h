@@ -1,4 +1,4 @@
-// The operands of a ChunkWalk's panels [keys, slots], and the three shapes of product with them.
+// The operands of a ChunkWalk's panels [keys, lanes], and the three shapes of product with them.
 #pragma once
 
 #include "kernels/cpu/attention/per_query/walk.h"
@@ -66,7 +66,7 @@ class GatheredProducts {
         paired_(executor.scratch<float>(kMostBlockSize * kGroupPositions)),
         across_(executor.scratch<float>((words + kernels.lanes) * kGroupPositions)) {}
 
-  // panel = keys fieldᵀ. Unless `copy` has no data, it gets the slots' rows of the field.
+  // panel = keys fieldᵀ. Unless `copy` has no data, it gets the lanes' rows of the field.
   void dots(ChunkWalk& walk, Tile keys, const Field& field, float* panel, Tile copy = {}) {
     const int width = walk.panel().width;
     kernels_.gather_transposed(field.in(walk.records()), walk.members(), width, field.words,
@@ -79,7 +79,7 @@ class GatheredProducts {
     arithmetic_.multiply(product);
   }
 
-  // sums = sums * rescale + panelᵀ keys. `rescale` is null, or has a factor for each slot.
+  // sums = sums * rescale + panelᵀ keys. `rescale` is null, or has a factor for each lane.
   void sum_over_keys(ChunkWalk& walk, float* panel, Tile keys, const Field& sums,
                      const float* rescale) {
     const int width = walk.panel().width;

@@ -40,9 +40,9 @@ Patch ChunkWalk::key_rows(const Choosers::List& list, const Dense& dense) const 
 
 const float* ChunkWalk::biases() const {
   if (!biases_) return nullptr;
-  const RelativeBias& table = op_.scores.biases.relative;
-  kernels_.look_up_relative(panel_, {table.of_head(chunk_->sequence.head), 0, table.reach}, biases_,
-                            false);
+  const RelativeBias& relative = op_.scores.biases.relative;
+  kernels_.look_up_relative(panel_, {relative.of_head(chunk_->sequence.head), 0, relative.reach},
+                            biases_, false);
   return biases_;
 }
 
@@ -63,8 +63,8 @@ int ChunkWalk::make_panel(const Choosers::List& list, int first) {
                          (op_.selection.is_causal &&
                           chunk.row_of(members_[0]) + sequence.q_shift < first_key + size - 1);
   if (is_masked || !panel_.rule.is_plain() || panel_.dropout.is_on()) {
-    for (int slot = 0; slot < count; ++slot)
-      positions_[slot] = chunk.row_of(members_[slot]) + sequence.q_shift;
+    for (int lane = 0; lane < count; ++lane)
+      positions_[lane] = chunk.row_of(members_[lane]) + sequence.q_shift;
   }
   if (is_masked) find_visible(list, count);
   for (int n = 0; n < panel_.run_count; ++n) {
@@ -79,16 +79,16 @@ void ChunkWalk::find_visible(const Choosers::List& list, int count) {
   const int start = list.block * panel_.keys;
   std::optional<int64_t> segment;
   uint64_t allowed = list.real_keys;
-  for (int slot = 0; slot < panel_.width; ++slot) {
-    if (slot < count && sequence.has_segments()) {
-      const int64_t own = sequence.query_segment(positions_[slot] - sequence.q_shift);
+  for (int lane = 0; lane < panel_.width; ++lane) {
+    if (lane < count && sequence.has_segments()) {
+      const int64_t own = sequence.query_segment(positions_[lane] - sequence.q_shift);
       if (segment != own) allowed = list.real_keys & keys_in_segment(start, own);
       segment = own;
     }
-    uint64_t bits = slot < count ? allowed : 0;
+    uint64_t bits = lane < count ? allowed : 0;
     if (op_.selection.is_causal)
-      bits &= first_bits(positions_[slot] + 1 - start - sequence.k_shift);
-    for (int n = 0; n < kRuns; ++n) visible_[n][slot] = bits >> n * kRunKeys;
+      bits &= first_bits(positions_[lane] + 1 - start - sequence.k_shift);
+    for (int n = 0; n < kRuns; ++n) visible_[n][lane] = bits >> n * kRunKeys;
   }
 }
 

@@ -38,7 +38,7 @@ class ChunkWalk {
   Patch key_rows(const Choosers::List& list, const Dense& dense) const;
 
   const ScorePanel& panel() const { return panel_; }
-  const uint32_t* members() const { return members_; }  // for each slot of the panel
+  const uint32_t* members() const { return members_; }  // for each lane of the panel
   // As Microkernels::weigh takes them.
   const float* biases() const;
 

@@ -2,7 +2,7 @@
 
 namespace blocksparse::cpu {
 
-BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
+TileBackward::TileBackward(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
                            const Microkernels& kernels, Executor& executor)
     : grad_(grad),
       op_(grad.forward),
@@ -14,7 +14,7 @@ BackwardPass::BackwardPass(const AttentionGrad& grad, Outputs outputs, Statistic
     keys_across_.emplace(op_, op_.k, Form::kAcross, arithmetic_, lanes(), executor);
 }
 
-BackwardPass::State BackwardPass::state(Executor& executor) const {
+TileBackward::State TileBackward::state(Executor& executor) const {
   const auto operand = [&](const Dense& source, Form form, const Arithmetic& arithmetic) {
     return QueryOperand(op_, source, form, arithmetic, lanes(), executor);
   };
@@ -26,55 +26,55 @@ BackwardPass::State BackwardPass::state(Executor& executor) const {
   return state;
 }
 
-void BackwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
+void TileBackward::look_ahead(const QueryTile& tile, const QueryTile& next) {
   scores_.expect_queries(next, reach());
   if (is_read_first(op_, outputs_)) expect(lookahead(), tile, grad_.dq);
   scores_.expect_keys(next);
 }
 
-void BackwardPass::begin(const QueryTile& tile, State& state) {
+void TileBackward::begin(const QueryTile& tile, State& state) {
   scores_.begin(tile, state.scores, reach());
-  state.dq.make_room(tile.slots);
+  state.dq.make_room(tile.lane_count);
   if (!state.q_across) return;
   state.q_across->load(state.scores.q.rows());
   state.d_out_across->load(state.scores.d_out.rows());
 }
 
-void BackwardPass::add(const RowWalk& walk, const State& state) {
+void TileBackward::add(const RowWalk& walk, const State& state) {
   scores_.find(walk, state.scores);
-  if (tables_) add_to_tables(walk);
+  if (relative_sums_) add_to_relative_sums(walk);
   scores_.products().sum_over_keys(walk, scores_.d_scores(), keys_across(), state.dq.tile(),
                                    nullptr);
   add_to_keys(walk, state);
 }
 
-void BackwardPass::finish(const RowWalk& walk, const State& state) const {
+void TileBackward::finish(const RowWalk& walk, const State& state) const {
   const QueryTile& tile = walk.tile();
-  const auto sees = [&](int slot) {
-    return (walk.started() >> slot / kUnit & 1) &&
-           !QueryStatistics{state.scores.lse_bits[slot], 0}.is_blind();
+  const auto sees = [&](int lane) {
+    return (walk.started() >> lane / kUnit & 1) &&
+           !QueryStatistics{state.scores.lse_bits[lane], 0}.is_blind();
   };
   if (grad_.d_scale) {
     float dots[kGroupPositions];
     kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
-    tile.for_each_query([&](int slot, int64_t index) {
+    tile.for_each_query([&](int lane, int64_t index) {
       const float earlier = outputs_ == Outputs::kFresh ? 0 : grad_.d_scale[index];
-      grad_.d_scale[index] = sees(slot) ? earlier + dots[slot] : earlier;
+      grad_.d_scale[index] = sees(lane) ? earlier + dots[lane] : earlier;
     });
   }
   float factors[kGroupPositions];
-  for_each_bit(tile.filled, [&](int slot) { factors[slot] = sees(slot) ? op_.scale() : 0; });
+  for_each_bit(tile.filled, [&](int lane) { factors[lane] = sees(lane) ? op_.scale() : 0; });
   store_or_add(kernels_, outputs_, state.dq.tile(), tile.patch(grad_.dq), factors);
 }
 
-void BackwardPass::add_to_tables(const RowWalk& walk) {
-  TableSums& sums = tables_[walk.tile().sequence.head % op_.heads_per_key_head];
+void TileBackward::add_to_relative_sums(const RowWalk& walk) {
+  RelativeSums& sums = relative_sums_[walk.tile().sequence.head % op_.heads_per_key_head];
   if (grad_.d_relative_bias) kernels_.sum_by_lag(walk.panel(), scores_.d_biases(), sums.relative);
   if (op_.scores.alibi_slopes)
     sums.slope -= kernels_.sum_times_distance(walk.panel(), scores_.d_biases());
 }
 
-void BackwardPass::add_to_keys(const RowWalk& walk, const State& state) {
+void TileBackward::add_to_keys(const RowWalk& walk, const State& state) {
   PanelProducts::Target dk[kPanelRuns], dv[kPanelRuns];
   for (int n = 0; n < walk.panel().run_count; ++n) {
     const KeyRun& run = walk.begin()[n];

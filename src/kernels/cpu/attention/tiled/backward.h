@@ -11,7 +11,7 @@
 
 namespace blocksparse::cpu {
 
-class BackwardPass {
+class TileBackward {
  public:
   struct State {
     ScoreGradients::State scores;
@@ -22,19 +22,19 @@ class BackwardPass {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
   }
 
-  BackwardPass(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
+  TileBackward(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
                const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
-  int64_t reach() { return std::min(scores_.reach(), keys_across().slots()); }
+  int64_t reach() { return std::min(scores_.reach(), keys_across().capacity()); }
   Lookahead& lookahead() { return scores_.products().lookahead(); }
 
-  // Where the following tiles add their parts of dk and dv, and of the tables' gradients. `tables`
-  // is null, or has sums for each head that shares the key head.
-  void sum_into(KeyGradients& gradients, TableSums* tables) {
+  // Where the following tiles add their parts of dk and dv, and of the gradients of relative_bias
+  // and alibi_slopes. `relative_sums` is null, or has sums for each head that shares the key head.
+  void sum_into(KeyGradients& gradients, RelativeSums* relative_sums) {
     gradients_ = &gradients;
-    tables_ = tables;
+    relative_sums_ = relative_sums;
   }
 
   // Has what `tile` writes and `next` reads prefetched.
@@ -46,7 +46,7 @@ class BackwardPass {
 
  private:
   KeyTiles& keys_across() { return keys_across_ ? *keys_across_ : scores_.keys(); }
-  void add_to_tables(const RowWalk& walk);
+  void add_to_relative_sums(const RowWalk& walk);
   void add_to_keys(const RowWalk& walk, const State& state);
 
   const AttentionGrad& grad_;
@@ -57,7 +57,7 @@ class BackwardPass {
   ScoreGradients scores_;
   std::optional<KeyTiles> keys_across_;  // where that form differs
   KeyGradients* gradients_ = nullptr;
-  TableSums* tables_ = nullptr;
+  RelativeSums* relative_sums_ = nullptr;
 };
 
 }  // namespace blocksparse::cpu

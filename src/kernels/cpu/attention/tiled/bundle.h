@@ -14,7 +14,7 @@
 
 namespace blocksparse::cpu {
 
-// What a pass keeps in float32 tiles.
+// What a kernel keeps in float32 tiles.
 struct Footprint {
   int64_t floats_per_query, floats_per_key;
 };
@@ -30,43 +30,43 @@ inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks,
   return clamp(kBundleFloats / (kGroupPositions * footprint.floats_per_query), 2, kMostTiles);
 }
 
-// A `Pass` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`
+// A `Kernel` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`
 // it.
-template <class Pass>
+template <class Kernel>
 class Bundle {
  public:
-  Bundle(const Pass& pass, int capacity, Executor& executor) {
+  Bundle(const Kernel& kernel, int capacity, Executor& executor) {
     for (int n = 0; n < capacity; ++n)
-      members_.emplace_back(new Member{pass.state(executor), {}, {}});
+      members_.emplace_back(new Member{kernel.state(executor), {}, {}});
   }
 
   int capacity() const { return members_.size(); }
 
-  // Runs `pass` over tile_at(first) and those that follow, up to `end` or its capacity, and has it
-  // look ahead to the later ones. Returns where it stopped.
+  // Runs `kernel` over tile_at(first) and those that follow, up to `end` or its capacity, and has
+  // it look ahead to the later ones. Returns where it stopped.
   template <class TileAt>
-  int64_t run(Pass& pass, int64_t first, int64_t end, TileAt tile_at) {
+  int64_t run(Kernel& kernel, int64_t first, int64_t end, TileAt tile_at) {
     const int count = std::min<int64_t>(capacity(), end - first);
-    Lookahead& lookahead = pass.lookahead();
+    Lookahead& lookahead = kernel.lookahead();
     lookahead.count = 0;
     for (int n = 0; n < count; ++n) {
       Member& member = *members_[n];
       const QueryTile& tile = member.tile.emplace(tile_at(first + n));
-      RowWalk& walk = member.walk.emplace(tile, pass.lanes(), pass.reach());
+      RowWalk& walk = member.walk.emplace(tile, kernel.lanes(), kernel.reach());
       if (first + count + n < end) {
         const QueryTile next = tile_at(first + count + n);
-        pass.look_ahead(tile, next);
+        kernel.look_ahead(tile, next);
         walk.precede(next);
       }
-      pass.begin(tile, member.state);
+      kernel.begin(tile, member.state);
       walk.advance();
     }
     set_pace(lookahead);
     while (Member* member = hindmost(count)) {
-      pass.add(*member->walk, member->state);
+      kernel.add(*member->walk, member->state);
       member->walk->advance();
     }
-    for (int n = 0; n < count; ++n) pass.finish(*members_[n]->walk, members_[n]->state);
+    for (int n = 0; n < count; ++n) kernel.finish(*members_[n]->walk, members_[n]->state);
     return first + count;
   }
 
@@ -75,7 +75,7 @@ class Bundle {
 
  private:
   struct Member {
-    typename Pass::State state;
+    typename Kernel::State state;
     std::optional<QueryTile> tile;
     std::optional<RowWalk> walk;
   };

@@ -6,7 +6,7 @@
 
 namespace blocksparse::cpu {
 
-ForwardPass::ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
+TileForward::TileForward(const Attention& op, Outputs outputs, const Microkernels& kernels,
                          Executor& executor)
     : op_(op),
       outputs_(outputs),
@@ -19,26 +19,26 @@ ForwardPass::ForwardPass(const Attention& op, Outputs outputs, const Microkernel
       biases_(op, kernels, executor),
       panel_(executor.scratch<float>(kPanelScores)) {}
 
-ForwardPass::State ForwardPass::state(Executor& executor) const {
+TileForward::State TileForward::state(Executor& executor) const {
   return {{op_, op_.q, Form::kTransposed, arithmetic_, lanes(), executor},
           {op_, op_.out, Form::kAlong, kernels_.floats, lanes(), executor}};
 }
 
-void ForwardPass::look_ahead(const QueryTile& tile, const QueryTile& next) {
+void TileForward::look_ahead(const QueryTile& tile, const QueryTile& next) {
   expect(lookahead(), next, op_.q);
   if (is_read_first(op_, outputs_)) expect(lookahead(), tile, op_.out);
   announce_later(next, keys_, values_, lookahead());
 }
 
-void ForwardPass::begin(const QueryTile& tile, State& state) {
+void TileForward::begin(const QueryTile& tile, State& state) {
   q_.load(tile);
   state.q_transposed.load(q_.rows());
-  state.sums.make_room(tile.slots);
+  state.sums.make_room(tile.lane_count);
   std::fill_n(state.top, kGroupPositions, -kInfinity);
   std::fill_n(state.sum, kGroupPositions, 0.f);
 }
 
-void ForwardPass::add(const RowWalk& walk, State& state) {
+void TileForward::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
   products_.dots(walk, keys_, state.q_transposed.tile(), panel_);
   announce_next(walk, keys_, values_, lookahead());
@@ -46,28 +46,28 @@ void ForwardPass::add(const RowWalk& walk, State& state) {
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }
 
-void ForwardPass::finish(const RowWalk& walk, const State& state) const {
+void TileForward::finish(const RowWalk& walk, const State& state) const {
   if (outputs_ == Outputs::kOfEarlierPasses) return join(walk.tile(), state);
   float factors[kGroupPositions];
-  walk.tile().for_each_query([&](int slot, int64_t index) {
-    const SoftmaxState<> softmax{state.top[slot], state.sum[slot]};
-    factors[slot] = softmax.normalizer();
+  walk.tile().for_each_query([&](int lane, int64_t index) {
+    const SoftmaxState<> softmax{state.top[lane], state.sum[lane]};
+    factors[lane] = softmax.normalizer();
     op_.lse[index] = softmax.lse();
   });
   kernels_.store(state.sums.tile(), walk.tile().patch(op_.out), factors);
 }
 
 // The earlier passes count as one more key, whose score is their lse and whose value is their out.
-void ForwardPass::join(const QueryTile& tile, const State& state) const {
+void TileForward::join(const QueryTile& tile, const State& state) const {
   float factors[kGroupPositions] = {}, kept[kGroupPositions];
   std::fill_n(kept, kGroupPositions, 1.f);
-  tile.for_each_query([&](int slot, int64_t index) {
-    if (state.sum[slot] == 0) return;
-    const float earlier_top = op_.lse[index] * kLog2E, top = std::max(earlier_top, state.top[slot]);
-    const float earlier = std::exp2(earlier_top - top), own = std::exp2(state.top[slot] - top);
-    const float sum = earlier + own * state.sum[slot];
-    kept[slot] = earlier / sum;
-    factors[slot] = own / sum;
+  tile.for_each_query([&](int lane, int64_t index) {
+    if (state.sum[lane] == 0) return;
+    const float earlier_top = op_.lse[index] * kLog2E, top = std::max(earlier_top, state.top[lane]);
+    const float earlier = std::exp2(earlier_top - top), own = std::exp2(state.top[lane] - top);
+    const float sum = earlier + own * state.sum[lane];
+    kept[lane] = earlier / sum;
+    factors[lane] = own / sum;
     op_.lse[index] = (top + std::log2(sum)) * kLn2;
   });
   kernels_.add_to(state.sums.tile(), tile.patch(op_.out), factors, kept);

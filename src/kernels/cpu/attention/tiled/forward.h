@@ -9,7 +9,7 @@
 
 namespace blocksparse::cpu {
 
-class ForwardPass {
+class TileForward {
  public:
   struct State {
     QueryOperand q_transposed, sums;
@@ -19,12 +19,12 @@ class ForwardPass {
     return {op.q.size + op.v.size, op.k.size + op.v.size};
   }
 
-  ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
+  TileForward(const Attention& op, Outputs outputs, const Microkernels& kernels,
               Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
-  int64_t reach() const { return std::min(keys_.slots(), values_.slots()); }
+  int64_t reach() const { return std::min(keys_.capacity(), values_.capacity()); }
   Lookahead& lookahead() { return products_.lookahead(); }
 
   // Has what `tile` writes and `next` reads prefetched.

@@ -14,14 +14,14 @@ class KeyTiles {
       : source_(source),
         size_(op.block_size()),
         layout_blocks_(op.keys.blocks),
-        slots_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op),
-               budget(op, source, executor.threads()), executor),
-        are_far_(bytes() > TileCache::kManyTiles && slots() > 1),
-        announced_(slots_.count(), -1) {}
+        entries_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op),
+                 budget(op, source, executor.threads()), executor),
+        are_far_(bytes() > TileCache::kManyTiles && capacity() > 1),
+        announced_(entries_.count(), -1) {}
 
   int64_t columns() const { return source_.size; }
-  int64_t stride() const { return slots_.shape().stride; }
-  int64_t slots() const { return slots_.count(); }
+  int64_t stride() const { return entries_.shape().stride; }
+  int64_t capacity() const { return entries_.count(); }
 
   // Whether the tiles outgrow the processor's caches.
   bool are_far() const { return are_far_; }
@@ -30,14 +30,14 @@ class KeyTiles {
   const float* tile(const RowWalk& walk, const KeyRun& run) {
     const Sequence& sequence = walk.tile().sequence;
     const uint32_t block = walk.block_of(run);
-    return slots_.tile(identity(sequence, block) + walk.is_cut(run), block, [&] {
+    return entries_.tile(identity(sequence, block) + walk.is_cut(run), block, [&] {
       has_missed_ = true;
       return patch(sequence, block, walk.is_cut(run));
     });
   }
 
   // Where a block's tile is, or will be made.
-  const float* place(uint32_t block) const { return slots_.place(block); }
+  const float* place(uint32_t block) const { return entries_.place(block); }
 
   // Whether a tile had to be made since this was last asked.
   bool has_missed() { return std::exchange(has_missed_, false); }
@@ -45,15 +45,15 @@ class KeyTiles {
   // Has the source and the place of a tile prefetched, once, if it is still to be made.
   void announce(const Sequence& sequence, uint32_t block, Lookahead& lookahead) {
     const int64_t wanted = identity(sequence, block);
-    if (slots_.holds(wanted, block) ||
-        std::exchange(announced_[slots_.slot(block)], wanted) == wanted ||
+    if (entries_.holds(wanted, block) ||
+        std::exchange(announced_[entries_.entry(block)], wanted) == wanted ||
         real_keys_in_block(sequence, block * size_) == 0) {
       return;
     }
     constexpr int kRun = 256, kCachedFloats = 128 << 10;  // fewer places stay in the L2 cache
-    if (slots() * slots_.shape().area > kCachedFloats) {
+    if (capacity() * entries_.shape().area > kCachedFloats) {
       expect(lookahead,
-             {{slots_.place(block), DType::kFloat32}, kRun, slots_.shape().area / kRun, kRun});
+             {{entries_.place(block), DType::kFloat32}, kRun, entries_.shape().area / kRun, kRun});
     }
     if (sequence.op().is_reordered()) {
       const Slots slots = Slots::of_keys(sequence.op(), block * size_);
@@ -85,7 +85,7 @@ class KeyTiles {
     return std::max(TileCache::kManyTiles, 4 * rows * source.size / threads);
   }
 
-  int64_t bytes() const { return 4 * slots() * slots_.shape().area; }
+  int64_t bytes() const { return 4 * capacity() * entries_.shape().area; }
 
   // Even, which leaves the next number for the same block without its late keys.
   int64_t identity(const Sequence& sequence, uint32_t block) const {
@@ -102,9 +102,9 @@ class KeyTiles {
   int size_;
   bool has_missed_ = false;
   int64_t layout_blocks_;
-  TileSlots slots_;
+  TileEntries entries_;
   bool are_far_;
-  std::vector<int64_t> announced_;  // for each slot
+  std::vector<int64_t> announced_;  // for each cache entry
 };
 
 // Announces the key blocks of a later tile, and leaves half the lookahead for more urgent ones.

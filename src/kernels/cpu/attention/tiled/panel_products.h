@@ -1,4 +1,4 @@
-// The three shapes of product that the fused op makes with a panel of scores [keys, slots].
+// The three shapes of product that the fused op makes with a panel of scores [keys, lanes].
 // Each leaves out the units of queries that see none of a run's keys.
 //
 // They prefetch what the next tile of queries needs from the tensors, which gains up to 12%. They
@@ -15,7 +15,7 @@
 
 namespace blocksparse::cpu {
 
-// Calls visit(first slot, slots) for each stretch of adjacent `units` that has no cut inside. A
+// Calls visit(first lane, lanes) for each stretch of adjacent `units` that has no cut inside. A
 // cut lies before its unit.
 template <class Visit>
 void for_each_stretch(Units units, Units cuts, Visit visit) {
@@ -54,10 +54,10 @@ class PanelProducts {
         product.rows += runs[n].keys;
       }
       if (is_narrow(walk) && n < count) prefetch(key_rows[n], runs[n].keys * keys.stride());
-      const auto multiply = [&](int slot, int slots) {
-        term.b = transposed_queries.data + slot;
-        product.columns = slots;
-        product.c = {panel + slot, width};
+      const auto multiply = [&](int lane, int lane_count) {
+        term.b = transposed_queries.data + lane;
+        product.columns = lane_count;
+        product.c = {panel + lane, width};
         arithmetic_.multiply(product);
       };
       product.alternates = lanes_ == kUnit && !keys.are_far() && alternate(seeing);
@@ -87,9 +87,9 @@ class PanelProducts {
     product.a_transposed = true;
     product.columns = round_up(keys.columns(), lanes_);
     if (keys.are_far()) product.trickle = row_over(keys.stride(), product.columns * width);
-    for_each_stretch(walk.panel().seeing, cuts, [&](int slot, int slots) {
-      const Units unit = units_of(slot, kUnit);
-      const float* own = weights.data + slot;
+    for_each_stretch(walk.panel().seeing, cuts, [&](int lane, int lane_count) {
+      const Units unit = units_of(lane, kUnit);
+      const float* own = weights.data + lane;
       product.term_count = 0;
       for (const KeyRun& run : walk) {
         const Product::Term term{own, key_rows[&run - walk.begin()], words(run.keys),
@@ -104,10 +104,10 @@ class PanelProducts {
           terms[product.term_count++] = term;
         }
       }
-      product.rows = slots;
-      product.c = {sums.data + slot * sums.stride, sums.stride};
+      product.rows = lane_count;
+      product.c = {sums.data + lane * sums.stride, sums.stride};
       product.accumulate = walk.started() & unit;
-      product.rescale = rescale ? rescale + slot : nullptr;
+      product.rescale = rescale ? rescale + lane : nullptr;
       arithmetic_.multiply(product);
     });
   }
@@ -130,10 +130,10 @@ class PanelProducts {
     product.columns = round_up(columns, lanes_);
     for (const KeyRun& run : walk) {
       product.term_count = 0;
-      for_each_stretch(run.seeing, 0, [&](int slot, int slots) {
+      for_each_stretch(run.seeing, 0, [&](int lane, int lane_count) {
         terms[product.term_count++] = {
-            weights.data + words(slot), queries.data + words(slot) * queries.stride,
-            words(std::min(slots, walk.tile().slots - slot)), targets->upcoming};
+            weights.data + words(lane), queries.data + words(lane) * queries.stride,
+            words(std::min(lane_count, walk.tile().lane_count - lane)), targets->upcoming};
       });
       product.trickle = targets->upcoming ? row_over(targets->sums.stride,
                                                      product.columns * words(walk.panel().width))

@@ -6,8 +6,8 @@
 
 namespace blocksparse::cpu {
 
-// The most slots that a tile of the call has.
-inline int most_slots(const Attention& op) {
+// The most lanes that a tile of the call has.
+inline int most_lanes(const Attention& op) {
   const int blocks = op.is_reordered() ? op.queries.blocks : op.query_blocks();
   return std::min(kGroupPositions, std::max(1, blocks) * op.block_size());
 }
@@ -36,36 +36,38 @@ class QueryOperand {
         form_(form),
         arithmetic_(arithmetic),
         lanes_(lanes),
-        data_(executor.scratch<float>(shape(most_slots(op)).area)) {}
+        data_(executor.scratch<float>(shape(most_lanes(op)).area)) {}
 
-  // Slots that have no query are 0.
+  // Lanes that have no query are 0.
   void load(const QueryTile& tile) { load(tile.patch(source_)); }
   void load(const Patch& rows) {
     make_room(rows.rows);
-    shape(slots_).fill(rows, data_);
+    shape(lane_count_).fill(rows, data_);
   }
   // It then holds anything.
-  void make_room(int slots) {
-    slots_ = round_up(slots, kUnit);
-    stride_ = shape(slots_).stride;
+  void make_room(int lane_count) {
+    lane_count_ = round_up(lane_count, kUnit);
+    stride_ = shape(lane_count_).stride;
   }
 
   Tile tile() const { return {data_, stride_}; }
   // For the form kAlong.
   Patch rows() const {
     const DType dtype = arithmetic_.packing == 1 ? DType::kFloat32 : DType::kBFloat16;
-    return {{data_, dtype}, stride_ * arithmetic_.packing, slots_, source_.size};
+    return {{data_, dtype}, stride_ * arithmetic_.packing, lane_count_, source_.size};
   }
 
  private:
-  TileShape shape(int slots) const { return {form_, slots, source_.size, arithmetic_, lanes_}; }
+  TileShape shape(int lane_count) const {
+    return {form_, lane_count, source_.size, arithmetic_, lanes_};
+  }
 
   const Dense& source_;
   Form form_;
   const Arithmetic& arithmetic_;
   int lanes_;
   float* data_;
-  int slots_ = 0;
+  int lane_count_ = 0;
   int64_t stride_ = 0;
 };
 

@@ -18,16 +18,16 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
         op.is_reordered() ? Slots::of_queries(op, queries.first).filled : first_bits(queries.count);
     if (own == 0) continue;
     queries.count = 64 - __builtin_clzll(own);
-    const int slot = member_count * size;
-    filled |= own << slot;
-    members[member_count++] = {queries, slot, m};
+    const int lane = member_count * size;
+    filled |= own << lane;
+    members[member_count++] = {queries, lane, m};
     if (const uint32_t* tokens = tokens_of(members[member_count - 1])) {
-      std::copy_n(tokens, queries.count, numbers_ + slot);
+      std::copy_n(tokens, queries.count, numbers_ + lane);
     } else {
-      std::iota(numbers_ + slot, numbers_ + slot + queries.count, queries.row_of(queries.first));
+      std::iota(numbers_ + lane, numbers_ + lane + queries.count, queries.row_of(queries.first));
     }
-    is_contiguous &= slot == slots && queries.first == members[0].queries.first + slot;
-    slots = slot + queries.count;
+    is_contiguous &= lane == lane_count && queries.first == members[0].queries.first + lane;
+    lane_count = lane + queries.count;
   }
   const BlockRange keys(sequence.keys, size);
   entries.offset = table.lower_bound(table.span(source.record), keys.first);

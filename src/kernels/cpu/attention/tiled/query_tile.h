@@ -10,12 +10,12 @@
 
 namespace blocksparse::cpu {
 
-// The tile has a slot for each query. Each member's slots start a block size after the last one's.
+// The tile has a lane for each query. Each member's lanes start a block size after the last one's.
 struct QueryTile {
   // A row of the layout that has some of the sequence's queries.
   struct Member {
     Extent queries;  // positions; in a reordered layout, up to the last one that has a query
-    int slot;        // of its first query
+    int lane;        // of its first query
     int in_group;    // its number in `table`
   };
 
@@ -24,9 +24,9 @@ struct QueryTile {
   LineTable::Span entries;  // as far as the keys reach
   Member members[kGroupPositions / 8];
   int member_count = 0;
-  int slots = 0;        // up to the last one that has a query
-  uint64_t filled = 0;  // a bit for each slot that has one. A reordered tile may have none.
-  bool is_contiguous;   // the queries are adjacent rows, and leave no slot empty
+  int lane_count = 0;   // up to the last one that has a query
+  uint64_t filled = 0;  // a bit for each lane that has one. A reordered tile may have none.
+  bool is_contiguous;   // the queries are adjacent rows, and leave no lane empty
 
   QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number);
 
@@ -38,7 +38,7 @@ struct QueryTile {
 
   // A bit for each of a member's positions that has a query.
   uint64_t filled_of(const Member& member) const {
-    return filled >> member.slot & first_bits(member.queries.count);
+    return filled >> member.lane & first_bits(member.queries.count);
   }
   // The token of each of a member's positions, or null in the plain order.
   const uint32_t* tokens_of(const Member& member) const {
@@ -46,27 +46,27 @@ struct QueryTile {
     return op.is_reordered() ? op.q_order.tokens + member.queries.first : nullptr;
   }
 
-  // For a slot that is filled.
-  int row_of(int slot) const { return numbers_[slot]; }
+  // For a lane that is filled.
+  int row_of(int lane) const { return numbers_[lane]; }
 
   // Its rows of a tensor. The tile must outlive the patch.
   Patch patch(const Dense& dense) const {
     const Rows rows = sequence.query_rows(dense);
-    if (is_contiguous) return {rows.at(numbers_[0]), rows.stride(), slots, rows.size};
+    if (is_contiguous) return {rows.at(numbers_[0]), rows.stride(), lane_count, rows.size};
     return {rows.first,
             rows.stride(),
-            slots,
+            lane_count,
             rows.size,
             numbers_,
             filled,
             is_streamed(sequence.op(), dense)};
   }
 
-  // Calls visit(slot, index into the lse).
+  // Calls visit(lane, index into the lse).
   template <class Visit>
   void for_each_query(Visit visit) const {
     const int64_t first = sequence.lse_index(0), heads = sequence.op().q.heads;
-    for_each_bit(filled, [&](int slot) { visit(slot, first + numbers_[slot] * heads); });
+    for_each_bit(filled, [&](int lane) { visit(lane, first + numbers_[lane] * heads); });
   }
 
   template <class Visit>
@@ -75,7 +75,7 @@ struct QueryTile {
   }
 
  private:
-  uint32_t numbers_[kGroupPositions] = {};  // the row of each slot that is filled
+  uint32_t numbers_[kGroupPositions] = {};  // the row of each lane that is filled
 };
 
 }  // namespace blocksparse::cpu

@@ -1,4 +1,4 @@
-// Readies a reordered call of the fused op for the tiled passes.
+// Readies a reordered call of the fused op for the tiled kernels.
 #pragma once
 
 #include <vector>

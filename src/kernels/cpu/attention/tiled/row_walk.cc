@@ -30,22 +30,22 @@ void read_mask(const MaskBits& masks, uint32_t id, int query, int count, Word* w
                    : std::memcpy(words, masks.byte(id, query, 0), count * sizeof(Word));
 }
 
-// The units that have one of `slots`.
-Units units_with(uint64_t slots) {
+// The units that have one of the `filled` lanes.
+Units units_with(uint64_t filled) {
   Units units = 0;
   for (int unit = 0; unit < kGroupPositions / kUnit; ++unit)
-    units |= Units{uint8_t(slots >> unit * kUnit) != 0} << unit;
+    units |= Units{uint8_t(filled >> unit * kUnit) != 0} << unit;
   return units;
 }
 
-// A slot without a query stands in for one of its unit, and so meets only biases that count.
+// A lane without a query stands in for one of its unit, and so meets only biases that count.
 void copy_tokens(const uint32_t* tokens, uint64_t filled, int32_t* positions) {
   for_each_bit(units_with(filled), [&](int unit) {
     const int first = unit * kUnit, stand_in = first + __builtin_ctzll(filled >> first);
     if (uint8_t(filled >> first) == 0xff)
       return void(std::copy_n(tokens + first, kUnit, positions + first));
-    for (int slot = first; slot < first + kUnit; ++slot)
-      positions[slot] = tokens[filled >> slot & 1 ? slot : stand_in];
+    for (int lane = first; lane < first + kUnit; ++lane)
+      positions[lane] = tokens[filled >> lane & 1 ? lane : stand_in];
   });
 }
 
@@ -62,16 +62,16 @@ RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
       next_(tile.entries.offset) {
   for (int m = 0; m < tile.member_count; ++m) {
     const QueryTile::Member& member = tile.members[m];
-    occupied_ |= member_units_[m] = units_with(tile.filled_of(member) << member.slot);
+    occupied_ |= member_units_[m] = units_with(tile.filled_of(member) << member.lane);
     if (const uint32_t* tokens = tile.tokens_of(member)) {
-      copy_tokens(tokens, tile.filled_of(member), positions_ + member.slot);
+      copy_tokens(tokens, tile.filled_of(member), positions_ + member.lane);
     } else {
-      std::iota(positions_ + member.slot, positions_ + member.slot + size_,
+      std::iota(positions_ + member.lane, positions_ + member.lane + size_,
                 member.queries.first + tile.sequence.q_shift);
     }
   }
   panel_.runs = runs_;
-  panel_.width = round_up(tile.slots, std::max(lanes, kUnit));
+  panel_.width = round_up(tile.lane_count, std::max(lanes, kUnit));
   panel_.positions = positions_;
   panel_.key_tokens = tile.sequence.op().k_order.tokens;
   panel_.rule = tile.sequence.score_rule();
@@ -155,7 +155,7 @@ void RowWalk::add_visible_runs(int key, const Sight& sight) {
   if (panel_.run_count > runs_before) free_words_ += panel_.width * ceil_div(size_, kWordKeys);
 }
 
-// Also writes each slot's keys to the free words.
+// Also writes each lane's keys to the free words.
 template <class Word>
 RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
   constexpr int kParts = (8 * sizeof(Word) + kWordKeys - 1) / kWordKeys;
@@ -182,8 +182,8 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
     const Extent queries = member.queries;
     const uint32_t id = tile_.table.mask_id(entry, member.in_group);
     for (int first = 0; first < queries.count; first += kUnit) {
-      const int slot = member.slot + first;
-      const uint8_t filled = tile_.filled >> slot;
+      const int lane = member.lane + first;
+      const uint8_t filled = tile_.filled >> lane;
       Word seen[kUnit] = {}, some = 0, every = ~Word{0};
       if (filled == 0xff && !has_segments) {
         read(id, queries.first + first, kUnit, seen);
@@ -191,7 +191,7 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
       } else {
         for_each_bit(filled, [&](int r) {
           if (has_segments) {
-            const int position = positions_[slot + r] - sequence.q_shift;
+            const int position = positions_[lane + r] - sequence.q_shift;
             const int64_t own = sequence.query_segment(queries.row_of(position));
             if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
           }
@@ -202,10 +202,10 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
       for (const Word word : seen) some |= word;
       for (int part = 0; part < kParts; ++part) {
         for (int r = 0; r < kUnit; ++r)
-          words[part * width + slot + r] = seen[r] >> part * kWordKeys;
+          words[part * width + lane + r] = seen[r] >> part * kWordKeys;
       }
-      sight.some[slot / kUnit] = some;
-      sight.every[slot / kUnit] = every;
+      sight.some[lane / kUnit] = some;
+      sight.every[lane / kUnit] = every;
     }
   }
   return sight;

@@ -16,8 +16,8 @@ constexpr int kPanelRuns = kPanelKeys / kUnit;
 // All units of the vectors that have one of `units`.
 inline Units in_whole_vectors(Units units, int lanes) {
   Units whole = units;
-  for (int slot = 0; lanes > kUnit && slot < kGroupPositions; slot += lanes) {
-    if (units & units_of(slot, lanes)) whole |= units_of(slot, lanes);
+  for (int lane = 0; lanes > kUnit && lane < kGroupPositions; lane += lanes) {
+    if (units & units_of(lane, lanes)) whole |= units_of(lane, lanes);
   }
   return whole;
 }

@@ -8,15 +8,15 @@ namespace {
 
 constexpr auto is_coarse = [](float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); };
 
-// Calls visit(its place in the panel, its slot).
+// Calls visit(its place in the panel, its lane).
 template <class Visit>
 void for_each_score(const RowWalk& walk, Visit visit) {
   int row = 0;
   for (const KeyRun& run : walk) {
     for (const int end = row + run.keys; row < end; ++row) {
-      for_each_stretch(run.seeing, 0, [&](int first, int slots) {
-        for (int slot = first; slot < first + slots; ++slot)
-          visit(row * walk.panel().width + slot, slot);
+      for_each_stretch(run.seeing, 0, [&](int first, int lane_count) {
+        for (int lane = first; lane < first + lane_count; ++lane)
+          visit(row * walk.panel().width + lane, lane);
       });
     }
   }
@@ -74,7 +74,7 @@ void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
   state.d_out_transposed.load(state.d_out.rows());
   state.skips_out = skips_out(tile, reach);
   find_statistics(tile, state, reach);
-  state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.slots, is_coarse);
+  state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.lane_count, is_coarse);
   if (state.is_coarse) find_corrections(tile, state, reach);
 }
 
@@ -89,16 +89,16 @@ void ScoreGradients::find(const RowWalk& walk, const State& state) {
   if (!state.is_coarse) return;
   for (float* panel : {weights_, d_scores_, d_capped_}) {
     if (panel)
-      for_each_score(walk, [&](int at, int slot) { panel[at] *= state.corrections[slot]; });
+      for_each_score(walk, [&](int at, int lane) { panel[at] *= state.corrections[lane]; });
   }
 }
 
 // Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
-// far from the scores that this pass finds, so the lse of those is found anew.
+// far from the scores that this kernel finds, so the lse of those is found anew.
 void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t reach,
                               float* lse) {
   if (tile.sequence.queries.count > kMostDecodedQueries)
-    return tile.for_each_query([&](int slot, int64_t index) { lse[slot] = op_.lse[index]; });
+    return tile.for_each_query([&](int lane, int64_t index) { lse[lane] = op_.lse[index]; });
   float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
   std::fill_n(top, kGroupPositions, -kInfinity);
   for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
@@ -106,27 +106,27 @@ void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t
     kernels_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
   }
   tile.for_each_query(
-      [&](int slot, int64_t) { lse[slot] = SoftmaxState<>{top[slot], sum[slot]}.lse(); });
+      [&](int lane, int64_t) { lse[lane] = SoftmaxState<>{top[lane], sum[lane]}.lse(); });
 }
 
 void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_t reach) {
-  const auto set = [&](int slot, QueryStatistics own) {
-    state.lse_bits[slot] = own.lse_bits;
-    state.means[slot] = own.mean;
+  const auto set = [&](int lane, QueryStatistics own) {
+    state.lse_bits[lane] = own.lse_bits;
+    state.means[lane] = own.mean;
   };
-  const auto kept = [&](int slot) -> QueryStatistics& {
-    return source_.kept[tile.sequence.workspace_index(tile.row_of(slot))];
+  const auto kept = [&](int lane) -> QueryStatistics& {
+    return source_.kept[tile.sequence.workspace_index(tile.row_of(lane))];
   };
-  for (int slot = 0; slot < kGroupPositions; ++slot) set(slot, QueryStatistics::blind());
-  if (source_.are_known) return for_each_bit(tile.filled, [&](int slot) { set(slot, kept(slot)); });
+  for (int lane = 0; lane < kGroupPositions; ++lane) set(lane, QueryStatistics::blind());
+  if (source_.are_known) return for_each_bit(tile.filled, [&](int lane) { set(lane, kept(lane)); });
   float lse[kGroupPositions], dots[kGroupPositions];
   find_lse(tile, state, reach, lse);
   if (!state.skips_out) kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
-  tile.for_each_query([&](int slot, int64_t index) {
+  tile.for_each_query([&](int lane, int64_t index) {
     const QueryStatistics own =
-        QueryStatistics::of(lse[slot], d_lse_[index], state.skips_out ? 0 : dots[slot]);
-    set(slot, own);
-    if (source_.kept) kept(slot) = own;
+        QueryStatistics::of(lse[lane], d_lse_[index], state.skips_out ? 0 : dots[lane]);
+    set(lane, own);
+    if (source_.kept) kept(lane) = own;
   });
 }
 
@@ -139,11 +139,11 @@ void ScoreGradients::find_corrections(const QueryTile& tile, State& state, int64
     products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
     kernels_.weigh_backward(undropped, {weights_, d_scores_, nullptr, biases_.look_up(walk),
                                         state.lse_bits, state.means});
-    for_each_score(walk, [&](int at, int slot) { sums[slot] += weights_[at]; });
+    for_each_score(walk, [&](int at, int lane) { sums[lane] += weights_[at]; });
   }
-  for (int slot = 0; slot < kGroupPositions; ++slot) {
-    state.corrections[slot] =
-        is_coarse(state.lse_bits[slot]) ? QueryStatistics::correction(sums[slot]) : 1;
+  for (int lane = 0; lane < kGroupPositions; ++lane) {
+    state.corrections[lane] =
+        is_coarse(state.lse_bits[lane]) ? QueryStatistics::correction(sums[lane]) : 1;
   }
 }
 

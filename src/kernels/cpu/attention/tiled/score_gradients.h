@@ -26,7 +26,7 @@ class ScoreGradients {
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
-  int64_t reach() const { return std::min(keys_.slots(), values_.slots()); }
+  int64_t reach() const { return std::min(keys_.capacity(), values_.capacity()); }
   PanelProducts& products() { return products_; }
   KeyTiles& keys() { return keys_; }
 

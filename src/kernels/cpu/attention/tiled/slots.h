@@ -17,7 +17,7 @@ void for_each_bit(uint64_t bits, Visit visit) {
   for (; bits != 0; bits &= bits - 1) visit(__builtin_ctzll(bits));
 }
 
-// The units that have some of `count` slots from `first` on, which starts one.
+// The units that have some of `count` lanes from `first` on, which starts one.
 inline Units units_of(int first, int count) {
   return ((1u << ceil_div(count, kUnit)) - 1) << first / kUnit;
 }

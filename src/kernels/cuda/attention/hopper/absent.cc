@@ -3,8 +3,8 @@
 
 namespace blocksparse::cuda::hopper {
 
-bool try_forward_pass(const Attention&, const Stream&) { return false; }
-bool try_query_pass(const AttentionGrad&, QueryNotes, const Stream&) { return false; }
-bool try_key_pass(const AttentionGrad&, QueryNotes, const Stream&) { return false; }
+bool try_forward(const Attention&, const Stream&) { return false; }
+bool try_query_grad(const AttentionGrad&, QueryNotes, const Stream&) { return false; }
+bool try_key_grad(const AttentionGrad&, QueryNotes, const Stream&) { return false; }
 
 }  // namespace blocksparse::cuda::hopper

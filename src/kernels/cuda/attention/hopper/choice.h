@@ -17,7 +17,7 @@ inline double fullness(const Attention& op, const GroupTable& groups) {
   return std::max(1.0 * selection.queries_per_row / kGroupPositions, selection.count / among);
 }
 
-// Runs the pass, and counts it, if they take it. All 64 rows of a group multiply all that it
+// Launches the kernel, and counts it, if they take it. All 64 rows of a group multiply all that it
 // gathers, so below half full `mma.sync` is faster, whose warps leave out what they do not see.
 template <class Run>
 bool run_if_suited(const Attention& op, const GroupTable& groups,

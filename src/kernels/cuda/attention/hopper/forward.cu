@@ -1,4 +1,4 @@
-// The forward pass with `wgmma`.
+// The forward kernel with `wgmma`.
 #include "kernels/cuda/attention/forward_kernel.h"
 #include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/choice.h"
@@ -6,10 +6,9 @@
 
 namespace blocksparse::cuda::hopper {
 
-bool try_forward_pass(const Attention& op, const Stream& stream) {
-  return !is_decoding(op) && run_if_suited(op, op.row_groups, {op.q, op.k, op.v, op.out}, [&] {
-    launch_forward_pass<true, Products>(op, stream);
-  });
+bool try_forward(const Attention& op, const Stream& stream) {
+  return !is_decoding(op) && run_if_suited(op, op.row_groups, {op.q, op.k, op.v, op.out},
+                                           [&] { launch_forward<true, Products>(op, stream); });
 }
 
 }  // namespace blocksparse::cuda::hopper

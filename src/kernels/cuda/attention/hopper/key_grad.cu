@@ -1,4 +1,4 @@
-// The second backward pass with `wgmma`.
+// The second backward kernel with `wgmma`.
 #include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/choice.h"
 #include "kernels/cuda/attention/hopper/products.h"
@@ -6,10 +6,10 @@
 
 namespace blocksparse::cuda::hopper {
 
-bool try_key_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
+bool try_key_grad(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
   return run_if_suited(op, op.column_groups, {op.q, op.k, op.v, grad.d_out, grad.dk, grad.dv},
-                       [&] { launch_key_pass<true, Products>(grad, notes, stream); });
+                       [&] { launch_key_grad<true, Products>(grad, notes, stream); });
 }
 
 }  // namespace blocksparse::cuda::hopper

@@ -1,4 +1,4 @@
-// The first backward pass with `wgmma`.
+// The first backward kernel with `wgmma`.
 #include "kernels/cuda/attention/hopper/attention.h"
 #include "kernels/cuda/attention/hopper/choice.h"
 #include "kernels/cuda/attention/hopper/products.h"
@@ -6,10 +6,10 @@
 
 namespace blocksparse::cuda::hopper {
 
-bool try_query_pass(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
+bool try_query_grad(const AttentionGrad& grad, QueryNotes notes, const Stream& stream) {
   const Attention& op = grad.forward;
   return run_if_suited(op, op.row_groups, {op.q, op.k, op.v, op.out, grad.d_out, grad.dq},
-                       [&] { launch_query_pass<true, Products>(grad, notes, stream); });
+                       [&] { launch_query_grad<true, Products>(grad, notes, stream); });
 }
 
 }  // namespace blocksparse::cuda::hopper

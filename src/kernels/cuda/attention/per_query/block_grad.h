@@ -1,4 +1,4 @@
-// The five products of the backward pass, for one block of keys and a share of its rows.
+// The five products of the backward kernel, for one block of keys and a share of its rows.
 #pragma once
 
 #include "kernels/cuda/attention/per_query/gathering.h"

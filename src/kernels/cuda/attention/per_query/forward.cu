@@ -1,4 +1,5 @@
-// The forward pass: a softmax over each chosen block alone, and then a merge of each row's blocks.
+// The forward kernel: a softmax over each chosen block alone, and then a merge of each row's
+// blocks.
 #include "kernels/cuda/attention/online_softmax.h"
 #include "kernels/cuda/attention/per_query/gathering.h"
 #include "kernels/cuda/attention/per_query/route.h"

@@ -1,5 +1,5 @@
-// What a thread block works on in both passes: one block of keys, and a share of the rows that
-// chose it, which it gathers a step at a time.
+// What a thread block works on both forward and backward: one block of keys, and a share of the
+// rows that chose it, which it gathers a step at a time.
 #pragma once
 
 #include "kernels/cuda/attention/per_query/lists.h"

@@ -23,7 +23,7 @@ struct alignas(8) Share {
 struct Lists {
   struct alignas(16) Counters {
     uint32_t entries, later_shares;
-    uint32_t coarse_rows;  // 0, and for the backward pass to set
+    uint32_t coarse_rows;  // 0, and for the backward kernel to set
   };
 
   Counters* counters;

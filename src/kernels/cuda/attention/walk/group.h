@@ -1,5 +1,5 @@
 // The rows that a thread block of the fused op owns: a group of queries, for which it gathers keys.
-// The pass for the keys' gradients swaps the two roles.
+// The kernel for the keys' gradients swaps the two roles.
 #pragma once
 
 #include "kernels/common/attention/sequence.h"

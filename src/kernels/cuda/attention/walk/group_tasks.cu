@@ -3,7 +3,7 @@
 namespace blocksparse::cuda {
 namespace {
 
-// The axis that a pass walks along.
+// The axis that a kernel walks along.
 template <Owner kOwner>
 const Axis& crossed(const Attention& op) {
   return kOwner == Owner::kKeys ? op.queries : op.keys;
@@ -13,7 +13,7 @@ const Axis& crossed(const Attention& op) {
 
 template <Owner kOwner>
 GroupTasks<kOwner> plan_tasks(const Attention& op, Schedule schedule) {
-  // So many slots for each multiprocessor take 50 MB on an H100, for the keys' pass at heads of
+  // So many slots for each multiprocessor take 50 MB on an H100, for the keys' kernel at heads of
   // 128. With fewer steps, a split would cost more than it saves.
   constexpr int kSlotsEach = 6, kLeastSteps = 16, kLeastStepsOfWalk = 4;
   constexpr bool kOwnsKeys = kOwner == Owner::kKeys;

@@ -1,6 +1,6 @@
-// A few groups may hold much of a pass's work: every query sees the sinks, and a global token sees
-// every key. So a long group is split over thread blocks. Each leaves its sums in memory, and the
-// last to do so adds them all, in a fixed order.
+// A few groups may hold much of a kernel's work: every query sees the sinks, and a global token
+// sees every key. So a long group is split over thread blocks. Each leaves its sums in memory, and
+// the last to do so adds them all, in a fixed order.
 //
 // The host cannot read the table, but it knows the number of its entries. It makes a slot for each
 // so many of them, and a long group takes the slots that lie within its own entries.

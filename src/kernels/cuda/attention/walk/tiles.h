@@ -15,8 +15,8 @@ struct Slice {
   int stage, first_row = 0;
 };
 
-// Each pass has one or two tiles of its own rows, and two stages of two tiles of gathered rows. In
-// both pairs, the first is of q or k, and the second of the output's gradient or v.
+// Each kernel has one or two tiles of its own rows, and two stages of two tiles of gathered rows.
+// In both pairs, the first is of q or k, and the second of the output's gradient or v.
 template <class Variant, Pass kPass>
 struct AttentionTiles : Variant {
   using T = typename Variant::T;
@@ -42,7 +42,7 @@ struct AttentionTiles : Variant {
                                  : kOnHopper && kPass == Pass::kKeyGrad && !Variant::kPlainScores
                                      ? 32
                                      : clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
-  // With options, three passes have registers for half as many scores. Most still gather as many
+  // With options, three kernels have registers for half as many scores. Most still gather as many
   // rows, and take them in two slices.
   static constexpr bool kHalves =
       !kOnHopper && !Variant::kPlain && sizeof(T) == 2 && kSize <= 128 &&
@@ -54,7 +54,7 @@ struct AttentionTiles : Variant {
   static constexpr int kWarps = kOwn / 16, kThreads = 32 * kWarps;
 
   // Own rows stay in registers if those have room. Their tiles then only borrow the second stage.
-  // With options, the forward pass at size 64 has none: three thread blocks share the registers.
+  // With options, the forward kernel at size 64 has none: three thread blocks share the registers.
   static constexpr bool kHoldsOwn =
       !kOnHopper && sizeof(T) == 2 &&
       (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain

@@ -1,4 +1,4 @@
-// A fused kernel's walk along what its group sees, which all three passes share.
+// A fused kernel's walk along what its group sees, which all three kernels share.
 #pragma once
 
 #include "kernels/cuda/attention/walk/tiles.h"
@@ -11,7 +11,7 @@ class Walk {
   static constexpr int kUnits = Tiles::kGatheredUnits;
   static constexpr Owner kOwner = Tiles::kOwner;
 
-  // The tensors whose rows are gathered, and for the keys' pass the statistics of the queries.
+  // The tensors whose rows are gathered, and for the keys' kernel the statistics of the queries.
   struct Sources {
     Rows first, second;
     bool are_copyable;

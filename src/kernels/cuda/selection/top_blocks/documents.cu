@@ -28,8 +28,8 @@ struct DocumentKernel {
     return sum_of_lanes(32, sum);
   }
 
-  BS_DEVICE Share share_of(const Document& document, int64_t sample, int slot, int block) const {
-    const int64_t at = sample * means.blocks + slot;
+  BS_DEVICE Share share_of(const Document& document, int64_t sample, int bin, int block) const {
+    const int64_t at = sample * means.blocks + bin;
     if (!load_global<uint8_t>(means.has_keys + at)) return Share::kNone;
     return document.share(block, means.segments ? load_global<SegmentRange>(means.segments + at)
                                                 : SegmentRange{0, 0});
@@ -42,32 +42,32 @@ struct DocumentKernel {
     const int64_t index = sequence_of_query(op, task.sample, row);
     if (index == op.sequences) return;
     const Sequence sequence(op, index, task.head * op.selection.sharers, false);
-    const int first_slot = top.first_slot(sequence);
-    Candidates candidates(sequence, row, first_slot);
+    const int first_bin = top.first_bin(sequence);
+    Candidates candidates(sequence, row, first_bin);
     if (!sequence.fits || candidates.first == candidates.end) return;
 
     const Document document(sequence, row);
     float* own = scores.of(op.selection, task, row);
     bool has_started = false;
-    for (int first = first_slot; first < candidates.end; first += 32) {
-      const int slot = first + lane_index();
-      const Share share = slot < candidates.end
-                              ? share_of(document, task.sample, slot, slot - first_slot)
+    for (int first = first_bin; first < candidates.end; first += 32) {
+      const int bin = first + lane_index();
+      const Share share = bin < candidates.end
+                              ? share_of(document, task.sample, bin, bin - first_bin)
                               : Share::kNone;
       const uint32_t seen = ballot(share != Share::kNone);
       if (seen != 0 && !has_started) candidates.start_at(first + lowest_bit(seen));
       has_started |= seen != 0;
 
-      float score = share == Share::kAll ? load_global<float>(own + slot) : 0;
-      for (uint32_t parts = ballot(share == Share::kPart && !candidates.comes_first(slot));
+      float score = share == Share::kAll ? load_global<float>(own + bin) : 0;
+      for (uint32_t parts = ballot(share == Share::kPart && !candidates.comes_first(bin));
            parts != 0; parts &= parts - 1) {
-        const int lane = lowest_bit(parts), block = first + lane - first_slot;
+        const int lane = lowest_bit(parts), block = first + lane - first_bin;
         const float of_part = score_part(sequence, candidates.queries, block, document.keys(block));
         if (lane == lane_index()) score = of_part;
       }
-      if (slot < candidates.end)
-        store_global<uint32_t>(own + slot,
-                               share == Share::kNone ? 0 : candidates.merit(slot, score) >> 32);
+      if (bin < candidates.end)
+        store_global<uint32_t>(own + bin,
+                               share == Share::kNone ? 0 : candidates.merit(bin, score) >> 32);
     }
   }
 };

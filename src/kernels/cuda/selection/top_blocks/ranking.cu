@@ -53,12 +53,12 @@ template <bool kHasDocuments>
 class Ranks {
  public:
   BS_DEVICE Ranks(const Candidates& candidates, const float* scores, const uint8_t* has_keys,
-                  int first_slot, int member, int members)
+                  int first_bin, int member, int members)
       : candidates_(candidates),
         scores_(scores),
         has_keys_(has_keys),
-        steps_((candidates.end - first_slot + members * kStepBlocks - 1) / (members * kStepBlocks)),
-        first_(first_slot + member * steps_ * kStepBlocks + lane_index() * kRunBlocks) {
+        steps_((candidates.end - first_bin + members * kStepBlocks - 1) / (members * kStepBlocks)),
+        first_(first_bin + member * steps_ * kStepBlocks + lane_index() * kRunBlocks) {
     BS_UNROLL
     for (int step = 0; step < kHeldSteps; ++step) {
       if (step >= steps_) break;
@@ -175,12 +175,12 @@ struct RankKernel {
     const int64_t index = kHasDocuments ? sequence_of_query(top.op, task.sample, row) : task.sample;
     if (kHasDocuments && index == top.op.sequences) return 0;
     const Sequence sequence(top.op, index, task.head * wanted.sharers, false);
-    const int first_slot = kHasDocuments ? top.first_slot(sequence) : 0;
-    const Candidates candidates(sequence, row, first_slot);
+    const int first_bin = kHasDocuments ? top.first_bin(sequence) : 0;
+    const Candidates candidates(sequence, row, first_bin);
     if (!sequence.fits || candidates.first >= candidates.end) return 0;
     Team<kWarps> team;
     const Ranks<kHasDocuments> ranks(candidates, scores.of(wanted, task, row),
-                                     means.has_keys + task.sample * means.blocks, first_slot,
+                                     means.has_keys + task.sample * means.blocks, first_bin,
                                      team.member(), kWarps);
     const bool takes_all = candidates.end - candidates.first <= wanted.count;
     const Cut cut = takes_all ? Cut{0, 0} : find_cut(ranks, wanted.count, team);

@@ -22,26 +22,26 @@ struct MeanKernel {
   BS_DEVICE void operator()(HeadTask task) const {
     const Attention& op = top.op;
     const int at = task.part * kThreads + thread_index(), size = op.block_size();
-    const int slot = at / pieces(), column = at % pieces() * 8;
-    if (slot >= means.blocks) return;
-    const int64_t index = kHasDocuments ? top.sequence_of_slot(task.sample, slot) : task.sample;
+    const int bin = at / pieces(), column = at % pieces() * 8;
+    if (bin >= means.blocks) return;
+    const int64_t index = kHasDocuments ? top.sequence_of_bin(task.sample, bin) : task.sample;
     const bool describes = task.head == 0 && column == 0;
     Eight mean{};
     uint64_t real = 0;
     if (!kHasDocuments || index < op.sequences) {
       const Sequence sequence(op, index, task.head * op.heads_per_key_head, false);
-      const int block = slot - (kHasDocuments ? top.first_slot(sequence) : 0);
+      const int block = bin - (kHasDocuments ? top.first_bin(sequence) : 0);
       real = sequence.real_keys(block * size, size);
       mean = mean_of_keys(sequence, block, real, column);
       if (kHasDocuments && describes && means.segments)
-        store_global(means.segments + task.sample * means.blocks + slot,
+        store_global(means.segments + task.sample * means.blocks + bin,
                      SegmentRange::of(sequence, block));
     }
     BS_UNROLL
     for (int n = 0; n < 8; ++n)
-      store_global(means.at(task.sample * op.k.heads + task.head, column + n, slot), mean.at[n]);
+      store_global(means.at(task.sample * op.k.heads + task.head, column + n, bin), mean.at[n]);
     if (describes)
-      store_global<uint8_t>(means.has_keys + task.sample * means.blocks + slot, real != 0);
+      store_global<uint8_t>(means.has_keys + task.sample * means.blocks + bin, real != 0);
   }
 };
 
@@ -110,7 +110,7 @@ struct ScoreKernel {
     const int64_t index = sequence_of_query(op, 0, row);
     if (index == op.sequences) return means.blocks;
     const Sequence last(op, index, 0, false);
-    return Candidates(last, row, top.first_slot(last)).end;
+    return Candidates(last, row, top.first_bin(last)).end;
   }
 
   BS_DEVICE void operator()(HeadTask task) const {
@@ -119,10 +119,9 @@ struct ScoreKernel {
     const int64_t index = kIsPacked ? sequence_of_query(top.op, 0, first_row) : task.sample;
     if (kIsPacked && index == top.op.sequences) return;
     const Sequence sequence(top.op, index, task.head * wanted.sharers, false);
-    const int first_slot = kIsPacked ? top.first_slot(sequence) : 0;
+    const int first_bin = kIsPacked ? top.first_bin(sequence) : 0;
     const int tile_warps = kWarps / row_warps, first_tile = part % splits * tile_warps;
-    if (first_slot + first_tile * kTileBlocks >= end_of_blocks(sequence, first_row + rows()))
-      return;
+    if (first_bin + first_tile * kTileBlocks >= end_of_blocks(sequence, first_row + rows())) return;
     average_queries(sequence, first_row);
     sync_threads();
 
@@ -130,7 +129,7 @@ struct ScoreKernel {
     if (first_row + row >= scores.end_row()) return;
     const int end = end_of_blocks(sequence, first_row + row + kLaneRows);
     const int tile = first_tile + warp_index() / row_warps;
-    for (int block = first_slot + tile * kTileBlocks + lane_index() % 16 * kRunBlocks; block < end;
+    for (int block = first_bin + tile * kTileBlocks + lane_index() % 16 * kRunBlocks; block < end;
          block += splits * tile_warps * kTileBlocks) {
       Four sums[kLaneRows] = {};
       multiply(sums, row, means.at(task.sample * top.op.k.heads + sequence.key_head, 0, block));
@@ -173,7 +172,7 @@ void launch_scores(const TopBlocks& top, const KeyMeans& means, const Scores& sc
 
 KeyMeans average_keys(const TopBlocks& top, const Stream& stream) {
   const Attention& op = top.op;
-  const int size = round_up(op.k.size, 8), blocks = round_up(top.slots(), 8);
+  const int size = round_up(op.k.size, 8), blocks = round_up(top.bins(), 8);
   const KeyMeans means{stream.workspace<float>(op.batch * op.k.heads * size * blocks),
                        stream.workspace<uint8_t>(op.batch * blocks),
                        op.k_segments ? stream.workspace<SegmentRange>(op.batch * blocks) : nullptr,

@@ -11,9 +11,9 @@ namespace blocksparse::cuda::top_blocks {
 
 // A lane reads and writes a *run* of adjacent blocks at once.
 constexpr int kRunBlocks = 4;
-static_assert(kSlotAlignment % kRunBlocks == 0);
+static_assert(kBinAlignment % kRunBlocks == 0);
 
-// Here and in Scores, blocks are counted by their slots.
+// Here and in Scores, blocks are counted by their bins.
 struct KeyMeans {
   float* values;           // [batch, kv_heads, size, blocks]
   uint8_t* has_keys;       // [batch, blocks]

@@ -51,21 +51,7 @@ class TorchRunner:
         /,
     ) -> None: ...
     def on_cpu(
-        self,
-        inputs: Mapping[str, Any],
-        attributes: _Attributes,
-        wanted: int,
-        threads: int,
-        has_own_out: bool = True,
-    ) -> list[Any]: ...
-    @staticmethod
-    def passes_on_cpu(
-        runners: Sequence[TorchRunner],
-        inputs: Mapping[str, Any],
-        attributes: _Attributes,
-        wanted: int,
-        threads: int,
-        /,
+        self, inputs: Mapping[str, Any], attributes: _Attributes, wanted: int, threads: int, /
     ) -> list[Any]: ...
     def on_cuda(
         self,
@@ -76,8 +62,6 @@ class TorchRunner:
         allow_tf32: bool,
         /,
     ) -> list[Any]: ...
-
-def can_add_passes() -> bool: ...
 
 # Why the CUDA kernels cannot run; empty if they can.
 def cuda_obstacle() -> str: ...

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blocksparse import _checks
-from blocksparse._backends.join import join
 from blocksparse._backends.ops import Tensor as Tensor
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._layout import Layout
@@ -102,19 +101,6 @@ class Backend(ABC):
         """As `run`, with the layout's own tables and attributes added."""
         inputs = {**inputs, **self.tables(layout, tables)}
         return self.run(op, inputs, {**layout_attributes(layout), **attributes}, labels, wanted)
-
-    def run_passes(
-        self,
-        op: str,
-        inputs: Mapping[str, Tensor],
-        attributes: Mapping[str, Any],
-        passes: Sequence[Layout],
-        tables: Tables,
-        labels: Mapping[str, str],
-    ) -> Sequence[Tensor]:
-        """As `run_layout` for each of several layouts, with their `(out, lse)` joined."""
-        results = [self.run_layout(op, inputs, attributes, x, tables, labels, 2) for x in passes]
-        return join(self, results)
 
     def can_warn(self) -> bool:
         return True

@@ -97,10 +97,6 @@ class Op(NamedTuple):
                 gradients[name] = terms if is_whole else sum_like(terms, inputs[name])
         return gradients
 
-    def outputs_needed(self, gradient_op: str, wanted: frozenset[str]) -> int:
-        """How many of its first outputs `gradients` needs from one of the ops that it runs."""
-        return _gradient_plan(self.name, wanted)[gradient_op][-1].place + 1
-
 
 class _Served(NamedTuple):
     input: str

@@ -80,7 +80,7 @@ def run(
         return to.run_layout(IN_SAMPLES, inputs, attributes, one, attention_inputs, labels, wanted)
 
     def run_all(inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        return to.run_passes(IN_SAMPLES, inputs, attributes, parts, attention_inputs, labels)
+        return join(to, [run_one(part, inputs, 2) for part in parts])
 
     parts = choose(to, layout, inputs)
     if len(parts) == 1:

@@ -109,11 +109,8 @@ PYBIND11_MODULE(_kernels, module) {
   py::class_<TorchRunner>(module, "TorchRunner", py::module_local())
       .def(py::init<std::string_view, const py::dict&, const py::dict&, const py::dict&,
                     py::object>())
-      .def("on_cpu", &TorchRunner::on_cpu, "inputs"_a, "attributes"_a, "wanted"_a, "threads"_a,
-           "has_own_out"_a = true)
-      .def_static("passes_on_cpu", &TorchRunner::passes_on_cpu)
+      .def("on_cpu", &TorchRunner::on_cpu)
       .def("on_cuda", &TorchRunner::on_cuda);
-  module.def("can_add_passes", cpu::Passes::are_available);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
   module.def("allow_hopper_kernels", [](bool allowed) {
     cuda::hopper_override = allowed ? cuda::Override::kAllow : cuda::Override::kForbid;

@@ -39,14 +39,11 @@ class TorchRunner {
     }
   }
 
-  // Gives the first `wanted` outputs. The others go to scratch memory. `has_own_out` says that a
-  // gradient op gets the forward op's own `out`.
-  py::list on_cpu(const py::dict& inputs, const py::dict& attributes, size_t wanted, int threads,
-                  bool has_own_out) const {
+  // Gives the first `wanted` outputs. The others go to scratch memory.
+  py::list on_cpu(const py::dict& inputs, const py::dict& attributes, size_t wanted,
+                  int threads) const {
     Temporaries temporaries;
     Call call = checked(inputs, attributes, temporaries);
-    call.wanted_outputs = wanted;
-    call.has_own_out = has_own_out;
     cpu::ThreadExecutor executor(threads);
     py::list outputs;
     for (Tensor& output : call.outputs) {
@@ -59,32 +56,6 @@ class TorchRunner {
     {
       const WithoutPythonLock unlocked;
       cpu::run(call, cpu::default_instruction_set(), executor);
-    }
-    return outputs;
-  }
-
-  // Gives all outputs of `cpu::Passes`, with one op under the layout of each of the `runners`.
-  // Those after the first `wanted` may hold anything.
-  static py::list passes_on_cpu(const std::vector<const TorchRunner*>& runners,
-                                const py::dict& inputs, const py::dict& attributes, size_t wanted,
-                                int threads) {
-    cpu::Passes passes;
-    std::vector<Tensor> joined;
-    py::list outputs;
-    for (const TorchRunner* runner : runners) {
-      Temporaries temporaries;
-      Call call = runner->checked(inputs, attributes, temporaries);
-      if (joined.empty()) {
-        joined = call.outputs;
-        for (Tensor& output : joined)
-          outputs.append(Torch::get().allocate(output, runner->device_));
-      }
-      call.outputs = joined;
-      call.wanted_outputs = wanted;
-      check_complete(call);
-      cpu::ThreadExecutor executor(threads);
-      const WithoutPythonLock unlocked;
-      passes.add(call, cpu::default_instruction_set(), executor);
     }
     return outputs;
   }

@@ -1,4 +1,4 @@
-"""Cases of the fused op in orders, and in passes, that no planner would choose."""
+"""Cases of the fused op in orders that no planner would choose."""
 
 from dataclasses import dataclass
 
@@ -41,8 +41,6 @@ class OrderCase(AttentionCase):
     def _tables(self, mask, order):
         """The inputs that take the place of the plain layout's."""
         rng, size, lengths = np.random.default_rng(self.seed), self.block_size, mask.shape[1:]
-        if order is None:
-            return attention_inputs(bs.Layout.from_mask(mask, size))
         queries, keys = (order(rng, n, -(-(n + self.spare_slots) // size) * size) for n in lengths)
         mask = np.pad(mask, [(0, 0), (0, 1), (0, 1)])
         mask[:, -1] = mask[:, :, -1] = not self.hides_spare_slots
@@ -64,45 +62,8 @@ class OrderCase(AttentionCase):
         return ~options.get("key_mask", np.ones(placed.k_shape, bool))
 
 
-@dataclass(frozen=True)
-class PassesCase(OrderCase):
-    """Deals the visible positions out to passes. It needs a `Runner`, which can add them up."""
-
-    orders: tuple = (strided, None, shuffled)  # None is the plain one
-
-    def _passes(self):
-        rng, mask = np.random.default_rng(self.seed), self._mask()
-        # Some queries and some keys belong to one pass alone.
-        owners = rng.integers(len(self.orders), size=mask.shape)
-        for axis in (1, 2):
-            is_alone = rng.random(mask.take([0], axis).shape) < 0.2
-            owners = np.where(is_alone, owners.take([0], axis), owners)
-        return [self._tables(mask & (owners == n), x) for n, x in enumerate(self.orders)]
-
-    def check(self, run):
-        passes = self._passes()
-
-        def in_passes(name, inputs, attributes):
-            inputs = {key: x for key, x in inputs.items() if key != "mask_bits"}
-            for n, tables in enumerate(passes, 1):
-                totals = run(name, inputs | tables, attributes, nth_pass=n)
-            return totals
-
-        return AttentionCase.check(self, in_passes)
-
-
-PASSES_CASES = [
-    PassesCase(8, 70, 90, 21, 7),
-    PassesCase(16, 130, 90, 64, 64, "bfloat16", seed=1, **OPTIONS),
-    PassesCase(32, 70, 150, 16, 40, "float16", seed=2, orders=(None, in_runs), memory="mixed"),
-    PassesCase(64, 150, 70, seed=3, **OPTIONS),
-    PassesCase(16, seed=4, biases=Biases(reach=20), alibi=True),
-    PassesCase(8, 70, 0, spare_keys=20),
-]
-
-# With at most 64 slots for keys, a `Runner`'s gradient does not read `out`.
-ONE_PANEL_CASES = [
-    OrderCase(8, 90, 40, 21, 7, seed=1, **OPTIONS | {"softcap": 0.0, "dropout": 0.0}),
+ORDER_CASES = [
+    OrderCase(8, 90, 40, 21, 7, seed=1, **OPTIONS),
     OrderCase(16, 130, 50, 64, 64, "bfloat16", seed=2, order=in_runs),
     OrderCase(32, 70, 50, 16, 40, "float16", seed=3, biases=Biases(20, broadcast=()), alibi=True),
     OrderCase(64, 150, 30, seed=4, hides_spare_slots=False),

@@ -3,8 +3,6 @@
 import numpy as np
 import torch
 
-from blocksparse import _kernels
-from blocksparse._backends.ops import OPS
 from blocksparse._backends.torch import calls
 from tools.cases.strides import memory_of
 
@@ -26,10 +24,3 @@ def through_torch(device, op, inputs, attributes, allow_tf32=False):
     torch.set_float32_matmul_precision("high" if allow_tf32 else "highest")
     outputs = calls.run(op, {k: _tensor(x, device) for k, x in inputs.items()}, attributes)
     return [*map(_array, outputs)]
-
-
-def through_runner(op, inputs, attributes):
-    """On the CPU, as an eager call would."""
-    tensors = {k: _tensor(x, calls.CPU) for k, x in inputs.items()}
-    runner = _kernels.TorchRunner(op, {}, {}, {}, calls.CPU)
-    return [*map(_array, runner.on_cpu(tensors, attributes, len(OPS[op].outputs), 2))]

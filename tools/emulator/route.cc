@@ -4,7 +4,6 @@
 
 #include "emulator/device.h"
 #include "emulator/global_memory.h"
-#include "kernels/common/core/error.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cuda/run.h"
 
@@ -39,12 +38,6 @@ void run(const Call& host, const InstructionSet&, Executor&) {
                    }});
   auto buffer = buffers.begin();
   for (const Tensor& output : host.outputs) buffer++->copy_to(output.data);
-}
-
-bool Passes::are_available() { return false; }
-
-void Passes::add(const Call&, const InstructionSet&, Executor&) {
-  fail(ErrorCode::kBadValue, "the CUDA kernels leave the join of passes to their caller");
 }
 
 }  // namespace blocksparse::cpu

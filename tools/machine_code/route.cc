@@ -33,10 +33,4 @@ void run(const Call& host, const InstructionSet&, Executor&) {
   }
 }
 
-bool Passes::are_available() { return false; }
-
-void Passes::add(const Call&, const InstructionSet&, Executor&) {
-  fail(ErrorCode::kBadValue, "the CUDA kernels leave the join of passes to their caller");
-}
-
 }  // namespace blocksparse::cpu

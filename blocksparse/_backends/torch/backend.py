@@ -11,10 +11,8 @@ import numpy as np
 import torch
 
 from blocksparse._backends.interface import Backend, Tables
-from blocksparse._backends.torch import calls, constants, operators, tracers
+from blocksparse._backends.torch import calls, constants, operators, private, tracers
 from blocksparse._layout import Layout
-
-_TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
 
 
 def _uploaded(x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -24,7 +22,7 @@ def _uploaded(x: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torc
             "while a CUDA graph is captured, each option must be a number or a tensor on the GPU"
         )
     own = x.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    return (own if tracers.in_transform() else own.pin_memory()).to(device, non_blocking=True)
+    return (own if private.in_transform() else own.pin_memory()).to(device, non_blocking=True)
 
 
 def _in_pytorchs_form(value: Any) -> np.ndarray:
@@ -92,9 +90,7 @@ class PyTorch(Backend):
     def is_known_below(self, size: Any, limit: int) -> bool:
         if not torch.compiler.is_dynamo_compiling():  # to which a symbolic size looks like an int
             return super().is_known_below(size, limit)
-        if not _TRACES_WHAT_IS_KNOWN:
-            return False
-        return torch.fx.experimental.symbolic_shapes.statically_known_true(size < limit)
+        return private.is_known_true(size < limit)
 
     def type_name(self, x: torch.Tensor) -> str:
         return calls.type_name(x)

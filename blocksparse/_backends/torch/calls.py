@@ -1,14 +1,15 @@
 """Runs an op on PyTorch's tensors, with its threads or its stream and allocator."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import get_num_threads, is_grad_enabled
 
 from blocksparse import _kernels
 from blocksparse._backends.ops import OPS, Op
-from blocksparse._backends.torch import lifetimes
+from blocksparse._backends.torch import lifetimes, private
 
 Attributes = Mapping[str, float | str]
 CPU = torch.device("cpu")
@@ -60,25 +61,33 @@ def check(
     _kernels.infer(op, views, attributes, labels)
 
 
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
+def can_skip_operator(inputs: Iterable[Any], device: torch.device, gpu: int | None) -> bool:
+    """Whether no gradient is needed, and PyTorch's dispatcher would have nothing else to do.
+
+    The caller has seen to it that no tracer or mode is active. `gpu` is the device's index.
+    """
     return (
-        matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+        _kernels.are_plain(inputs, device, not is_grad_enabled())
+        and not private.is_profiling()
+        and (gpu is None or not _kernels.falls_back(gpu))
     )
 
 
-def on_cuda(
+def launch(
     runner: _kernels.TorchRunner,
     inputs: Mapping[str, Any],
     attributes: Attributes,
-    index: int,
+    wanted: int,
+    gpu: int | None,
     tables: Mapping[str, torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
-    """`tables` are those that the runner keeps, if it does."""
-    with torch.cuda.device(index):
-        stream = torch.cuda.current_stream(index)
+    """At least the first `wanted` outputs. `tables` are those that the runner keeps, if it does."""
+    if gpu is None:
+        return runner.on_cpu(inputs, attributes, wanted, get_num_threads())
+    with torch.cuda.device(gpu):
+        stream = torch.cuda.current_stream(gpu)
         lifetimes.note_use(tables or inputs, stream)
-        return runner.on_cuda(inputs, attributes, index, stream.cuda_stream, _allows_tf32())
+        return runner.on_cuda(inputs, attributes, gpu, stream.cuda_stream, private.allows_tf32())
 
 
 def run(
@@ -87,7 +96,8 @@ def run(
     attributes: Attributes,
     labels: Mapping[str, str] | None = None,
 ) -> list[torch.Tensor]:
-    first, device = next((name, x.device) for name, x in inputs.items())
+    first = next(iter(inputs))
+    device = inputs[first].device
     for name, x in inputs.items():
         if x.device != device:
             raise ValueError(f"{name} must be on {device} like {first}, got {x.device}")
@@ -97,8 +107,4 @@ def run(
         on_host = {name: x.cpu() for name, x in inputs.items()}
         return [x.to(device) for x in run(op, on_host, attributes, labels)]
     runner = _kernels.TorchRunner(op, {}, {}, labels or {}, device)
-    if device == CPU:
-        # An operator's caller may give a gradient op any `out`, such as that of joined passes.
-        wanted, threads = len(OPS[op].outputs), torch.get_num_threads()
-        return runner.on_cpu(inputs, attributes, wanted, threads, has_own_out=False)
-    return on_cuda(runner, inputs, attributes, device.index)
+    return launch(runner, inputs, attributes, len(OPS[op].outputs), device.index)

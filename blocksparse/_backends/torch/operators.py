@@ -6,7 +6,7 @@ attributes are `sizes`, in the op's order, except for the rates, which the schem
 operand may come as int32 with the same bits.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import compress
@@ -15,9 +15,7 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from blocksparse import _kernels
 from blocksparse._backends.ops import (
-    CHOOSING_OPS,
     IN_SAMPLES,
     OPS,
     PACKED,
@@ -29,7 +27,7 @@ from blocksparse._backends.ops import (
     TOP_BLOCKS,
     Op,
 )
-from blocksparse._backends.torch import batching, calls, tracers
+from blocksparse._backends.torch import batching, calls, private, tracers
 
 # Each op's attributes, as the schema takes them.
 _RATES = {
@@ -38,8 +36,7 @@ _RATES = {
 _SIZES = {name: [x for x in op.attributes if x not in _RATES[name]] for name, op in OPS.items()}
 
 Tensors = list[torch.Tensor]
-# Takes an op's name, its inputs, and how many of its first outputs are wanted.
-Run = Callable[[str, Mapping[str, torch.Tensor], int], Sequence[torch.Tensor]]
+_LIBRARY = torch.library.Library("blocksparse", "DEF")
 
 
 @lru_cache
@@ -94,57 +91,80 @@ def _mapped(
     return outputs, [0] * len(outputs)
 
 
-def _remember(op: Op, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    tensors, ctx.names, *ctx.attributes = inputs
-    ctx.op = op
+@dataclass(frozen=True)
+class _Settings:
+    """All of a call but its tensors, in one object that `torch.func` does not look into."""
+
+    op: Op
+    arguments: tuple[Any, ...]  # the operator's, from `names` on
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+    ctx.settings, *tensors = inputs
     ctx.save_for_backward(*tensors, *output)
 
 
-def sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def _sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return terms.sum_to_size(x.shape).to(x.dtype)
 
 
-def saved_gradients(
-    op: Op,
-    names: Sequence[str],
-    saved: Sequence[torch.Tensor],
-    upstream: Sequence[torch.Tensor],
-    is_wanted: Sequence[bool],
-    run: Run,
-) -> list[torch.Tensor | None]:
-    """One for each of the named inputs, which were saved with the outputs behind them."""
-    inputs, wanted = dict(zip(names, saved, strict=False)), frozenset(compress(names, is_wanted))
-    given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
-    gradients = op.gradients(
-        wanted, inputs, lambda x: run(x, given, op.outputs_needed(x, wanted)), sum_like
-    )
-    return [gradients.get(name) for name in names]
+class Blocksparse(torch.autograd.Function):
+    """An operator's step in autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with private.below_autograd():
+            outputs = tuple(_OPERATORS[settings.op.name](tensors, *settings.arguments))
+        _remember(ctx, (settings, *tensors), outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        op, (words, *attributes), saved = ctx.settings.op, ctx.settings.arguments, ctx.saved_tensors
+        names = _parse(words)[0]
+        inputs = dict(zip(names, saved, strict=False))
+        given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
+
+        def run(gradient_op: str) -> Sequence[torch.Tensor]:
+            return _call(gradient_op, list(given.values()), " ".join(given), *attributes)
+
+        wanted = compress(names, ctx.needs_input_grad[1:])
+        return None, *map(op.gradients(wanted, inputs, run, _sum_like).get, names)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> None:
+        raise NotImplementedError(ctx.settings.op.why_no_derivative)
 
 
-def _gradients(
-    ctx: Any, upstream: Sequence[torch.Tensor], is_wanted: Sequence[bool]
-) -> list[torch.Tensor | None]:
-    def run(op: str, given: Mapping[str, torch.Tensor], _: int) -> Sequence[torch.Tensor]:
-        return _call(op, list(given.values()), " ".join(given), *ctx.attributes)
+class _Transformable(Blocksparse):
+    """The form that `torch.func` needs, outside the operator. It takes longer to apply."""
 
-    names = _parse(ctx.names)[0]
-    return saved_gradients(ctx.op, names, ctx.saved_tensors, upstream, is_wanted, run)
+    generate_vmap_rule = True
+    setup_context = staticmethod(_remember)  # type: ignore[assignment]
+
+    @staticmethod
+    def forward(settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(_OPERATORS[settings.op.name](list(tensors), *settings.arguments))
+
+
+def _with_autograd(op: Op, tensors: Tensors, *arguments: Any) -> Tensors:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return list(Blocksparse.apply(_Settings(op, arguments), *tensors))
+    with private.below_autograd():
+        return _OPERATORS[op.name](tensors, *arguments)
 
 
 def _define(name: str, op: Op) -> Any:
-    def backward(ctx: Any, upstream: Tensors) -> tuple[Any, ...]:
-        return _gradients(ctx, upstream, ctx.needs_input_grad[0]), None, None, None, None
-
+    """As `torch.library.custom_op` does, whose wrappers would double a small training step."""
     rates = "".join(f", float {rate}" for rate in _RATES[op.name])
-    schema = f"(Tensor[] tensors, str names, SymInt[] sizes{rates}) -> Tensor[]"
-    operator = torch.library.custom_op(
-        f"blocksparse::{name}", lambda *x: _run(op, *x), mutates_args=(), schema=schema
-    )
-    operator.register_fake(lambda *x: _without_data(op, *x))
-    operator.register_vmap(partial(_mapped, op))
-    if op.name not in CHOOSING_OPS:
-        operator.register_autograd(backward, setup_context=partial(_remember, op))
-    return getattr(torch.ops.blocksparse, name).default
+    schema = f"{name}(Tensor[] tensors, str names, SymInt[] sizes{rates}) -> Tensor[]"
+    _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    operator = getattr(torch.ops.blocksparse, name).default
+    for key, kernel in (("CompositeExplicitAutograd", _run), ("Autograd", _with_autograd)):
+        _LIBRARY.impl(name, private.never_compiled(partial(kernel, op)), key)
+    torch.library.register_fake(operator, lambda *x: _without_data(op, *x), lib=_LIBRARY)
+    torch.library.register_vmap(operator, partial(_mapped, op), lib=_LIBRARY)
+    return operator
 
 
 _OPERATORS = {
@@ -174,49 +194,20 @@ _OPERATORS = {
 }
 
 
-@dataclass(frozen=True)
-class _Settings:
-    """All of a call but its tensors, in one object that `torch.func` does not look into."""
-
-    op: str
-    arguments: tuple[Any, ...]
-
-
-class _Transformable(torch.autograd.Function):
-    """`torch.func` cannot use the gradient that is registered with an operator."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(_OPERATORS[settings.op](list(tensors), *settings.arguments))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[torch.Tensor]) -> None:
-        settings, *tensors = inputs
-        _remember(OPS[settings.op], ctx, (tensors, *settings.arguments), output)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *_gradients(ctx, upstream, ctx.needs_input_grad[1:])
-
-    @staticmethod
-    def jvp(ctx: Any, *_: Any) -> None:
-        raise NotImplementedError(ctx.op.why_no_derivative)
-
-
 @torch.compiler.allow_in_graph
 def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
-    if tracers.in_functionalize():  # which takes no autograd.Function
+    if private.in_functionalize():  # which takes no autograd.Function
         return _OPERATORS[op](tensors, *arguments)
-    return _Transformable.apply(_Settings(op, arguments), *tensors)
+    return _Transformable.apply(_Settings(OPS[op], arguments), *tensors)
 
 
 def _call(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
-    needs_no_operator = tracers.is_unobserved() and not torch.is_grad_enabled()
-    if needs_no_operator and _kernels.are_plain(tensors, tensors[0].device, True):
-        return _run(OPS[op], tensors, *arguments)
-    if tracers.in_transform():
+    if not tracers.is_intercepted():
+        device = tensors[0].device
+        if calls.can_skip_operator(tensors, device, device.index if tensors[0].is_cuda else None):
+            return _run(OPS[op], tensors, *arguments)
+        return _OPERATORS[op](tensors, *arguments)
+    if private.in_transform():
         return _call_in_transform(op, tensors, *arguments)
     # An operator would drop a tangent silently.
     if not torch.compiler.is_compiling() and any(

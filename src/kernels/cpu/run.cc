@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "kernels/common/core/error.h"
 #include "kernels/common/ops/parameters.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/attention/decode/forward.h"
@@ -17,45 +16,35 @@ namespace blocksparse::cpu {
 namespace {
 
 // `forward` is the whole of `op`, or part of it.
-template <class Parameters, class... Options>
-void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set, Executor& executor,
-                  Options... options) {
+template <class Parameters>
+void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
+                  Executor& executor) {
   std::optional<Reordering> reordering;
   if (forward.is_reordered()) reordering.emplace(forward);
   if (forward.selection.is_given) make_selection_tables(forward, true, executor);
-  run(op, set, executor, options...);
-}
-
-// These kernels, unlike CUDA's, may leave out d_scale.
-AttentionGrad wanted_of(AttentionGrad grad, const Call& call) {
-  if (!call.wants("d_scale")) grad.d_scale = nullptr;
-  return grad;
-}
-
-template <class Parameters>
-void run_best(const Parameters& op, const Call&, const InstructionSet& set, Executor& executor) {
   run(op, set, executor);
 }
 
-void run_best(Attention op, const Call&, const InstructionSet& set, Executor& executor) {
+template <class Parameters>
+void run_best(const Parameters& op, const InstructionSet& set, Executor& executor) {
+  run(op, set, executor);
+}
+
+void run_best(Attention op, const InstructionSet& set, Executor& executor) {
   shorten_keys(op);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
-  if (op.is_reordered() || !is_decoding(op))
-    return run_in_tiles(op, op, set, executor, Outputs::kFresh);
+  if (op.is_reordered() || !is_decoding(op)) return run_in_tiles(op, op, set, executor);
   if (op.selection.is_given) make_selection_tables(op, false, executor);
   decode(op, set, executor);
 }
 
-void run_best(const AttentionGrad& whole, const Call& call, const InstructionSet& set,
-              Executor& executor) {
-  AttentionGrad grad = wanted_of(whole, call);
+void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
   shorten_keys(grad.forward);
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
-  run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh,
-               StatisticsSource{nullptr, false, call.has_own_out});
+  run_in_tiles(grad, grad.forward, set, executor);
 }
 
-void run_best(BiasGrad grad, const Call&, const InstructionSet& set, Executor& executor) {
+void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
   shorten_keys(grad.forward);
   run_in_tiles(grad, grad.forward, set, executor);
 }
@@ -76,30 +65,7 @@ void prepare_outputs(const Call& call, Executor& executor) {
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
   prepare_outputs(call, executor);
-  with_parameters(call, [&](const auto& op) { run_best(op, call, set, executor); });
-}
-
-bool Passes::are_available() { return true; }
-
-void Passes::add(const Call& call, const InstructionSet& set, Executor& executor) {
-  const OpKind kind = call.op->kind;
-  require(kind == OpKind::kAttention || kind == OpKind::kAttentionGrad, call.op->name,
-          " has no passes");
-  if (call.has_nothing_to_write()) return;
-  if (outputs_ == Outputs::kFresh) prepare_outputs(call, executor);
-  Attention op = attention_of(call);
-  require(op.rows_are_positions && !op.selection.is_given,
-          "a pass takes no offsets, bounds, pages or selection");
-  if (kind == OpKind::kAttention) {
-    run_in_tiles(op, op, set, executor, outputs_);
-  } else {
-    AttentionGrad grad = wanted_of(attention_grad_of(call), call);
-    const bool are_known = statistics_ != nullptr;
-    if (!are_known) statistics_.reset(new QueryStatistics[op.batch * op.q.heads * op.q_side.rows]);
-    run_in_tiles(grad, grad.forward, set, executor, outputs_,
-                 StatisticsSource{statistics_.get(), are_known});
-  }
-  outputs_ = Outputs::kOfEarlierPasses;
+  with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
 
 }  // namespace blocksparse::cpu

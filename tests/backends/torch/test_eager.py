@@ -75,12 +75,14 @@ class WatchingFunctions(torch.overrides.TorchFunctionMode):
     ],
     ids=["plain", "default device", "dispatch mode", "function mode", "profiler"],
 )
-def test_the_operator_is_called_only_for_an_observer(tensor, context, is_observed, trains):
+def test_the_operator_is_called_only_for_an_observer_or_a_gradient(
+    tensor, context, is_observed, trains
+):
     x, operator = tensor(X, requires_grad=trains), operators._OPERATORS["BlocksparseAttention"]
     spy = mock.Mock(wraps=operator)
     with mock.patch.dict(operators._OPERATORS, BlocksparseAttention=spy), context():
         out = step(x)
-    assert spy.call_count == is_observed and out.requires_grad == trains
+    assert spy.called == (is_observed or trains) and out.requires_grad == trains
     assert_close([out], WANT[:1])
 
 
@@ -164,7 +166,7 @@ def test_only_a_backward_pass_that_is_observed_calls_its_operator(tensor, contex
     out, spy = step(x), mock.Mock(wraps=operators._OPERATORS[name])
     with mock.patch.dict(operators._OPERATORS, {name: spy}), context():
         out.backward(x[:, -1:].detach())
-    assert spy.call_count == (context is Watching)
+    assert spy.called == (context is Watching)
     assert_close([x.grad], [step_gradient()])
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from blocksparse import _kernels, patterns
+from blocksparse import patterns
 from blocksparse._fused.tables import attention_inputs
-from tests.fused import learned, selected
+from tests.fused import selected
 from tools.cases import oracle
 from tools.cases.attention import kept_by_dropout
 from tools.cases.inputs import normal
@@ -19,7 +19,7 @@ from tools.cases.reordering import reordered
 from tools.harness.processes import python
 
 torch = pytest.importorskip("torch")
-from blocksparse._backends.torch import backend, calls, eager, tracers  # noqa: E402
+from blocksparse._backends.torch import backend, calls  # noqa: E402
 from tests.backends.torch.test_attention import assert_close  # noqa: E402
 from tests.backends.torch.test_eager import Watching  # noqa: E402
 
@@ -27,8 +27,6 @@ from tests.backends.torch.test_eager import Watching  # noqa: E402
 @contextlib.contextmanager
 def no_fills(monkeypatch):
     """Each would be a kernel's launch on a GPU."""
-    if tracers.may_recompute():
-        pytest.skip("this PyTorch does not say whether a checkpoint is recording")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "full", lambda *x, **_: pytest.fail(f"filled in {x}"))
         yield
@@ -38,16 +36,20 @@ def no_fills(monkeypatch):
     ("scale", "whole"), [(0.3, int), (1, int), (np.float32(0.25), np.int32)], ids=str
 )
 @pytest.mark.parametrize(("q_offset", "k_offset"), [(21, 5), (0, 0), (-3, -7), (30, None)])
-def test_numbers_go_by_value_in_training(tensor, monkeypatch, scale, whole, q_offset, k_offset):
+def test_numbers_go_by_value_without_gradients(
+    tensor, monkeypatch, scale, whole, q_offset, k_offset
+):
     layout = patterns.window(20, 5).layout(60, block_size=16)
     arrays = normal(0, (2, 20, 2, 8), (2, 50, 2, 8), (2, 50, 2, 8), (2, 20, 2, 8))
     inputs = [tensor(x, requires_grad=True) for x in arrays[:3]]
     numbers = {"scale": scale, "q_offset": whole(q_offset), "seed": whole(-7)}
     if k_offset is not None:
         numbers["k_offset"] = whole(k_offset)
-    with no_fills(monkeypatch):
-        out = bs.attention(*inputs, layout, dropout=0.25, **numbers)
-        gradients = torch.autograd.grad(out, inputs, tensor(arrays[3]))
+    with no_fills(monkeypatch), torch.no_grad():
+        by_value = bs.attention(*inputs, layout, dropout=0.25, **numbers)
+    out = bs.attention(*inputs, layout, dropout=0.25, **numbers)
+    gradients = torch.autograd.grad(out, inputs, tensor(arrays[3]))
+    assert torch.equal(by_value, out)
     i, j = q_offset + np.arange(20), (k_offset or 0) + np.arange(50)
     visible = layout.to_mask()[0][np.ix_(i, j)] & (i[:, None] >= 0) & (j >= 0)
     kept = kept_by_dropout(0.25, (-7, 0), 2, np.stack([i.clip(0)] * 2), 60)[..., j] / 0.75
@@ -57,30 +59,16 @@ def test_numbers_go_by_value_in_training(tensor, monkeypatch, scale, whole, q_of
 
 def test_numbers_go_by_value_under_a_selection(tensor, monkeypatch):
     arrays = selected.arrays()
-    inputs, offsets = [tensor(x, requires_grad=True) for x in arrays[:3]], {"q_offset": 11}
+    inputs, offsets = [tensor(x) for x in arrays[:3]], {"q_offset": 11}
     offsets["k_offset"] = 3
     with no_fills(monkeypatch):
         chosen = bs.top_blocks(
             *inputs[:2], selected.SIZE, 4, causal=True, per_query=True, **offsets
         )
         out = bs.attention(*inputs, chosen, scale=0.4, **offsets)
-        gradients = torch.autograd.grad(out, inputs, tensor(arrays[3]))
     ids = selected.top_ids(*arrays[:2], 4, **offsets)
     visible = selected.visible(ids, 11 + np.arange(60), 3 + np.arange(60), True, True)
-    assert_close([out, *gradients], oracle.attention(*arrays, visible, 0.4)[:4])
-
-
-def test_numbers_go_by_value_in_passes(tensor, monkeypatch):
-    arrays = normal(0, *[(1, learned.LENGTH, learned.REORDERED.shape[0], 8)] * 4)
-    inputs = [tensor(x, requires_grad=True) for x in arrays[:3]]
-    if inputs[0].is_cpu and not _kernels.can_add_passes():
-        pytest.skip("the CPU's separate passes take tensors")
-    with no_fills(monkeypatch):
-        out = bs.attention(*inputs, learned.REORDERED, scale=0.4)
-        gradients = torch.autograd.grad(out, inputs, tensor(arrays[3]))
-    assert "JoinedPasses" in out.grad_fn.name()
-    want = oracle.attention(*arrays, learned.REORDERED.to_mask(), 0.4)
-    assert_close([out, *gradients], want[:4])
+    assert_close([out], oracle.attention(*arrays, visible, 0.4)[:1])
 
 
 def test_tf32_follows_each_of_pytorchs_switches():
@@ -88,23 +76,23 @@ def test_tf32_follows_each_of_pytorchs_switches():
     python(
         """
 import torch
-from blocksparse._backends.torch.calls import _allows_tf32
+from blocksparse._backends.torch.private import allows_tf32
 
 matmul = torch.backends.cuda.matmul
-assert not _allows_tf32()
+assert not allows_tf32()
 torch.backends.cudnn.allow_tf32 = True
-assert not _allows_tf32()
+assert not allows_tf32()
 for precision in ("high", "medium", "highest"):
     torch.set_float32_matmul_precision(precision)
-    assert _allows_tf32() == (precision != "highest")
+    assert allows_tf32() == (precision != "highest")
 for matmul.allow_tf32 in (True, False):
-    assert _allows_tf32() == matmul.allow_tf32
+    assert allows_tf32() == matmul.allow_tf32
 if hasattr(matmul, "fp32_precision"):
     for torch.backends.fp32_precision, matmul.fp32_precision, allows in [
         ("tf32", "none", True), ("tf32", "ieee", False), ("ieee", "tf32", True),
         ("ieee", "none", False), ("none", "none", False),
     ]:
-        assert _allows_tf32() == allows
+        assert allows_tf32() == allows
 """
     )
 
@@ -128,21 +116,18 @@ def streams(monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the compiler would need the real streams")
     state = SimpleNamespace(current=1, is_capturing=False, recorded=[])
-    on_cuda = calls.on_cuda
+    launch = calls.launch
 
-    def with_cpu_kernels(runner, *others):
+    def with_cpu_kernels(runner, inputs, attributes, wanted, _, tables=None):
         def run(inputs, attributes, *_):
-            return runner.on_cpu(inputs, attributes, 99, 1)
+            return runner.on_cpu(inputs, attributes, wanted, 1)
 
-        return on_cuda(SimpleNamespace(on_cuda=run), *others)
+        return launch(SimpleNamespace(on_cuda=run), inputs, attributes, wanted, 0, tables)
 
     def record(x, stream):
         state.recorded.append((x.data_ptr(), stream.cuda_stream))
 
-    monkeypatch.setattr(calls, "on_cuda", with_cpu_kernels)
-    monkeypatch.setattr(calls, "run", _run_as_on_a_gpu)
-    monkeypatch.setattr(eager._ON_CPU, "_is_cpu", False)
-    monkeypatch.setattr(_kernels, "falls_back", lambda _: False)
+    monkeypatch.setattr(calls, "launch", with_cpu_kernels)
     monkeypatch.setattr(torch.Tensor, "record_stream", record)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.is_capturing)
@@ -151,11 +136,6 @@ def streams(monkeypatch):
     )
     torch.compiler.reset()
     return state
-
-
-def _run_as_on_a_gpu(op, inputs, attributes, labels):
-    runner = _kernels.TorchRunner(op, {}, {}, labels, torch.device("cpu"))
-    return calls.on_cuda(runner, inputs, attributes, 0)
 
 
 def _step(route, layout):
@@ -195,10 +175,9 @@ def test_each_table_is_recorded_once_for_each_stream(streams, route):
     assert sorted(streams.recorded) == sorted((x.data_ptr(), n) for x in tables for n in (1, 2))
 
 
-def test_separate_passes_take_numbers_and_record_their_tables(streams, monkeypatch):
+def test_passes_take_numbers_and_record_their_tables(streams, monkeypatch):
     layout = reordered(patterns.window(7, 0) | patterns.strided(8), 88, block_size=8)
     (x,) = normal(0, (1, 88, 2, 8))
-    monkeypatch.setattr(_kernels, "can_add_passes", lambda: False)
     with no_fills(monkeypatch):
         out = bs.attention(*[torch.tensor(x)] * 3, layout, scale=0.4)
     assert_close([out], oracle.attention(x, x, x, x, layout.to_mask(), 0.4)[:1])

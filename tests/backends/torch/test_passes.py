@@ -1,4 +1,4 @@
-"""When a reordered layout takes its passes, and how eager PyTorch differentiates their join."""
+"""When a reordered layout takes its passes, and how PyTorch differentiates their join."""
 
 import contextlib
 import gc
@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from blocksparse import _kernels
 from tests.fused.learned import (
     LENGTH,
     REORDERED,
@@ -25,41 +24,32 @@ from tools.cases.reordering import reordered
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from blocksparse._backends.torch import passes  # noqa: E402
+from blocksparse._backends.torch import operators  # noqa: E402
 
 
 @pytest.fixture
 def orders(monkeypatch):
-    """For each forward pass, on either route, whether it was given an order."""
-    seen, on_cpu, call_all = [], _kernels.TorchRunner.on_cpu, passes.Passes.call_all
+    """For each forward call of the fused op in training, whether it was given an order."""
+    seen, call = [], operators.call
 
-    def noting(self, inputs, *others, **options):
-        if "d_out" not in inputs:
-            seen.append("q_order" in inputs)
-        return on_cpu(self, inputs, *others, **options)
-
-    def noting_all(self, inputs, op, wanted):
+    def noting(op, inputs, *others):
         if op == "BlocksparseAttention":
-            seen.extend(layout._orders is not None for layout in self.layouts)
-        return call_all(self, inputs, op, wanted)
+            seen.append("q_order" in inputs)
+        return call(op, inputs, *others)
 
-    monkeypatch.setattr(_kernels.TorchRunner, "on_cpu", noting)
-    monkeypatch.setattr(passes.Passes, "call_all", noting_all)
+    monkeypatch.setattr(operators, "call", noting)
     return seen
 
 
 @pytest.mark.parametrize("huge", [None, "one query", "all"])
-def test_every_gradient_on_both_routes(monkeypatch, huge):
+def test_every_gradient(huge):
     floats, tolerance = problem(bias=None) | {"scale": np.float32(0.3)}, 2e-5
     if huge == "one query":
         floats["q"][0, 70] *= 2000
     elif huge == "all":
         floats |= {name: floats[name] + 1000 for name in ("relative_bias", "sink_logits")}
         tolerance = 4 * np.spacing(np.float32(1000))  # a few roundings of a score and of an lse
-    routes, ask = [], passes._is_trusted
-    monkeypatch.setattr(passes, "_is_trusted", lambda x: routes.append(ask(x)) or routes[-1])
     got, want = in_torch(lambda x: attend(x, REORDERED), floats), expected(floats)
-    assert routes == [huge is None] * _kernels.can_add_passes()
     assert_close(got[:-1], want[:-1], tolerance)
     terms = floats["q"] * want[2] / floats["scale"]
     assert_close(got[-1], want[-1], tolerance, floor=np.abs(terms).sum())
@@ -73,16 +63,6 @@ def test_huge_equal_scores_in_two_passes_get_equal_weights():
     key_mask = np.isin(np.arange(LENGTH), keys)[None]
     out = bs.attention(q, k, v, REORDERED, scale=1e9, key_mask=key_mask)
     assert (out[0, -1] == 0.5).all()
-
-
-@pytest.mark.parametrize("in_place", [[True, False], [False]], ids=["forward alone", "never"])
-@pytest.mark.skipif(not _kernels.can_add_passes(), reason="another device stands in for the CPU")
-def test_a_call_need_not_join_in_place(monkeypatch, in_place):
-    floats, answers = problem(bias=None), list(in_place)
-    may = passes._may_join_in_place
-    monkeypatch.setattr(passes, "_may_join_in_place", lambda x: answers.pop(0) and may(x))
-    assert_close(in_torch(lambda x: attend(x, REORDERED), floats), expected(floats))
-    assert not answers
 
 
 def test_a_backward_pass_may_be_repeated_and_batched():
@@ -118,11 +98,9 @@ def test_a_checkpoint_may_be_profiled_in_one_direction_alone(profiled, terms):
     }
 
 
-@pytest.mark.parametrize("scale", [1.0, 1000.0], ids=["trusted", "huge"])
-def test_there_is_no_second_derivative(scale):
+def test_there_is_no_second_derivative():
     q = torch.tensor(problem()["q"], requires_grad=True)
-    out = bs.attention(q, q, q, REORDERED, scale=scale)
-    assert "JoinedPasses" in out.grad_fn.name()
+    out = bs.attention(q, q, q, REORDERED)
     (gradient,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second or forward-mode derivative"):
         gradient.sum().backward()
@@ -173,13 +151,12 @@ def test_merge_lets_an_out_change_in_place_if_no_lse_needs_a_gradient():
     assert (leaf.grad == 1.5).all()
 
 
-@pytest.mark.parametrize("scale", [1.0, 1000.0], ids=["trusted", "huge"])
 @pytest.mark.parametrize("rule", ["window(5, 0)", "strided(6)", "window(2, 0) | strided(6)"])
-def test_a_loss_that_is_kept_holds_no_layout_after_its_backward_pass(rule, scale):
+def test_a_loss_that_is_kept_holds_no_layout_after_its_backward_pass(rule):
     layout = reordered(bs.patterns.parse(rule), LENGTH, block_size=8)
     parts = [weakref.ref(x) for x in (layout, *layout._passes)]
     q = torch.tensor(problem()["q"], requires_grad=True)
-    loss = bs.attention(q, q, q, layout, scale=scale).sum()
+    loss = bs.attention(q, q, q, layout).sum()
     del layout
     gc.collect()
     loss.backward(retain_graph=True)

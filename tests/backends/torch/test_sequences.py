@@ -100,17 +100,15 @@ def heads_first_slice(x):
     "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_views_reach_the_kernels_where_they_lie(tensor, monkeypatch, backend):
-    from blocksparse._backends.torch import calls, eager
+    from blocksparse._backends.torch import calls
 
     q, k, v, d_out = views = [heads_first_slice(tensor(x)) for x in LEFT_PADDED.arrays]
     inputs, options = (
         [x.requires_grad_() for x in (q, k, v)],
         placed.mapped(tensor, LEFT_PADDED.options),
     )
-    seen, run = [], calls.run
-    monkeypatch.setattr(calls, "run", lambda *x: seen.append(x[1]) or run(*x))
-    directly = eager._Eager._call
-    monkeypatch.setattr(eager._Eager, "_call", lambda *x: seen.append(x[2]) or directly(*x))
+    seen, launch = [], calls.launch
+    monkeypatch.setattr(calls, "launch", lambda *x: seen.append(x[1]) or launch(*x))
     if not backend:  # what a runner would copy with
         monkeypatch.setattr(torch.Tensor, "contiguous", None)
     function = torch.compile(attend, fullgraph=True, backend=backend) if backend else attend

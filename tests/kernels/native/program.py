@@ -29,10 +29,9 @@ class Runner:
         assert line, f"the runner ended with status {self.process.wait()}"
         return line
 
-    def __call__(self, op, inputs, attributes, isa=None, threads=2, nth_pass=0):
-        """Passes count from 1, and each is joined with those before it."""
+    def __call__(self, op, inputs, attributes, isa=None, threads=2):
         send = self.process.stdin.write
-        words = [op, isa or self.instruction_sets[-1], threads, nth_pass, len(attributes)]
+        words = [op, isa or self.instruction_sets[-1], threads, len(attributes)]
         words += [f"{name} {type(x).__name__} {x}" for name, x in attributes.items()]
         send(" ".join(map(str, [*words, len(inputs), ""])).encode())
         for name, x in inputs.items():

@@ -25,21 +25,12 @@ Shape next_shape() {
 
 int64_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype); }
 
-// What a further pass takes over from the last call.
-struct Earlier {
-  std::vector<std::vector<char>> results;
-  cpu::Passes passes;
-};
-
-void serve(const std::string& op, Earlier& earlier) {
+void serve(const std::string& op) {
   std::list<std::vector<char>> memory;  // of exact sizes, so that an overrun shows
   const auto allocate = [&](int64_t bytes) { return memory.emplace_back(bytes).data(); };
   Call call{&op_named(op), {}, {}, {}, {}};
   const auto isa = next<std::string>();
   cpu::ThreadExecutor executor(next<int>());
-  const int pass = next<int>();  // counted from 1; 0 for a layout without passes
-  if (pass <= 1) earlier = {};
-  call.has_own_out = pass == 0;
   for (int count = next<int>(); count > 0; --count) {
     AttributeValue& value = call.attributes[next<std::string>()];
     const auto kind = next<std::string>();
@@ -57,12 +48,8 @@ void serve(const std::string& op, Earlier& earlier) {
     std::cin.ignore().read(static_cast<char*>(input.data), bytes);
   }
   call.outputs = infer_outputs(call);
-  for (size_t at = 0; at < call.outputs.size(); ++at) {
-    if (pass <= 1) earlier.results.emplace_back(bytes_of(call.outputs[at]));
-    call.outputs[at].data = earlier.results[at].data();
-  }
-  const cpu::InstructionSet& set = cpu::instruction_set_named(isa);
-  pass == 0 ? cpu::run(call, set, executor) : earlier.passes.add(call, set, executor);
+  for (Tensor& output : call.outputs) output.data = allocate(bytes_of(output));
+  cpu::run(call, cpu::instruction_set_named(isa), executor);
   std::cout << call.outputs.size() << '\n';
   for (const Tensor& output : call.outputs) {
     std::cout << dtype_name(output.dtype) << ' ' << to_string(output.shape) << '\n';
@@ -77,10 +64,9 @@ int main() {
   for (const auto& set : blocksparse::cpu::available_instruction_sets())
     std::cout << set.name << ' ';
   std::cout << std::endl;
-  blocksparse::Earlier earlier;
   for (std::string op; std::cin >> op; std::cout.flush()) {
     try {
-      blocksparse::serve(op, earlier);
+      blocksparse::serve(op);
     } catch (const blocksparse::Error& error) {
       std::cout << "refused: " << error.what() << '\n';
     }

@@ -14,7 +14,7 @@ from tools.cases.biases import Biases
 from tools.cases.chain import ChainCase
 from tools.cases.fuzz import fuzz
 from tools.cases.inputs import TYPES
-from tools.cases.orders import ONE_PANEL_CASES, PASSES_CASES, PassesCase
+from tools.cases.orders import ORDER_CASES, OrderCase
 from tools.cases.placements import Packed, Paged, Shifted
 from tools.cases.selection import SelectionCase
 from tools.emulator.build import emulated_units
@@ -78,7 +78,7 @@ def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
     command = sanitized("address,undefined")
     with running(build(command, cpu_units(command))) as run:
         for isa in run.instruction_sets:
-            for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
+            for case in CASES + ORDER_CASES:
                 case.check(partial(run, isa=isa))
         fuzz(run, 3000, is_cpu=True)
 
@@ -99,7 +99,7 @@ def test_the_threads_under_thread_sanitizer():
         ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
-            PassesCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+            OrderCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
         cut = AttentionCase(8, 512, 512, 448, 448, kv_heads=8, pattern=bs.patterns.window(8, 0))
         cut.check(partial(run, threads=2))
         for broadcast in ((0, 1), (2,)):
@@ -130,5 +130,5 @@ def test_other_processors(machine, processor, best):
     program = build([*command, "-static"], cpu_units(command, machine))
     with running(f"qemu-{machine}", "-cpu", processor, program) as run:
         assert run.instruction_sets[-1] == best
-        for case in CASES + PASSES_CASES + ONE_PANEL_CASES:
+        for case in CASES + ORDER_CASES:
             case.check(run)

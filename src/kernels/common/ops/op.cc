@@ -90,12 +90,6 @@ const std::string& Call::label(const std::string& input) const {
   return found ? *found : input;
 }
 
-bool Call::wants(std::string_view output) const {
-  const auto first = op->outputs.begin();
-  return std::any_of(first, first + std::min(wanted_outputs, op->outputs.size()),
-                     [&](const Operand& operand) { return operand.name == output; });
-}
-
 bool Call::has_nothing_to_write() const {
   return std::all_of(outputs.begin(), outputs.end(),
                      [](const Tensor& output) { return output.size() == 0; });

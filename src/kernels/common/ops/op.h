@@ -93,11 +93,7 @@ struct Call {
   ByName<AttributeValue> attributes;
   ByName<std::string> labels;  // what the user calls an input, where that differs from its name
   std::vector<Tensor> outputs;
-  size_t wanted_outputs = SIZE_MAX;  // the later ones have memory too, but need not be written
-  // Of a gradient op: `out` comes from the forward op on these inputs, and is no join with others.
-  bool has_own_out = false;
 
-  bool wants(std::string_view output) const;
   bool has(std::string_view input) const { return inputs.find(input) != nullptr; }
   const Tensor& input(std::string_view name) const;
   const std::string& label(const std::string& input) const;

@@ -22,8 +22,6 @@ namespace {
 // What the workers of one call share.
 struct Job {
   const AttentionGrad& grad;
-  Outputs outputs;
-  StatisticsSource statistics;
   TilePlan plan;
   std::vector<GradTask> tasks;
   std::vector<std::unique_ptr<KeyGradients>> kept;  // for each task, its sums if it is a share
@@ -36,11 +34,11 @@ class Worker {
   Worker(Job& job, int bundle_size, const Microkernels& kernels, Executor& executor)
       : op_(job.grad.forward),
         job_(job),
-        backward_(job.grad, job.outputs, job.statistics, kernels, executor),
+        backward_(job.grad, kernels, executor),
         bundle_(backward_, bundle_size, executor),
         uses_(most_key_blocks(op_)) {
     if (std::find(job.kept.begin(), job.kept.end(), nullptr) != job.kept.end())
-      own_.emplace(job.grad, uses_.size(), job.outputs, kernels, executor);
+      own_.emplace(job.grad, uses_.size(), kernels, executor);
   }
 
   // Takes the longest task that is left, whichever it is asked for.
@@ -134,13 +132,12 @@ void sum_shares(Job& job, int64_t first, int nth) {
 
 }  // namespace
 
-void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor, Outputs outputs,
-         StatisticsSource statistics) {
+void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executor) {
   const Attention& op = grad.forward;
   const double live_blocks = check_sequences(op);
   const double work =
       live_blocks * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
-  Job job{grad, outputs, statistics, TilePlan(op), {}, {}};
+  Job job{grad, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
   for (const GradTask& task : job.tasks) {
@@ -148,7 +145,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
     if (task.shares == 1) continue;
     if (task.share == 0) first_shares.push_back(job.kept.size() - 1);
     const BlockRange keys(op.placement(task.sequence).keys, op.block_size());
-    kept = std::make_unique<KeyGradients>(grad, keys.count(), outputs, *set.kernels, executor);
+    kept = std::make_unique<KeyGradients>(grad, keys.count(), *set.kernels, executor);
   }
   if (grad.d_alibi_slopes) job.relative.emplace(grad, job.tasks, executor);
   const int bundled = bundle_size(op, job.plan, live_blocks, TileBackward::footprint(op));
@@ -159,7 +156,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
   parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
-  if (job.relative) job.relative->write(outputs, executor);
+  if (job.relative) job.relative->write(executor);
 }
 
 }  // namespace blocksparse::cpu

@@ -35,11 +35,11 @@ class Tasks {
 class Worker {
  public:
   Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
-         Outputs outputs, const Microkernels& kernels, Executor& executor)
+         const Microkernels& kernels, Executor& executor)
       : op_(op),
         plan_(plan),
         tasks_(tasks),
-        forward_(op, outputs, kernels, executor),
+        forward_(op, kernels, executor),
         bundle_(forward_, tiles_per_task, executor) {}
 
   void operator()(int64_t number) {
@@ -69,7 +69,7 @@ class Worker {
 
 }  // namespace
 
-void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs) {
+void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   const double blocks = check_sequences(op);
   // Even one query costs as much as its keys take to load.
   const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
@@ -81,9 +81,8 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor, Out
             bundle_size(op, plan, blocks, TileForward::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
-  parallel_for(executor, tasks.count(), work, [&] {
-    return Worker(op, plan, tasks, tiles_per_task, outputs, *set.kernels, executor);
-  });
+  parallel_for(executor, tasks.count(), work,
+               [&] { return Worker(op, plan, tasks, tiles_per_task, *set.kernels, executor); });
 }
 
 }  // namespace blocksparse::cpu

@@ -20,10 +20,8 @@ class KeyGradients {
   };
 
   // For sequences that have keys in up to `blocks` blocks.
-  KeyGradients(const AttentionGrad& op, int blocks, Outputs outputs, const Microkernels& kernels,
-               Executor& executor)
+  KeyGradients(const AttentionGrad& op, int blocks, const Microkernels& kernels, Executor& executor)
       : op_(op),
-        outputs_(outputs),
         kernels_(kernels),
         key_stride_(tile_stride(op.dk.size, kernels.lanes)),
         value_stride_(tile_stride(op.dv.size, kernels.lanes)),
@@ -80,7 +78,7 @@ class KeyGradients {
     const auto store = [&](Tile from, const Dense& to, float factor) {
       float factors[kGroupPositions];
       std::fill_n(factors, kGroupPositions, has(block) ? factor : 0);
-      store_or_add(kernels_, outputs_, from, key_patch(sequence, to, start, present), factors);
+      kernels_.store(from, key_patch(sequence, to, start, present), factors);
     };
     store(sums(block).keys, op_.dk, op_.forward.scale());
     store(sums(block).values, op_.dv, 1);
@@ -122,7 +120,6 @@ class KeyGradients {
   }
 
   const AttentionGrad& op_;
-  const Outputs outputs_;
   const Microkernels& kernels_;
   int64_t key_stride_, value_stride_, area_;
   float* memory_;

@@ -36,7 +36,7 @@ void write_padding(const AttentionGrad& grad) {
   const Attention& op = grad.forward;
   for_each_padded_run(op, op.q_side, [&](int64_t first, int64_t count) {
     zero_rows(grad.dq, first, count);
-    if (grad.d_scale) std::fill_n(grad.d_scale + first * op.q.heads, count * op.q.heads, 0.f);
+    std::fill_n(grad.d_scale + first * op.q.heads, count * op.q.heads, 0.f);
   });
   for_each_padded_run(op, op.k_side, [&](int64_t first, int64_t count) {
     zero_rows(grad.dk, first, count);

@@ -166,9 +166,6 @@ struct Microkernels {
   // Rounds to the nearest value of the patch's type, ties to even. `factors`, if not null, has one
   // for each row; a factor of 0 gives zeros whatever the row holds.
   void (*store)(Tile from, const Patch& to, const float* factors);
-  // As `store`, but adds what each row of the patch holds, times its entry of `kept` if not null.
-  // It needs `factors`.
-  void (*add_to)(Tile from, const Patch& to, const float* factors, const float* kept);
   // Transposes the rows `numbers` of `from`, word for word, and also copies them unless `copy` has
   // no data. Both sizes are whole vectors.
   void (*gather_transposed)(Tile from, const uint32_t* numbers, int rows, int64_t words, Tile to,
@@ -186,9 +183,6 @@ struct Microkernels {
   // null or has the panel's shape, with anything for a hidden score or a lane without a query.
   void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
   void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
-  // Follows weigh_backward if the `means` lacked out · d_out. That is the weighted mean of the
-  // weights' gradients, so the panel must have all keys, and no dropout or soft cap.
-  void (*center_d_scores)(const ScorePanel& panel, BackwardScores scores);
 
   // Writes each score's entry of one head's relative_bias to `biases`, or adds it to what they
   // hold.

@@ -121,20 +121,5 @@ void store_tile(Tile from, const Patch& to, const float* factors) {
   });
 }
 
-void add_tile(Tile from, const Patch& to, const float* factors, const float* kept) {
-  with_rows(to, [=](const auto rows) {
-    for (int64_t r = 0; r < rows.patch.rows; ++r) {
-      auto* row = rows.take(r);
-      if (!row) continue;
-      const float *source = from.data + r * from.stride, factor = factors[r];
-      const float old_factor = kept ? kept[r] : 1;
-      for_each_vector(rows.columns, [=](int64_t c, auto count) {
-        const Floats old = load_up_to(row + c, count);
-        store_up_to(row + c, old * old_factor + scaled(source + c, factor), count);
-      });
-    }
-  });
-}
-
 }  // namespace
 }  // namespace blocksparse::cpu

@@ -134,22 +134,5 @@ void weigh_backward(const ScorePanel& panel, BackwardScores scores) {
   });
 }
 
-void center_d_scores(const ScorePanel& panel, BackwardScores scores) {
-  for_each_query_vector(panel, [=](const auto queries) {
-    Floats weights{}, d_scores{};
-    queries.for_each_key([&](int at, int, auto) {
-      weights += load(scores.weights + at);
-      d_scores += load(scores.d_scores + at);
-    });
-    // The lse's rounding keeps the weights from summing to 1.
-    const Floats mean = d_scores / weights + load(scores.means + queries.lane);
-    const Floats lacking = weights == 0 ? Floats{} : mean;
-    queries.for_each_key([&](int at, int, auto hide) {
-      const Floats d_score = load(scores.d_scores + at) - load(scores.weights + at) * lacking;
-      store(scores.d_scores + at, hide(d_score, 0));
-    });
-  });
-}
-
 }  // namespace
 }  // namespace blocksparse::cpu

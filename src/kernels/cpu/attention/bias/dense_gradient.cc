@@ -31,7 +31,7 @@ class TileBiasGradient {
   TileBiasGradient(const BiasGrad& grad, const Microkernels& kernels, Executor& executor)
       : d_bias_(grad.d_bias),
         kernels_(kernels),
-        scores_(grad.forward, grad.d_out, grad.d_lse, true, {}, kernels, executor),
+        scores_(grad.forward, grad.d_out, grad.d_lse, true, kernels, executor),
         by_query_(executor.scratch<float>(kPanelScores)) {}
   State state(Executor& executor) const { return scores_.state(executor); }
 
@@ -43,7 +43,7 @@ class TileBiasGradient {
   void sum_into(float* sums) { sums_ = sums; }
 
   void look_ahead(const QueryTile&, const QueryTile& next) {
-    scores_.expect_queries(next, reach());
+    scores_.expect_queries(next);
     scores_.expect_keys(next);
   }
   void begin(const QueryTile& tile, State& state) { scores_.begin(tile, state, reach()); }

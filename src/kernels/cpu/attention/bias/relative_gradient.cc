@@ -48,28 +48,23 @@ RelativeSums* RelativeGradients::begin(int64_t task) {
   return first;
 }
 
-void RelativeGradients::write(Outputs outputs, Executor& executor) const {
+void RelativeGradients::write(Executor& executor) const {
   const int64_t heads = op_.q.heads, size = op_.scores.biases.relative.size();
   constexpr double kWorkPerNumber = 16;
   const double work = kWorkPerNumber * (doubles_ + op_.batch * heads * size);
   parallel_for(executor, op_.batch * heads, work, [&] {
-    return [this, heads, outputs, totals = executor.scratch<double>(size + 1)](int64_t row) {
-      write(row / heads, row % heads, outputs, totals);
+    return [this, heads, totals = executor.scratch<double>(size + 1)](int64_t row) {
+      write(row / heads, row % heads, totals);
     };
   });
 }
 
 // `totals` is room for one head's relative_bias.
-void RelativeGradients::write(int64_t sample, int64_t head, Outputs outputs, double* totals) const {
+void RelativeGradients::write(int64_t sample, int64_t head, double* totals) const {
   const RelativeBias& relative = op_.scores.biases.relative;
   const int64_t group = op_.heads_per_key_head, row = sample * op_.q.heads + head;
   std::fill_n(totals, relative.size(), 0.0);
   double slope = 0;
-  if (outputs == Outputs::kOfEarlierPasses) {
-    slope = grad_.d_alibi_slopes[row];
-    if (grad_.d_relative_bias)
-      std::copy_n(grad_.d_relative_bias + row * relative.size(), relative.size(), totals);
-  }
   for (const int64_t task : tasks_of_[sample * op_.k.heads + head / group]) {
     const RelativeSums& sums = sums_[task * group + head % group];
     slope += sums.slope;

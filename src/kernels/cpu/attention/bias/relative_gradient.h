@@ -4,7 +4,6 @@
 
 #include <vector>
 
-#include "kernels/cpu/attention/outputs.h"
 #include "kernels/cpu/attention/tiled/backward_tasks.h"
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/runtime/executor.h"
@@ -26,10 +25,10 @@ class RelativeGradients {
   // Clears a task's sums, and returns those of the first head that shares its key head.
   RelativeSums* begin(int64_t task);
   // Writes all of both gradients, once all tasks are done.
-  void write(Outputs outputs, Executor& executor) const;
+  void write(Executor& executor) const;
 
  private:
-  void write(int64_t sample, int64_t head, Outputs outputs, double* totals) const;
+  void write(int64_t sample, int64_t head, double* totals) const;
 
   const AttentionGrad& grad_;
   const Attention& op_;

@@ -122,13 +122,11 @@ void ChunkBackward::add_panel(KeyGradients::Sums sums) {
 void ChunkBackward::finish(const Chunk& chunk, int head) {
   const Tile dq = dq_.of_head(walk_.records(), chunk, head);
   const int queries = chunk.queries.count;
-  if (grad_.d_scale) {
-    kernels_.row_dots(dq_.as_patch(dq, queries),
-                      q_.as_patch(q_.of_head(walk_.records(), chunk, head), queries), by_query_);
-  }
+  kernels_.row_dots(dq_.as_patch(dq, queries),
+                    q_.as_patch(q_.of_head(walk_.records(), chunk, head), queries), by_query_);
   chunk.for_each_query(head, [&](int query, int member, int64_t index) {
     const bool sees = !statistics_[member].is_blind();
-    if (grad_.d_scale) grad_.d_scale[index] = sees ? by_query_[query] : 0;
+    grad_.d_scale[index] = sees ? by_query_[query] : 0;
     by_query_[query] = sees ? op_.scale() : 0;
   });
   kernels_.store(dq, chunk.patch(grad_.dq, head), by_query_);

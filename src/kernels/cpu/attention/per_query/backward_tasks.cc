@@ -68,7 +68,7 @@ class KeyHeads {
 
   KeyGradients& gradients(size_t number) {
     while (gradients_.size() <= number)
-      gradients_.emplace_back(grad_, op_.keys.blocks, Outputs::kFresh, kernels_, executor_);
+      gradients_.emplace_back(grad_, op_.keys.blocks, kernels_, executor_);
     return gradients_[number];
   }
 

@@ -21,7 +21,7 @@ inline bool gathers_queries(const AttentionGrad& grad) {
   return gathers_queries(grad.forward) && !grad.d_relative_bias && !grad.d_alibi_slopes;
 }
 
-// They need no tables. The gradient's `d_scale` may be null.
+// They need no tables.
 void run_per_query(const Attention& op, const InstructionSet& set, Executor& executor);
 void run_per_query(const AttentionGrad& grad, const InstructionSet& set, Executor& executor);
 

@@ -2,14 +2,13 @@
 
 namespace blocksparse::cpu {
 
-TileBackward::TileBackward(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
-                           const Microkernels& kernels, Executor& executor)
+TileBackward::TileBackward(const AttentionGrad& grad, const Microkernels& kernels,
+                           Executor& executor)
     : grad_(grad),
       op_(grad.forward),
-      outputs_(outputs),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op_.q.elements.dtype)),
-      scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, statistics, kernels, executor) {
+      scores_(op_, grad.d_out, grad.d_lse, grad.d_alibi_slopes, kernels, executor) {
   if (arithmetic_.packing > 1)
     keys_across_.emplace(op_, op_.k, Form::kAcross, arithmetic_, lanes(), executor);
 }
@@ -27,8 +26,8 @@ TileBackward::State TileBackward::state(Executor& executor) const {
 }
 
 void TileBackward::look_ahead(const QueryTile& tile, const QueryTile& next) {
-  scores_.expect_queries(next, reach());
-  if (is_read_first(op_, outputs_)) expect(lookahead(), tile, grad_.dq);
+  scores_.expect_queries(next);
+  if (is_read_first(op_)) expect(lookahead(), tile, grad_.dq);
   scores_.expect_keys(next);
 }
 
@@ -54,17 +53,13 @@ void TileBackward::finish(const RowWalk& walk, const State& state) const {
     return (walk.started() >> lane / kUnit & 1) &&
            !QueryStatistics{state.scores.lse_bits[lane], 0}.is_blind();
   };
-  if (grad_.d_scale) {
-    float dots[kGroupPositions];
-    kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
-    tile.for_each_query([&](int lane, int64_t index) {
-      const float earlier = outputs_ == Outputs::kFresh ? 0 : grad_.d_scale[index];
-      grad_.d_scale[index] = sees(lane) ? earlier + dots[lane] : earlier;
-    });
-  }
+  float dots[kGroupPositions];
+  kernels_.row_dots(state.dq.rows(), state.scores.q.rows(), dots);
+  tile.for_each_query(
+      [&](int lane, int64_t index) { grad_.d_scale[index] = sees(lane) ? dots[lane] : 0; });
   float factors[kGroupPositions];
   for_each_bit(tile.filled, [&](int lane) { factors[lane] = sees(lane) ? op_.scale() : 0; });
-  store_or_add(kernels_, outputs_, state.dq.tile(), tile.patch(grad_.dq), factors);
+  kernels_.store(state.dq.tile(), tile.patch(grad_.dq), factors);
 }
 
 void TileBackward::add_to_relative_sums(const RowWalk& walk) {

@@ -22,8 +22,7 @@ class TileBackward {
     return {3 * op.q.size + 2 * op.v.size, 2 * (op.k.size + op.v.size)};
   }
 
-  TileBackward(const AttentionGrad& grad, Outputs outputs, StatisticsSource statistics,
-               const Microkernels& kernels, Executor& executor);
+  TileBackward(const AttentionGrad& grad, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -41,7 +40,7 @@ class TileBackward {
   void look_ahead(const QueryTile& tile, const QueryTile& next);
   void begin(const QueryTile& tile, State& state);
   void add(const RowWalk& walk, const State& state);
-  // Writes dq, and d_scale unless that is null.
+  // Writes dq and d_scale.
   void finish(const RowWalk& walk, const State& state) const;
 
  private:
@@ -51,7 +50,6 @@ class TileBackward {
 
   const AttentionGrad& grad_;
   const Attention& op_;
-  const Outputs outputs_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   ScoreGradients scores_;

@@ -6,10 +6,8 @@
 
 namespace blocksparse::cpu {
 
-TileForward::TileForward(const Attention& op, Outputs outputs, const Microkernels& kernels,
-                         Executor& executor)
+TileForward::TileForward(const Attention& op, const Microkernels& kernels, Executor& executor)
     : op_(op),
-      outputs_(outputs),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
@@ -26,7 +24,7 @@ TileForward::State TileForward::state(Executor& executor) const {
 
 void TileForward::look_ahead(const QueryTile& tile, const QueryTile& next) {
   expect(lookahead(), next, op_.q);
-  if (is_read_first(op_, outputs_)) expect(lookahead(), tile, op_.out);
+  if (is_read_first(op_)) expect(lookahead(), tile, op_.out);
   announce_later(next, keys_, values_, lookahead());
 }
 
@@ -47,7 +45,6 @@ void TileForward::add(const RowWalk& walk, State& state) {
 }
 
 void TileForward::finish(const RowWalk& walk, const State& state) const {
-  if (outputs_ == Outputs::kOfEarlierPasses) return join(walk.tile(), state);
   float factors[kGroupPositions];
   walk.tile().for_each_query([&](int lane, int64_t index) {
     const SoftmaxState<> softmax{state.top[lane], state.sum[lane]};
@@ -55,22 +52,6 @@ void TileForward::finish(const RowWalk& walk, const State& state) const {
     op_.lse[index] = softmax.lse();
   });
   kernels_.store(state.sums.tile(), walk.tile().patch(op_.out), factors);
-}
-
-// The earlier passes count as one more key, whose score is their lse and whose value is their out.
-void TileForward::join(const QueryTile& tile, const State& state) const {
-  float factors[kGroupPositions] = {}, kept[kGroupPositions];
-  std::fill_n(kept, kGroupPositions, 1.f);
-  tile.for_each_query([&](int lane, int64_t index) {
-    if (state.sum[lane] == 0) return;
-    const float earlier_top = op_.lse[index] * kLog2E, top = std::max(earlier_top, state.top[lane]);
-    const float earlier = std::exp2(earlier_top - top), own = std::exp2(state.top[lane] - top);
-    const float sum = earlier + own * state.sum[lane];
-    kept[lane] = earlier / sum;
-    factors[lane] = own / sum;
-    op_.lse[index] = (top + std::log2(sum)) * kLn2;
-  });
-  kernels_.add_to(state.sums.tile(), tile.patch(op_.out), factors, kept);
 }
 
 }  // namespace blocksparse::cpu

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/cpu/attention/bias/panel.h"
-#include "kernels/cpu/attention/outputs.h"
 #include "kernels/cpu/attention/tiled/bundle.h"
 #include "kernels/cpu/attention/tiled/panel_products.h"
 #include "kernels/cpu/attention/tiled/query_operand.h"
@@ -19,8 +18,7 @@ class TileForward {
     return {op.q.size + op.v.size, op.k.size + op.v.size};
   }
 
-  TileForward(const Attention& op, Outputs outputs, const Microkernels& kernels,
-              Executor& executor);
+  TileForward(const Attention& op, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -34,10 +32,7 @@ class TileForward {
   void finish(const RowWalk& walk, const State& state) const;
 
  private:
-  void join(const QueryTile& tile, const State& state) const;
-
   const Attention& op_;
-  const Outputs outputs_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

@@ -22,14 +22,6 @@ inline Units in_whole_vectors(Units units, int lanes) {
   return whole;
 }
 
-// Whether a RowWalk with this `reach` is sure to take all of a tile's keys at once.
-inline bool fits_one_panel(const QueryTile& tile, int64_t reach) {
-  const auto [first, count] = tile.entries;
-  if (count == 0) return true;
-  return int64_t{count} * tile.sequence.op().block_size() <= kPanelKeys &&
-         tile.table.cross(first + count - 1) - tile.table.cross(first) < reach;
-}
-
 class RowWalk {
  public:
   // A panel's blocks lie less than `reach` apart.

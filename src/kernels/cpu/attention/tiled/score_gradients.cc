@@ -25,12 +25,10 @@ void for_each_score(const RowWalk& walk, Visit visit) {
 }  // namespace
 
 ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse,
-                               bool for_biases, StatisticsSource source,
-                               const Microkernels& kernels, Executor& executor)
+                               bool for_biases, const Microkernels& kernels, Executor& executor)
     : op_(op),
       d_out_(d_out),
       d_lse_(d_lse),
-      source_(source),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
@@ -50,16 +48,9 @@ ScoreGradients::State ScoreGradients::state(Executor& executor) const {
           operand(op_.q, Form::kTransposed), operand(d_out_, Form::kTransposed)};
 }
 
-// A tile of one panel finds out · d_out sooner than it gathers the rows of `out`. The plain order
-// has less to gain, and keeps the same bits for every caller.
-bool ScoreGradients::skips_out(const QueryTile& tile, int64_t reach) const {
-  return source_.has_own_out && op_.is_reordered() && op_.dropout_rate == 0 &&
-         op_.scores.softcap == 0 && fits_one_panel(tile, reach);
-}
-
-void ScoreGradients::expect_queries(const QueryTile& next, int64_t reach) {
+void ScoreGradients::expect_queries(const QueryTile& next) {
   expect(products_.lookahead(), next, op_.q);
-  if (!source_.are_known && !skips_out(next, reach)) expect(products_.lookahead(), next, op_.out);
+  expect(products_.lookahead(), next, op_.out);
   expect(products_.lookahead(), next, d_out_);
 }
 
@@ -72,7 +63,6 @@ void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
   state.q_transposed.load(state.q.rows());
   state.d_out.load(tile);
   state.d_out_transposed.load(state.d_out.rows());
-  state.skips_out = skips_out(tile, reach);
   find_statistics(tile, state, reach);
   state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.lane_count, is_coarse);
   if (state.is_coarse) find_corrections(tile, state, reach);
@@ -85,7 +75,6 @@ void ScoreGradients::find(const RowWalk& walk, const State& state) {
   const BackwardScores scores{weights_,       d_scores_,  d_capped_, biases_.look_up(walk),
                               state.lse_bits, state.means};
   kernels_.weigh_backward(walk.panel(), scores);
-  if (state.skips_out) kernels_.center_d_scores(walk.panel(), scores);
   if (!state.is_coarse) return;
   for (float* panel : {weights_, d_scores_, d_capped_}) {
     if (panel)
@@ -114,19 +103,12 @@ void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_
     state.lse_bits[lane] = own.lse_bits;
     state.means[lane] = own.mean;
   };
-  const auto kept = [&](int lane) -> QueryStatistics& {
-    return source_.kept[tile.sequence.workspace_index(tile.row_of(lane))];
-  };
   for (int lane = 0; lane < kGroupPositions; ++lane) set(lane, QueryStatistics::blind());
-  if (source_.are_known) return for_each_bit(tile.filled, [&](int lane) { set(lane, kept(lane)); });
   float lse[kGroupPositions], dots[kGroupPositions];
   find_lse(tile, state, reach, lse);
-  if (!state.skips_out) kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
+  kernels_.row_dots(tile.patch(op_.out), state.d_out.rows(), dots);
   tile.for_each_query([&](int lane, int64_t index) {
-    const QueryStatistics own =
-        QueryStatistics::of(lse[lane], d_lse_[index], state.skips_out ? 0 : dots[lane]);
-    set(lane, own);
-    if (source_.kept) kept(lane) = own;
+    set(lane, QueryStatistics::of(lse[lane], d_lse_[index], dots[lane]));
   });
 }
 

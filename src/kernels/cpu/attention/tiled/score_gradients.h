@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/cpu/attention/bias/panel.h"
-#include "kernels/cpu/attention/outputs.h"
 #include "kernels/cpu/attention/tiled/panel_products.h"
 #include "kernels/cpu/attention/tiled/query_operand.h"
 
@@ -15,14 +14,13 @@ class ScoreGradients {
   struct State {
     QueryOperand q, d_out, q_transposed, d_out_transposed;
     float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
-    bool skips_out = false;                   // the means then lack out · d_out
-    bool is_coarse = false;                   // some query's lse is
+    bool is_coarse = false;                                             // some query's lse is
     float corrections[kGroupPositions] = {};  // then the factors for the weights
   };
 
   // `for_biases` says whether d_biases() is wanted.
   ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse, bool for_biases,
-                 StatisticsSource source, const Microkernels& kernels, Executor& executor);
+                 const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
@@ -31,7 +29,7 @@ class ScoreGradients {
   KeyTiles& keys() { return keys_; }
 
   // Have what `next` reads prefetched.
-  void expect_queries(const QueryTile& next, int64_t reach);
+  void expect_queries(const QueryTile& next);
   void expect_keys(const QueryTile& next);
 
   // It may walk along the tile, with that `reach`.
@@ -44,7 +42,6 @@ class ScoreGradients {
   float* d_biases() const { return d_capped_ ? d_capped_ : d_scores_; }
 
  private:
-  bool skips_out(const QueryTile& tile, int64_t reach) const;
   void find_lse(const QueryTile& tile, const State& state, int64_t reach, float* lse);
   void find_statistics(const QueryTile& tile, State& state, int64_t reach);
   void find_corrections(const QueryTile& tile, State& state, int64_t reach);
@@ -52,7 +49,6 @@ class ScoreGradients {
   const Attention& op_;
   const Dense& d_out_;
   const float* d_lse_;
-  const StatisticsSource source_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "kernels/common/attention/sequence.h"
-#include "kernels/cpu/attention/outputs.h"
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/runtime/prefetch.h"
 #include "kernels/cpu/runtime/streaming.h"
@@ -78,16 +77,7 @@ inline bool is_streamed(const Attention& op, const Dense& dense) {
 }
 
 // Whether an output's rows are worth prefetching: a store that does not stream reads them first.
-inline bool is_read_first(const Attention& op, Outputs outputs) {
-  return !op.is_reordered() || outputs == Outputs::kOfEarlierPasses;
-}
-
-// Of a gradient, with a factor for each row.
-inline void store_or_add(const Microkernels& kernels, Outputs outputs, Tile from, const Patch& to,
-                         const float* factors) {
-  outputs == Outputs::kFresh ? kernels.store(from, to, factors)
-                             : kernels.add_to(from, to, factors, nullptr);
-}
+inline bool is_read_first(const Attention& op) { return !op.is_reordered(); }
 
 inline Patch adjacent_keys(const Sequence& sequence, const Dense& dense, const Extent& keys) {
   return {sequence.key_at(dense, sequence.key_place(keys.first)), sequence.key_rows(dense).stride(),

@@ -1,0 +1,57 @@
+"""All of PyTorch's private and experimental interfaces that we use, and what differs by version."""
+
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.utils._device import DeviceContext
+
+# These are on the path of every eager call, where a wrapper would show in the time.
+dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active
+function_modes = torch._C._len_torch_function_stack  # likewise
+in_transform = torch._C._are_functorch_transforms_active  # one of `torch.func`'s
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_jit_tracing = torch._C._is_tracing
+is_profiling = torch.autograd._profiler_enabled
+
+below_autograd = torch._C._AutoDispatchBelowAutograd  # a context in which operators skip autograd
+never_compiled = torch._disable_dynamo  # unlike `compiler.disable`, it imports the compiler late
+proxy_mode = proxy_tensor.get_proxy_mode  # that of `make_fx`, or None
+
+_TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_functionalize() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(x.key() == torch._C._functorch.TransformType.Functionalize for x in levels)
+
+
+def modes_only_set_device() -> bool:
+    """Of the function modes. Tracing before dispatch always has another one."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return all(type(mode) is DeviceContext for mode in modes)
+
+
+def fake_mode(x: torch.Tensor) -> Any:
+    """That of a fake tensor, which transforms may have wrapped. None for any other tensor."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x.fake_mode if isinstance(x, FakeTensor) else None
+
+
+def is_known_true(condition: Any) -> bool:
+    """While `torch.compile` traces: whether it holds for all sizes. It puts no guard on them."""
+    return _TRACES_WHAT_IS_KNOWN and symbolic_shapes.statically_known_true(condition)
+
+
+def allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return (
+        matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    )

@@ -5,17 +5,16 @@ A poison is a factor for each sample's results, NaN or 1, for bad values that ca
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
+from blocksparse._keras import private
 
 _BACKENDS = ("tensorflow", "torch", "jax")
 
@@ -31,9 +30,8 @@ def check_backend() -> None:
 
 def refuse_keras_2(inputs: Any) -> None:
     """A Keras 2 model would call the layer as a plain function."""
-    keras_2 = sys.modules.get("tf_keras.src.engine.base_layer_utils")
-    if keras_2 is not None and (
-        keras_2.call_context().in_call
+    if "tf_keras" in sys.modules and (
+        private.is_in_a_call_of_keras_2()
         or any(type(x).__module__.startswith("tf_keras.") for x in keras.tree.flatten(inputs))
     ):
         raise TypeError(
@@ -48,23 +46,19 @@ def cast_once(layer: Any, x: Any) -> Any:
     if isinstance(x, keras.KerasTensor):
         return x
     cast = layer.dtype_policy.convert_input(x, layer.autocast, layer.input_dtype)
-    if cast is not x and (mask := get_keras_mask(x)) is not None:
-        set_keras_mask(cast, mask)
+    if cast is not x:
+        private.copy_mask(x, cast)
     return cast
-
-
-def only_finds_shapes() -> bool:
-    return in_symbolic_scope()
 
 
 def has_made_up_lengths() -> bool:
     """On PyTorch, Keras finds a block's output shape by calling it with 83 for unknown sizes."""
-    return keras.backend.backend() == "torch" and only_finds_shapes()
+    return keras.backend.backend() == "torch" and private.only_finds_shapes()
 
 
 def is_in_a_lasting_trace(x: Tensor) -> bool:
     """PyTorch's compiler looks at a layer's attributes again before each call, unlike these two."""
-    if keras.backend.backend() == "torch" or only_finds_shapes():
+    if keras.backend.backend() == "torch" or private.only_finds_shapes():
         return False
     if keras.backend.backend() == "jax":
         return isinstance(x, sys.modules["jax"].core.Tracer)
@@ -75,16 +69,16 @@ def is_rolling(cache: Sequence[Tensor]) -> bool:
     return len(cache) == 5
 
 
-def check_cache(cache: Any, index: Any, segment_ids: Any, dense: Mapping[str, bool]) -> None:
-    """`dense` says which arguments were given that have a number for each of the cache's rows."""
+def check_cache(cache: Any, index: Any, segment_ids: Any, mask: Any, wants_scores: bool) -> None:
     if (cache is None) != (index is None):
         raise ValueError("cache and cache_update_index go together, but only one was given")
     if cache is None:
         return
     if not isinstance(cache, tuple | list) or not (len(cache) == 3 or is_rolling(cache)):
         raise TypeError("cache must come from empty_cache, or from an earlier call")
-    for name, is_given in {**dense, "segment_ids": segment_ids is not None}.items():
-        if is_given and is_rolling(cache):
+    by_rows = {"attention_mask": mask, "segment_ids": segment_ids}
+    for name, x in (by_rows | {"return_attention_scores": wants_scores or None}).items():
+        if x is not None and is_rolling(cache):
             raise ValueError(f"{name} cannot be given with a rolling cache, whose keys move")
     if segment_ids is not None and not isinstance(segment_ids, tuple | list):
         raise ValueError(
@@ -96,15 +90,6 @@ def all_of(*masks: Tensor) -> Tensor:
     """Of those that are not None."""
     given = [x for x in masks if x is not None]
     return functools.reduce(ops.logical_and, given) if given else None
-
-
-def may_have_one_length(a: Tensor, b: Tensor) -> bool:
-    return a.shape[1] == b.shape[1] or not all(isinstance(x.shape[1], int) for x in (a, b))
-
-
-def have_one_length(a: Tensor, b: Tensor) -> bool:
-    """False where that is not known yet."""
-    return isinstance(a.shape[1], int) and a.shape[1] == b.shape[1]
 
 
 def flags_and_poison(name: str, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,13 +31,12 @@ def page_of_each_block(layout: Layout, max_length: int) -> np.ndarray:
 
 @untraced
 def page_count(layout: Layout, max_length: int) -> int:
-    return layout._once(
-        ("page count", max_length), lambda: int(page_of_each_block(layout, max_length).max()) + 1
-    )
+    pages = page_of_each_block(layout, max_length)
+    return layout._once(("page count", max_length), lambda: int(pages.max()) + 1)
 
 
 @functools.cache  # a backend keeps the tensors by this function's identity
-def tables(max_length: int, batch: int) -> Tables:
+def constants(max_length: int, batch: int) -> Tables:
     """The op's `page_table` is a constant, so that no step takes time by its size."""
 
     @untraced

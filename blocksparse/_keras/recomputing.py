@@ -12,10 +12,9 @@ from typing import Any
 
 import keras
 from keras import ops
-from keras.src import backend
-from keras.src.backend.common import AutocastScope, get_autocast_scope
 
 from blocksparse._backends.interface import Tensor
+from blocksparse._keras import private
 
 _Function = Callable[..., Any]
 
@@ -115,11 +114,7 @@ def _keeping_seeds(remat: Callable[[_Function], _Function], function: _Function)
 
 
 def keep_seeds_in_remat() -> None:
-    """For `keras.remat` and `RematScope`, which both call the backend's function."""
-    for module in (getattr(backend, name, None) for name in ("ops", "core")):  # by Keras's version
-        if module is not None and hasattr(module, "remat"):
-            module.remat = functools.partial(_keeping_seeds, module.remat)
-            return
+    private.wrap_remat(lambda remat: functools.partial(_keeping_seeds, remat))
 
 
 def of_floats_alone(remat: Callable[[_Function], _Function], function: _Function) -> _Function:
@@ -127,7 +122,7 @@ def of_floats_alone(remat: Callable[[_Function], _Function], function: _Function
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # The second run comes after Keras has left the scope that casts the weights.
-        dtype = getattr(get_autocast_scope(), "dtype", None)
+        casting = private.casting_weights_as_now()
         floats = {
             id(x): x
             for x in keras.tree.flatten((args, kwargs))
@@ -137,7 +132,7 @@ def of_floats_alone(remat: Callable[[_Function], _Function], function: _Function
         def of_floats(*tensors: Tensor, **_: Any) -> Any:
             given = dict(zip(floats, tensors, strict=True))
             new = keras.tree.map_structure(lambda x: given.get(id(x), x), (args, kwargs))
-            with AutocastScope(dtype):
+            with casting():
                 return function(*new[0], **new[1])
 
         return remat(of_floats)(*floats.values())

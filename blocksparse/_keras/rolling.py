@@ -79,13 +79,13 @@ class InRollingCache(Step):
         for poison in self.poisons:
             next_index = ops.where(ops.isnan(ops.reshape(poison, (-1,))), _SPOILT, next_index)
         self._real, self.cache = real, (*cache[:3], padding, next_index)
-        self._has_constant_table = isinstance(batch, int)
-        constants = pages.tables(max_length, batch if self._has_constant_table else 1)
-        self._tables = backend_of(real).tables(layout, constants)
+        self._is_batch_known = isinstance(batch, int)
+        constants = pages.constants(max_length, batch if self._is_batch_known else 1)
+        self._constants = backend_of(real).tables(layout, constants)
 
     def _page_of(self, blocks: Tensor) -> Tensor:
-        table = self._tables["pages"]
-        return ops.take(ops.convert_to_tensor(table), ops.minimum(blocks, table.shape[0] - 1))
+        known = self._constants["pages"]
+        return ops.take(ops.convert_to_tensor(known), ops.minimum(blocks, known.shape[0] - 1))
 
     def _in_pages(self, x: Tensor) -> Tensor:
         """`[batch, pages, size, ...]`"""
@@ -107,7 +107,7 @@ class InRollingCache(Step):
         positions = rows.numbered(self._first, news[0])
         places = self._page_of(positions // self._size) * self._size + positions % self._size
         stores = rows.written(self.cache[:3], places, news)
-        return stores, stores, self._tables["page_table"]
+        return stores, stores, self._constants["page_table"]
 
     def _write_beside(self, news: Cache) -> tuple[Cache, Cache, Tensor]:
         """As `_write_in_place`, for any number of rows."""
@@ -124,10 +124,10 @@ class InRollingCache(Step):
         places = rows.numbered(self._pages * size + self._first % size, news[0])
         stores = rows.written(stores, places, news)
 
-        pages_of_blocks = ops.convert_to_tensor(self._tables["pages"])
+        pages_of_blocks = ops.convert_to_tensor(self._constants["pages"])
         nth = rows.counting(pages_of_blocks.shape[0]) - first_block
-        table = ops.where((nth >= 0) & (nth < added), self._pages + nth, pages_of_blocks)
-        table += rows.counting(batch)[:, None] * (self._pages + added)
+        page_table = ops.where((nth >= 0) & (nth < added), self._pages + nth, pages_of_blocks)
+        page_table += rows.counting(batch)[:, None] * (self._pages + added)
 
         # A page of the cache takes the last new block that is meant for it, if there is one.
         blocks = first_block + rows.counting(added)
@@ -135,7 +135,7 @@ class InRollingCache(Step):
         sources = ops.where(
             ops.equal(meant[:, :, None], own), self._pages + rows.counting(added)[:, None], own
         )
-        return stores, self._with_pages(stores, ops.max(sources, axis=1)), table
+        return stores, self._with_pages(stores, ops.max(sources, axis=1)), page_table
 
     def operands(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
         real, count = self._real, ops.shape(k)[1]
@@ -146,13 +146,11 @@ class InRollingCache(Step):
                 for x in (q, k, v, real)
             )
         is_short = isinstance(count, int) and count <= self._size
-        write = (
-            self._write_in_place if is_short and self._has_constant_table else self._write_beside
-        )
-        stores, kept, table = write((k, v, real))
+        write = self._write_in_place if is_short and self._is_batch_known else self._write_beside
+        stores, kept, page_table = write((k, v, real))
         self.cache = (*kept, *self.cache[3:])
         k, v, real = (ops.reshape(x, (-1, self._size, *x.shape[2:])) for x in stores)
-        places = {"page_table": table, "k_lengths": self._length, "q_offset": self._first}
+        places = {"page_table": page_table, "k_lengths": self._length, "q_offset": self._first}
         return q, k, v, {"key_mask": real, **places}
 
     def in_own_rows(self, attended: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from keras import ops
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
 from blocksparse._fused.arguments import segment_pair
-from blocksparse._keras import arguments, rows
+from blocksparse._keras import arguments, private, rows
 
 Cache = tuple[Tensor, ...]
 Operands = tuple[Tensor, Tensor, Tensor, dict[str, Any]]  # q, k, v and the op's options
@@ -40,7 +40,7 @@ def _refuse_or_poison(query: Tensor, value: Tensor, key_padding: Tensor) -> list
     """Queries without a mask may be the keys' tokens, with their padding, or others without."""
     lengths = (ops.cast(ops.shape(x)[1], "int32") for x in (query, value))
     is_open = ops.logical_and(ops.equal(*lengths), key_padding > 0)
-    known = None if arguments.only_finds_shapes() else backend_of(is_open).readable(is_open)
+    known = None if private.only_finds_shapes() else backend_of(is_open).readable(is_open)
     if known is None:
         return [ops.where(is_open, float("nan"), 1.0)]
     if known.any():
@@ -69,14 +69,12 @@ class Uncached(Step):
             none if x is None else rows.leading_padding(x) for x in (real_queries, real_keys)
         )
         self._is_self_attention = value is query
-        if not (self._is_self_attention or arguments.have_one_length(query, value)):
+        are_known = all(isinstance(x.shape[1], int) for x in (query, value))
+        are_as_long = are_known and query.shape[1] == value.shape[1]
+        if not (self._is_self_attention or are_as_long):
             self._options["q_offset"] = none  # only here, since it keeps the op from reordering
         self._has_padding = real_queries is not None or real_keys is not None
-        if (
-            self._has_padding
-            and real_queries is None
-            and arguments.may_have_one_length(query, value)
-        ):
+        if self._has_padding and real_queries is None and (are_as_long or not are_known):
             self.poisons += _refuse_or_poison(query, value, self._k_padding)
         self.positions = ops.maximum(rows.numbered(-self._q_padding, query), 0)
 

@@ -182,11 +182,11 @@ def files_of_the_second_release(folder):
 
 def public_attributes(folder):
     class Own(BlocksparseAttention):
-        def __init__(self):
-            super().__init__(2, 4, "full", max_length=LENGTH)
-            self.dropout = keras.layers.Dropout(0.5)
+        output_dense = None  # frees the name
 
-    assert isinstance(Own().dropout, keras.layers.Dropout)
+    own = Own(2, 4, "full", max_length=LENGTH)
+    own.num_heads, own.output_dense = 2, 7
+    assert own.output_dense == 7 and "output_dense" in dir(own) and "key_dense" not in dir(own)
     stock = keras.layers.MultiHeadAttention(2, 4, value_dim=3, dropout=0.25, seed=5)
     stock(X, X)
     layer = BlocksparseAttention.from_layer(stock, "full", max_length=LENGTH)

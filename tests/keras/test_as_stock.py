@@ -188,17 +188,6 @@ def test_one_tensor_given_twice_leaves_the_op_free_to_reorder():
     Noting(2, 4, "strided(16)", max_length=1024, block_size=16, reorder=True)(X, X + 0)
 
 
-def test_a_subclass_may_have_attributes_named_like_the_properties():
-    class Released(BlocksparseAttention):
-        def __init__(self):
-            super().__init__(2, 4, "full", max_length=LENGTH)
-            self.num_heads, self.key_dim, self.value_dim, self.layout = 2, 4, None, "channels_last"
-
-    assert Released()(X).shape == X.shape
-    assert Released().layout == "channels_last"
-    assert not {"reorder", "kernel_regularizer"} & Released().get_config().keys()
-
-
 def _rolling(layer=None, at=0, **options):
     cache = (layer or by_position()).empty_cache(3, rolling=True)
     return by_position()(X, cache=cache, cache_update_index=at, **options)

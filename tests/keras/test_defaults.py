@@ -254,6 +254,7 @@ def test_a_call_from_keras_2_is_refused(monkeypatch):
     context = types.SimpleNamespace(in_call=False)
     module = types.SimpleNamespace(call_context=lambda: context)
     monkeypatch.setitem(sys.modules, "tf_keras.src.engine.base_layer_utils", module)
+    monkeypatch.setitem(sys.modules, "tf_keras", types.SimpleNamespace())
     assert layer_of()(X).shape == X.shape
     context.in_call = True
     with pytest.raises(TypeError, match="tf_keras"):

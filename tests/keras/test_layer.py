@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import pickle
 
 import keras
 import numpy as np
@@ -228,3 +229,8 @@ def test_a_subclass_may_give_its_second_argument_another_meaning():
     layer, x = Packed(2, 4, "full", max_length=8), np.random.default_rng(0).random((1, 8, 4), "f")
     out = layer(x, np.int32([[0] * 5 + [1] * 3]), mask=np.ones((1, 8), bool))
     assert np.allclose(out[:, :5], layer(x[:, :5], np.zeros((1, 5), np.int32)), atol=1e-5)
+
+
+def test_files_and_pickles_name_the_public_module():
+    assert keras.saving.serialize_keras_object(layer_of())["module"] == "blocksparse.keras"
+    assert b"_keras" not in pickle.dumps(BlocksparseAttention)

@@ -8,6 +8,13 @@ NATIVE = $(shell find src tests tools bench examples -name '*.h' -o -name '*.cc'
 PYTEST = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# nvcc takes minutes for each chip, so it runs only for the GPUs that are here and can use it.
+# BLOCKSPARSE_CUDA=1 builds and tests the CUDA kernels without one.
+CHIPS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^([89]|[0-9]{2})\.[0-9]$$')
+export BLOCKSPARSE_CUDA ?= $(if $(CHIPS),,0)
+export BLOCKSPARSE_CUDA_ARCHS ?= $(CHIPS)
+
 .PHONY: build demo test test-slow test-exhaustive test-all test-emulated
 .PHONY: machine-code gpu-check gpu-check-dry-run bench lint format clean
 
@@ -16,7 +23,7 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	@echo "Installing TensorFlow and building the kernels, which takes a few minutes the first time."
-	$(PIP) install "setuptools>=77" "pybind11>=2.12"
+	$(PIP) install "setuptools>=77" "pybind11>=2.12" "cmake>=3.24" "ninja>=1.11" "filelock>=3.15"
 	$(PIP) install --no-build-isolation --editable ".[tensorflow,test]"
 	touch $@
 
@@ -43,10 +50,11 @@ test-exhaustive: build .venv/installed-peers
 test-all: test test-slow test-exhaustive
 
 test-emulated: build
-	$(BIN)/python -m tools.emulator -m pytest $(or $(ARGS),tests/backends/tensorflow)
+	$(BIN)/python -m tools.emulator -m pytest $(or $(ARGS),tests/backends/tensorflow tests/chain tests/keras)
 
 machine-code: build .venv/installed-peers
-	$(BIN)/python -m tools.machine_code $(ARGS)
+	BLOCKSPARSE_CUDA=1 BLOCKSPARSE_CUDA_ARCHS="$(or $(BLOCKSPARSE_CUDA_ARCHS),90)" \
+		$(BIN)/python -m tools.machine_code $(ARGS)
 
 # For a machine with a GPU, PyTorch and no network: it uses that machine's own Python.
 gpu-check:

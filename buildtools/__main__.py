@@ -1,6 +1,6 @@
 """`python -m buildtools` rebuilds what has changed, in the checkout."""
 
-from buildtools.package import MODULE_FILE, build_package
-from buildtools.sources import ROOT
+from buildtools.package import build_package
+from buildtools.places import MODULE_FILE, ROOT
 
 build_package(ROOT / "blocksparse" / MODULE_FILE)

@@ -10,13 +10,11 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-from buildtools.objects import Unit
-from buildtools.sources import SOURCE, host_compiler
+from buildtools.places import SOURCE
 
 # Ampere and Ada, Hopper, and the two lines of Blackwell, as compute capability times ten.
 _DEFAULT_CHIPS = (80, 90, 100, 120)
 _OLDEST_CHIP = 80
-_HOPPER = SOURCE / "kernels/cuda/attention/hopper"
 
 
 class Toolkit(NamedTuple):
@@ -25,25 +23,19 @@ class Toolkit(NamedTuple):
     chips: list[int]  # that get machine code
 
     def command(self) -> list[str]:
-        host = ["-ccbin", host_compiler()[-1]] if os.environ.get("CXX") else []
+        host = ["-ccbin", shlex.split(compiler)[-1]] if (compiler := os.environ.get("CXX")) else []
         return [
             *(str(self.nvcc), *host, "-std=c++17", "-O2", f"-I{SOURCE}"),
             "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
             *shlex.split(os.environ.get("NVCCFLAGS", "")),
         ]
 
-    def units(self) -> list[Unit]:
-        # All machine code comes from one PTX, which is kept for the driver to compile for the rest.
-        codes = [*(f"sm_{chip}" for chip in self.chips), f"compute_{_OLDEST_CHIP}"]
-        targets = [f"-gencode=arch=compute_{_OLDEST_CHIP},code={code}" for code in codes]
-        command = [*self.command(), "-Xptxas=-v", "-Xfatbin=-compress-all"]
-        sources = sorted(SOURCE.glob("kernels/cuda/**/*.cu"))
-        portable = [Unit(x, [*command, *targets]) for x in sources if x.parent != _HOPPER]
-        if 90 not in self.chips:
-            return [*portable, Unit(_HOPPER / "absent.cc", self.command())]
-        # No other chip, earlier or later, has the instructions of sm_90a.
-        for_hopper = [*command, "-gencode=arch=compute_90a,code=sm_90a"]
-        return [*portable, *(Unit(x, for_hopper) for x in sources if x.parent == _HOPPER)]
+    def cmake_settings(self) -> dict[str, str]:
+        return {
+            "NVCC": ";".join(self.command()),
+            "CUDA_RUNTIME": str(self.runtime),
+            "CUDA_CHIPS": ";".join(map(str, self.chips)),
+        }
 
 
 def _find_nvcc() -> Path:

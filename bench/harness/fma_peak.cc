@@ -5,9 +5,19 @@
 #include <thread>
 #include <vector>
 
-using Floats = float __attribute__((vector_size(VECTOR_BYTES)));
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
 
-constexpr int kChains = VECTOR_REGISTERS - 4;
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+
+constexpr int kChains = kRegisters - 4;
 constexpr long kSteps = 10'000'000;
 volatile float factor = 0.5f, sink;
 
@@ -22,7 +32,7 @@ void multiply_and_add() {
   Floats total{};
 #pragma GCC unroll 32
   for (Floats& sum : sums) total += sum;
-  for (int lane = 0; lane < VECTOR_BYTES / 4; ++lane) sink = total[lane];
+  for (int lane = 0; lane < kVectorBytes / 4; ++lane) sink = total[lane];
 }
 
 int main(int, char** argv) {
@@ -32,5 +42,5 @@ int main(int, char** argv) {
   for (std::thread& thread : threads) thread.join();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   std::printf("%f\n",
-              2e-9 * threads.size() * kSteps * kChains * (VECTOR_BYTES / 4) / seconds.count());
+              2e-9 * threads.size() * kSteps * kChains * (kVectorBytes / 4) / seconds.count());
 }

@@ -1,33 +1,17 @@
 """The machine's limit for multiply-adds."""
 
 import functools
-import platform
 import subprocess
 from pathlib import Path
 
 from blocksparse._backends import numpy as numpy_backend
-from buildtools.objects import Unit, combine, compile_all
-from buildtools.package import OBJECTS
-from buildtools.sources import INSTRUCTION_SETS, compile_command, host_compiler
-
-# Bytes, and registers.
-_VECTORS = {
-    "generic": (16, 16),
-    "neon": (16, 32),
-    "avx2": (32, 16),
-    "avx512": (64, 32),
-    "avx512_bf16": (64, 32),
-}
+from buildtools.cmake import built
 
 
 @functools.cache
 def _peak_program(isa: str) -> Path:
-    size, registers = _VECTORS[isa]
-    command = compile_command(host_compiler())
-    flags = [f"-DVECTOR_BYTES={size}", f"-DVECTOR_REGISTERS={registers}"]
-    flags += INSTRUCTION_SETS.get(platform.machine(), {}).get(isa, [])
-    objects = compile_all([Unit(Path(__file__).with_name("fma_peak.cc"), command + flags)], OBJECTS)
-    return combine("fma_peak", [*command, "-o"], objects)
+    with built(f"fma_peak_{isa}") as folder:
+        return folder / "bench" / f"fma_peak_{isa}"
 
 
 def fma_peak(isa: str) -> float:

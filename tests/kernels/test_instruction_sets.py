@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from blocksparse import _kernels
-from buildtools.sources import INSTRUCTION_SETS
+from buildtools.places import SOURCE
 from tools.harness.processes import python, run
 
 SHOW = "from blocksparse import _kernels; print(_kernels.default_instruction_set())"
@@ -37,6 +37,8 @@ def test_each_exports_only_its_table():
     """The linker could pick any other symbol, with its instructions, for every caller."""
     archive = Path(_kernels.__file__).parent / "_native" / "libkernels.a"
     symbols = run("nm", "--print-file-name", "--extern-only", "--defined-only", archive).stdout
-    for name in ["generic", *INSTRUCTION_SETS.get(platform.machine(), {})]:
-        exported = re.findall(rf":{name}-\w+\.o:\w+ (\w) (\S+)", symbols)
+    names = [x.stem for x in SOURCE.glob("kernels/cpu/isa/*.cc") if f":{x.name}.o:" in symbols]
+    assert set(names) >= set(_kernels.instruction_sets())
+    for name in names:
+        exported = re.findall(rf":{name}\.cc\.o:\w+ (\w) (\S+)", symbols)
         assert len(exported) == 1 and exported[0][0] in "DR", exported

@@ -6,8 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from buildtools.package import MODULE_FILE
-from buildtools.sources import ROOT
+from buildtools.places import MODULE_FILE, ROOT
 from tools.gpu_check.driver import has_failed, run_all
 from tools.gpu_check.steps import LIMITS, STEPS, WAIT, commands
 from tools.harness.report import markdown

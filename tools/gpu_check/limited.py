@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from buildtools.sources import ROOT
+from buildtools.places import ROOT
 from tools.gpu_check.steps import Command
 
 PASSED, SKIPPED = "passed", "skipped"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from buildtools.sources import ROOT
+from buildtools.places import ROOT
 from tools.gpu_check.gpus import installed_gpus
 
 STEPS = ["build", "smoke", "timing", "training", "tests", "sanitizers", "profile"]
@@ -77,6 +77,7 @@ def commands(
     path = filter(None, [str(ROOT / "examples"), os.environ.get("PYTHONPATH")])
     shared = {
         "BENCH_DRY_RUN": "1" if dry_run else "",
+        "BLOCKSPARSE_CACHE_DIR": str(ROOT / "build" / "cache"),
         "BLOCKSPARSE_CUDA_KERNELS": "hopper",
         "PYTHONPATH": os.pathsep.join(path),
         "PYTHONUNBUFFERED": "1",

@@ -6,37 +6,27 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from buildtools.cmake import built
 from buildtools.cuda import find_toolkit
-from buildtools.objects import Unit, combine, compile_all
-from buildtools.package import MODULE_FILE, OBJECTS, binding_unit
-from buildtools.sources import ROOT, compile_command, host_compiler
-
-HERE = Path(__file__).parent
-ARCHIVE = ROOT / "blocksparse/_native/libkernels.a"
+from buildtools.places import MODULE_FILE
 
 
 @functools.cache
-def _link() -> Path:
+def _build() -> Path:
     toolkit = find_toolkit() or sys.exit("There is no machine code to run without nvcc.")
-    includes = [f"-I{HERE.parent}"]
-    command = [*compile_command(host_compiler()), *includes]
-    # Rounding modes change at run time, and a product must not fuse with a later sum.
-    interpreting = [*command, "-O3", "-frounding-math", "-ffp-contract=off"]
-    units = [
-        binding_unit(HERE / "controls.cc", *includes),
-        binding_unit(),
-        Unit(HERE / "route.cc", command),
-        Unit(HERE / "runtime.cc", [*toolkit.command(), *includes]),
-        *(Unit(path, interpreting) for path in sorted(HERE.glob("interpreter/*.cc"))),
-    ]
-    # The linker takes from the archive only what is still missing, and so leaves out cpu/run.cc.
-    link = [*command, "-shared", "-Wl,--exclude-libs,ALL,-Bsymbolic", "-o"]
-    return combine(MODULE_FILE, link, [*compile_all(units, OBJECTS), ARCHIVE], ["-ldl"])
+    with built("interpreted", toolkit.cmake_settings()) as folder:
+        return folder
+
+
+def archive() -> Path:
+    """The kernel library, which holds the machine code."""
+    return _build() / "with_cuda" / "libkernels.a"
 
 
 @functools.cache
 def _module(name: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"interpreted.{name}", _link())
+    path = _build() / "interpreted" / MODULE_FILE
+    spec = importlib.util.spec_from_file_location(f"interpreted.{name}", path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

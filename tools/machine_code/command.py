@@ -5,7 +5,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 
 from tools.machine_code import report
-from tools.machine_code.build import ARCHIVE, interpreter
+from tools.machine_code.build import archive, interpreter
 from tools.machine_code.device import Device
 from tools.machine_code.runner import KINDS, Runner
 from tools.machine_code.targets import Case
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str], cases: Mapping[str, Case]) -> int:
     options = _options(arguments, cases)
     kinds = [options.kind] if options.kind else KINDS if options.arch == 90 else ["mma"]
     try:
-        runner = Runner(Device(ARCHIVE, options.arch), cases)
+        runner = Runner(Device(archive(), options.arch), cases)
     except LookupError as error:
         raise SystemExit(error) from None
     runs = [(name, kind) for name in options.cases or cases for kind in kinds]

@@ -8,7 +8,7 @@ import pytest
 
 from tools.harness.processes import ROOT, run
 
-_PACKAGES = ("numpy", "scipy", "wrapt", "ml_dtypes", "tqdm", "pytest", "hypothesis")
+_PACKAGES = ("numpy", "scipy", "wrapt", "ml_dtypes", "tqdm", "filelock", "pytest", "hypothesis")
 
 
 @pytest.mark.slow

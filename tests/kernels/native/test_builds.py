@@ -1,5 +1,6 @@
 """The kernels under sanitizers, and on other processors through qemu."""
 
+import os
 import platform
 import shutil
 from functools import partial
@@ -7,8 +8,6 @@ from functools import partial
 import pytest
 
 import blocksparse as bs
-from buildtools.sources import compile_command, cpu_units, host_compiler
-from tests.kernels.native.program import build, running
 from tools.cases.attention import EVERY_OPTION, AttentionCase
 from tools.cases.biases import Biases
 from tools.cases.chain import ChainCase
@@ -17,7 +16,7 @@ from tools.cases.inputs import TYPES
 from tools.cases.orders import ORDER_CASES, OrderCase
 from tools.cases.placements import Packed, Paged, Shifted
 from tools.cases.selection import SelectionCase
-from tools.emulator.build import emulated_units
+from tools.runner import build, running
 
 pytestmark = pytest.mark.exhaustive
 
@@ -64,19 +63,12 @@ CASES += [
 CASES += [SelectionCase(count=0), SelectionCase(placement=Shifted(*[(2**24 - 70, 9)] * 2, True))]
 
 
-def sanitized(kinds):
-    return [
-        *compile_command(host_compiler()),
-        f"-fsanitize={kinds}",
-        "-fno-sanitize-recover=all",
-        "-O1",
-        "-w",
-    ]
+def sanitized(kinds, target="runner"):
+    return build(target, CXXFLAGS=f"-fsanitize={kinds} -fno-sanitize-recover=all -O1 -w")
 
 
 def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
-    command = sanitized("address,undefined")
-    with running(build(command, cpu_units(command))) as run:
+    with running(sanitized("address,undefined")) as run:
         for isa in run.instruction_sets:
             for case in CASES + ORDER_CASES:
                 case.check(partial(run, isa=isa))
@@ -84,18 +76,15 @@ def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
 
 
 def test_the_emulated_cuda_kernels_under_the_same():
-    command = sanitized("address,undefined")
-    # The fibers switch stacks behind AddressSanitizer's back; UBSan still checks arrays there.
-    with running(build(command, emulated_units(command, "--param=asan-stack=0"))) as run:
+    with running(sanitized("address,undefined", "emulated_runner")) as run:
         for case in CASES:
             case.check(run)
         fuzz(run, 500, is_cpu=False)
 
 
 def test_the_threads_under_thread_sanitizer():
-    command = sanitized("thread")
     # ThreadSanitizer needs addresses that recent kernels randomise too widely.
-    with running("setarch", "-R", build(command, cpu_units(command))) as run:
+    with running("setarch", "-R", sanitized("thread")) as run:
         ChainCase(16, 500, 400, 64, 64).check(partial(run, threads=3))
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
@@ -123,11 +112,10 @@ def test_the_threads_under_thread_sanitizer():
 )
 def test_other_processors(machine, processor, best):
     native = machine == platform.machine()
-    compiler = host_compiler() if native else [f"{machine}-linux-gnu-g++"]
-    if not (shutil.which(compiler[0]) and shutil.which(f"qemu-{machine}")):
-        pytest.skip(f"this needs {compiler[0]} and qemu-{machine}")
-    command = compile_command(compiler)
-    program = build([*command, "-static"], cpu_units(command, machine))
+    compiler = os.environ.get("CXX", "c++") if native else f"{machine}-linux-gnu-g++"
+    if not (shutil.which(compiler.split()[0]) and shutil.which(f"qemu-{machine}")):
+        pytest.skip(f"this needs {compiler} and qemu-{machine}")
+    program = build("static_runner", **({} if native else {"CXX": compiler}))
     with running(f"qemu-{machine}", "-cpu", processor, program) as run:
         assert run.instruction_sets[-1] == best
         for case in CASES + ORDER_CASES:

@@ -3,11 +3,11 @@
 import dataclasses
 import re
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 
-from buildtools.objects import Unit, compile_all
-from buildtools.package import OBJECTS
+from tools.harness import processes
 from tools.machine_code.build import interpreter
 from tools.machine_code.device import Device
 
@@ -16,7 +16,9 @@ SHARED_BYTES = 24 << 10
 
 def device_with(toolkit, source, *flags):
     command = [str(toolkit.nvcc), "-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", *flags]
-    return Device(*compile_all([Unit(Path(__file__).parent / source, command)], OBJECTS))
+    with NamedTemporaryFile(suffix=".o") as compiled:
+        processes.run(*command, "-c", Path(__file__).parent / source, "-o", compiled.name)
+        return Device(Path(compiled.name))
 
 
 def run(device, code, inputs, shape, threads=128):

@@ -4,19 +4,17 @@ import contextlib
 import json
 import math
 import subprocess
-from pathlib import Path
 
 import numpy as np
 
 from blocksparse._backends.ops import OPS
-from buildtools.objects import Unit, combine, compile_all
-from buildtools.package import OBJECTS
+from buildtools.cmake import built
 from tools.cases.strides import memory_of
 
 
-def build(command, units):
-    objects = compile_all([*units, Unit(Path(__file__).with_name("runner.cc"), command)], OBJECTS)
-    return combine("runner", [*command, "-o"], objects)
+def build(target="runner", **environment):
+    with built(target, **environment) as folder:
+        return folder / "tools" / target
 
 
 class Runner:

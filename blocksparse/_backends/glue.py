@@ -1,8 +1,6 @@
 """Compiles the glue between the kernels and the installed framework, once, and caches it."""
 
 import atexit
-import contextlib
-import fcntl
 import hashlib
 import logging
 import os
@@ -14,6 +12,8 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
 
 from blocksparse import _kernels
 from blocksparse._checks import expanded, printable
@@ -50,7 +50,9 @@ class Glue:
 def cache_directory() -> Path:
     if chosen := os.environ.get("BLOCKSPARSE_CACHE_DIR"):
         return Path(expanded(chosen)).absolute()
-    return Path(expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "blocksparse"
+    import platformdirs  # late, since the machines that run `make gpu-check` may lack it
+
+    return platformdirs.user_cache_path("blocksparse")
 
 
 def _compiler(glue: Glue) -> list[str]:
@@ -121,12 +123,9 @@ def build_in(glue: Glue, directory: Path) -> Path:
     if not _is_whole(target):
         if target.exists():
             _log.warning("%s is truncated or damaged, so it is built again.", printable(target))
-        directory.mkdir(parents=True, exist_ok=True)
-        with (directory / ".lock").open("a") as lock:
-            with contextlib.suppress(OSError):  # where locks do not work, each process builds
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                for abandoned in directory.glob(f"{_WORK_PREFIX}*"):
-                    shutil.rmtree(abandoned)
+        with FileLock(directory / ".lock"):
+            for abandoned in directory.glob(f"{_WORK_PREFIX}*"):
+                shutil.rmtree(abandoned)
             if not _is_whole(target):
                 _compile(glue, target)
     return target

@@ -45,24 +45,22 @@ def _sparse_indices(name: str, matrix: Any) -> np.ndarray:
     return flat[nonzero(name, sums)]
 
 
-def _ask(
-    callback: MaskCallback, grid: Grid, at: Coordinates, progress: Progress
-) -> Iterator[np.ndarray]:
-    progress.begin("calling mask_callback", len(at.key))
+def _ask(callback: MaskCallback, grid: Grid, at: Coordinates) -> Iterator[np.ndarray]:
     shape = (grid.block_size, grid.block_size)
     id_in_head = np.arange(len(at.key)) - np.searchsorted(at.head, at.head)
-    for which, piece in at.pieces(grid.blocks_per_piece):
-        visible = np.empty((len(piece.key), *shape), bool)
-        for index, place in enumerate(np.stack([*piece, id_in_head[which]], axis=1).tolist()):
-            mask = nonzero("the result of mask_callback", callback(shape, *place))
-            if mask.shape != shape:
-                raise ValueError(
-                    f"mask_callback must return shape {list(shape)}, got {list(mask.shape)} for "
-                    f"head {place[0]}, query block {place[1]} and key block {place[2]}"
-                )
-            visible[index] = mask
-            progress.advance(1)
-        yield bits.pack(visible)
+    with Progress("calling mask_callback", len(at.key)) as progress:
+        for which, piece in at.pieces(grid.blocks_per_piece):
+            visible = np.empty((len(piece.key), *shape), bool)
+            for index, place in enumerate(np.stack([*piece, id_in_head[which]], axis=1).tolist()):
+                mask = nonzero("the result of mask_callback", callback(shape, *place))
+                if mask.shape != shape:
+                    raise ValueError(
+                        f"mask_callback must return shape {list(shape)}, got {list(mask.shape)} "
+                        f"for head {place[0]}, query block {place[1]} and key block {place[2]}"
+                    )
+                visible[index] = mask
+                progress.update()
+            yield bits.pack(visible)
 
 
 def from_blocks(
@@ -82,8 +80,7 @@ def from_blocks(
     else:
         live = _live_indices(nonzero(name, blocks), ELEMENT_MASK_ADVICE)
     at = grid.coordinates(live)
-    with Progress() as progress:
-        return assemble(grid, at, None if callback is None else _ask(callback, grid, at, progress))
+    return assemble(grid, at, None if callback is None else _ask(callback, grid, at))
 
 
 def _from_sparse_mask(mask: Any, grid: Grid) -> Structure:
@@ -105,24 +102,21 @@ def _dense_words(mask: Any, grid: Grid, progress: Progress) -> np.ndarray:
     mask = mask.reshape(grid.heads, grid.q_len, grid.k_len)
     padded = np.zeros((grid.heads, grid.q_blocks * size, grid.k_blocks * size // 8), np.uint8)
     step = size * max(1, grid.blocks_per_piece // (grid.heads * grid.k_blocks))
-    progress.begin("reading the mask", grid.heads * grid.q_blocks * grid.k_blocks)
     for first in range(0, grid.q_len, step):
         visible = nonzero("mask", mask[:, first : first + step])
         row_bytes = np.packbits(visible, axis=-1, bitorder="little")
         _, queries, width = row_bytes.shape
         padded[:, first : first + queries, :width] = row_bytes
-        progress.advance(grid.heads * -(-queries // size) * grid.k_blocks)
+        progress.update(grid.heads * -(-queries // size) * grid.k_blocks)
     rows = padded.view(bits.word_type(size))
     return rows.reshape(grid.heads, grid.q_blocks, size, grid.k_blocks).swapaxes(2, 3)
 
 
-def _live_words(
-    words: np.ndarray, grid: Grid, at: Coordinates, progress: Progress
-) -> Iterator[np.ndarray]:
-    progress.begin("masking blocks", len(at.key))
-    for _, piece in at.pieces(grid.blocks_per_piece):
-        yield words[piece]
-        progress.advance(len(piece.key))
+def _live_words(words: np.ndarray, grid: Grid, at: Coordinates) -> Iterator[np.ndarray]:
+    with Progress("masking blocks", len(at.key)) as progress:
+        for _, piece in at.pieces(grid.blocks_per_piece):
+            yield words[piece]
+            progress.update(len(piece.key))
 
 
 def from_element_mask(mask: Any, block_size: int) -> Structure:
@@ -130,12 +124,12 @@ def from_element_mask(mask: Any, block_size: int) -> Structure:
     if scipy.sparse.issparse(mask):
         return _from_sparse_mask(mask, grid)
     mask = real_array("mask", mask, hide=True)
-    with Progress() as progress:
+    with Progress("reading the mask", grid.heads * grid.q_blocks * grid.k_blocks) as progress:
         words = _dense_words(mask, grid, progress)
-        at = grid.coordinates(_live_indices(np.asarray(words.any(axis=3))))
-        if len(at.key) == 0 and mask.dtype.kind not in "biu":
-            raise ValueError(
-                "mask is 0.0 everywhere, which hides nothing in an additive mask and everything "
-                "here; pass `mask == 0` for an additive mask, or `mask != 0` to hide everything"
-            )
-        return assemble(grid, at, _live_words(words, grid, at, progress))
+    at = grid.coordinates(_live_indices(np.asarray(words.any(axis=3))))
+    if len(at.key) == 0 and mask.dtype.kind not in "biu":
+        raise ValueError(
+            "mask is 0.0 everywhere, which hides nothing in an additive mask and everything "
+            "here; pass `mask == 0` for an additive mask, or `mask != 0` to hide everything"
+        )
+    return assemble(grid, at, _live_words(words, grid, at))

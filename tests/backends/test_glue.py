@@ -84,11 +84,13 @@ def test_only_a_build_is_announced(caplog):
     assert caplog.messages == ["blocksparse is compiling its library for framework-1.0, once."]
 
 
-@pytest.mark.parametrize("variable", ["BLOCKSPARSE_CACHE_DIR", "XDG_CACHE_HOME"])
-def test_a_tilde_is_the_home_directory(variable, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("variable", "value"), [("BLOCKSPARSE_CACHE_DIR", "~/cache"), ("XDG_CACHE_HOME", "{}/cache")]
+)
+def test_a_variable_chooses_the_cache(variable, value, tmp_path, monkeypatch):
     monkeypatch.delenv("BLOCKSPARSE_CACHE_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv(variable, "~/cache")
+    monkeypatch.setenv(variable, value.format(tmp_path))
     assert _glue.cache_directory().is_relative_to(tmp_path / "cache")
 
 

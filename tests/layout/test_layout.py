@@ -1,4 +1,3 @@
-import itertools
 import pickle
 
 import ml_dtypes
@@ -202,13 +201,22 @@ def test_a_mask_that_is_read_in_several_pieces():
     ],
 )
 def test_only_a_long_build_shows_progress(build, stages, capsys, monkeypatch):
-    monkeypatch.setattr("blocksparse._structure.progress.monotonic", lambda: 0)
+    monkeypatch.setattr("blocksparse._structure.progress.QUIET_SECONDS", 1e9)
     build()
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr("blocksparse._structure.progress.monotonic", itertools.count().__next__)
+    monkeypatch.setattr("blocksparse._structure.progress.QUIET_SECONDS", 0)
     build()
     shown = capsys.readouterr().err
     assert all(stage in shown for stage in stages)
+
+
+def test_a_build_starts_no_thread_and_leaves_multiprocessing_alone():
+    python(
+        "import multiprocessing, threading, blocksparse as bs\n"
+        "bs.patterns.causal().layout(100)\n"
+        "assert threading.active_count() == 1\n"
+        "multiprocessing.set_start_method('spawn')"
+    )
 
 
 def test_the_chain_names_an_element_mask_given_as_blocks():

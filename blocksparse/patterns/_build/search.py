@@ -37,8 +37,8 @@ def _ranges(
 
 
 class _Search:
-    def __init__(self, grid: Grid, progress: Progress) -> None:
-        self._grid, self._progress, self._pool = grid, progress, MaskPool(grid)
+    def __init__(self, grid: Grid) -> None:
+        self._grid, self._pool = grid, MaskPool(grid)
         self._live = self._live_in_head = 0
         # Blocks go by their row-major index over all heads.
         self._full: list[tuple[np.ndarray, np.ndarray]] = []  # first index, count
@@ -51,7 +51,7 @@ class _Search:
         check_live_blocks(self._live)
         check_fullest_head(self._grid.heads, self._live_in_head)
 
-    def _evaluate(self, rule: Rule, indices: np.ndarray) -> int:
+    def _evaluate(self, rule: Rule, indices: np.ndarray, progress: Progress) -> int:
         """Returns how many of the blocks are live."""
         grid, live = self._grid, 0
         for which, at in grid.coordinates(indices).pieces(grid.blocks_per_piece):
@@ -61,10 +61,10 @@ class _Search:
                 (indices[which][keep], self._pool.add(at.take(keep), words[keep]))
             )
             live += int(keep.sum())
-            self._progress.advance(len(keep))
+            progress.update(len(keep))
         return live
 
-    def add_head(self, head: int, rule: Rule) -> None:
+    def add_head(self, head: int, rule: Rule, progress: Progress) -> None:
         grid, width, self._live_in_head = self._grid, whole_row(self._grid), 0
         rows = np.arange(grid.q_blocks)
         for row, start, count, verdict in _ranges(rule, grid, rows, np.zeros_like(rows), width):
@@ -75,29 +75,26 @@ class _Search:
             self._count(int(count[surely_live].sum()))
             self._postponed.append((rule, index[surely_live & ~full]))
             unsure = index[~surely_live & (verdict != EMPTY)]
-            self._count(self._evaluate(rule, unsure))
-            self._progress.advance(int(count.sum()) - len(unsure))
+            self._count(self._evaluate(rule, unsure, progress))
+            progress.update(int(count.sum()) - len(unsure))
 
     def structure(self) -> Structure:
-        self._progress.begin("masking blocks", sum(len(x) for _, x in self._postponed))
-        for rule, indices in self._postponed:
-            self._evaluate(rule, indices)
-        self._progress.begin("sorting blocks", self._live)
+        with Progress("masking blocks", sum(len(x) for _, x in self._postponed)) as progress:
+            for rule, indices in self._postponed:
+                self._evaluate(rule, indices, progress)
         first, count = map(np.concatenate, zip(*self._full, strict=True))
         full = np.arange(count.sum()) + (first - count.cumsum() + count).repeat(count)
         parts = [(full, np.full(len(full), structure.FULL, np.uint32)), *self._evaluated]
         index, ids = map(np.concatenate, zip(*parts, strict=True))
         order = index.argsort(kind="stable")
-        self._progress.advance(self._live)
         return self._pool.structure(self._grid.coordinates(index[order]), ids[order])
 
 
 def search(grid: Grid, rules: Sequence[Rule]) -> Structure:
     """`rules` has one for each head."""
-    with Progress() as progress:
-        refuse_clear_excess(grid, rules)
-        found = _Search(grid, progress)
-        progress.begin("finding live blocks", grid.heads * grid.q_blocks * grid.k_blocks)
+    refuse_clear_excess(grid, rules)
+    found = _Search(grid)
+    with Progress("finding live blocks", grid.heads * grid.q_blocks * grid.k_blocks) as progress:
         for head, rule in enumerate(rules):
-            found.add_head(head, rule)
-        return found.structure()
+            found.add_head(head, rule, progress)
+    return found.structure()

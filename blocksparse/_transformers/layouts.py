@@ -9,9 +9,9 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from blocksparse import patterns
+from blocksparse._backends.torch.private import holds_for_all_sizes
 from blocksparse._checks import MAX_LENGTH
 from blocksparse._layout import Layout
 from blocksparse._transformers import settings
@@ -90,9 +90,9 @@ def _layout(*arguments: Any) -> Layout:
 def rounded(length: int) -> int:
     """Up to a power of two, so that a growing input needs few layouts, and few compilations."""
     size = _LEAST_LENGTH
-    if statically_known_true(length <= _LONGEST_DECLARED_LENGTH):
+    if holds_for_all_sizes(length <= _LONGEST_DECLARED_LENGTH):
         # A graph with a declared range of lengths gets one layout for all of them.
-        while not statically_known_true(length <= size):
+        while not holds_for_all_sizes(length <= size):
             size *= 2
     while size < length:
         size *= 2

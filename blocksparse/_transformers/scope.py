@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from blocksparse._backends.torch.private import unhook
 from blocksparse._transformers import configs, layouts, live, private, settings, survey
 from blocksparse._transformers.survey import Place
 
@@ -165,7 +166,7 @@ def _release(model: PreTrainedModel) -> None:
     survey.unmark(model)
     for module in model.modules():
         if vars(module).pop(_SURVEY, None) is not None:
-            survey.unhook(module, _after_model)
+            unhook(module, _after_model)
 
 
 def refresh() -> None:

@@ -17,6 +17,7 @@ import torch
 from torch.nn import Module
 from transformers import Cache, PreTrainedModel
 
+from blocksparse._backends.torch.private import unhook
 from blocksparse._transformers import private, settings
 from blocksparse._transformers.masks.lazy import LazyMask
 
@@ -193,14 +194,6 @@ def mark(model: PreTrainedModel) -> list[Place]:
             module.register_forward_pre_hook(_before_attention, with_kwargs=True)
         setattr(module, _PLACE, place)
     return [*places.values()]
-
-
-def unhook(module: Module, hook: Any) -> None:
-    """By the function, since a copy of a model has its hooks but not their handles."""
-    for hooks in module._forward_pre_hooks, module._forward_hooks:
-        for key in [key for key, x in hooks.items() if x is hook]:
-            del hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def unmark(model: PreTrainedModel) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 
 # These are on the path of every eager call, where a wrapper would show in the time.
@@ -19,6 +20,14 @@ is_profiling = torch.autograd._profiler_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd  # a context in which operators skip autograd
 never_compiled = torch._disable_dynamo  # unlike `compiler.disable`, it imports the compiler late
 proxy_mode = proxy_tensor.get_proxy_mode  # that of `make_fx`, or None
+
+# For the masks and modules of a Hugging Face model.
+assert_on_device = torch._assert_async
+holds_for_all_sizes = symbolic_shapes.statically_known_true  # unlike `is_known_true`, also eagerly
+map_instances = _pytree.tree_map_only
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_overrides = torch._C.DisableTorchFunction
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 _TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
 
@@ -48,6 +57,14 @@ def fake_mode(x: torch.Tensor) -> Any:
 def is_known_true(condition: Any) -> bool:
     """While `torch.compile` traces: whether it holds for all sizes. It puts no guard on them."""
     return _TRACES_WHAT_IS_KNOWN and symbolic_shapes.statically_known_true(condition)
+
+
+def unhook(module: torch.nn.Module, hook: Any) -> None:
+    """By the function, since a copy of a model has its hooks but not their handles."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, x in hooks.items() if x is hook]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def allows_tf32() -> bool:

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from blocksparse._backends.torch.private import holds_for_all_sizes
 from blocksparse._fused.selection import Selection
 from blocksparse._fused.top_blocks import top_blocks
 from blocksparse._transformers.calls.call import Call, Options, Results
@@ -103,7 +103,7 @@ def attend(call: Call, size: int, count: int, is_causal: bool) -> Results:
     """For a call with one text in each sample, and no padding between its tokens."""
     mask, placed = call.mask, call.offsets(True)
     left, right = (
-        None if x is None or (x > 0 and statically_known_true(mask.length <= x + 1)) else x
+        None if x is None or (x > 0 and holds_for_all_sizes(mask.length <= x + 1)) else x
         for x in (mask.rule.left, mask.rule.right)
     )
     has_window = left is not None or right not in (None, 0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from blocksparse._backends.torch import tracers
+from blocksparse._backends.torch import private, tracers
 from blocksparse._transformers.masks.mask import can_read
 
 
@@ -26,7 +26,7 @@ def from_bounds(q_bounds: Tensor | None, k_bounds: Tensor | None, q: Tensor, k: 
     are_sound = are_sound & (q_bounds[-1] == batch * length)
     problem = "cu_seq_lens_q and cu_seq_lens_k must be equal, and ascend from 0 to all the tokens"
     if not are_readable:
-        torch._assert_async(are_sound, problem)
+        private.assert_on_device(are_sound, problem)
     elif not are_sound:
         raise ValueError(
             f"{problem}, got {q_bounds.tolist()} and {k_bounds.tolist()} for {batch * length}. If "

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers import masking_utils
 
+from blocksparse._backends.torch import private
 from blocksparse._transformers.masks import rules
 from blocksparse._transformers.masks.mask import Mask, Offset, as_bias, padded, with_bias
 from blocksparse._transformers.masks.rules import Rule
@@ -131,7 +131,7 @@ class LazyMask(Tensor):
         # NaN, so that whatever should get past `__torch_function__` shows.
         if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             # A fake tensor can have no subclass, and a real one no symbolic shape.
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with private.without_dispatch_modes(), private.without_overrides():
                 blank = torch.full((1, 1, 1, 1), torch.nan, dtype=dtype, device=device)
                 lazy = blank.as_subclass(LazyMask)
         else:
@@ -152,7 +152,7 @@ class LazyMask(Tensor):
         if name in ("shape", "size") and not torch.compiler.is_dynamo_compiling():
             shape, axes = args[0].full_shape, [*args[1:], *kwargs.values()]
             return shape[axes[0]] if axes else shape
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclass_overrides():
             if name in _WITHOUT_VALUES:
                 return function(*args, **kwargs)
             if name in _CASTS and isinstance(lazy := args[0], LazyMask):
@@ -169,7 +169,7 @@ class LazyMask(Tensor):
                 described = _rows(*args)
             if described is not None:
                 return described
-            args, kwargs = torch.utils._pytree.tree_map_only(
+            args, kwargs = private.map_instances(
                 LazyMask, lambda x: x.description.dense().to(x.device), (args, kwargs)
             )
         return function(*args, **kwargs)

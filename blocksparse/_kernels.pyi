@@ -63,6 +63,19 @@ class TorchRunner:
         /,
     ) -> list[Any]: ...
 
+def check_side(
+    rows: int,
+    limit: int,
+    offsets: list[int],
+    bounds: list[int],
+    has_keys: bool,
+    has_layout: bool,
+    allows_negative_offsets: bool,
+) -> None: ...
+def check_pages(
+    lengths: list[int], limit: int, has_layout: bool, table: Any, count: int, size: int
+) -> None: ...
+
 # Why the CUDA kernels cannot run; empty if they can.
 def cuda_obstacle() -> str: ...
 def allow_hopper_kernels(allowed: bool) -> None: ...

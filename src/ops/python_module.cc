@@ -10,6 +10,7 @@
 #include "kernels/cuda/run.h"
 #include "ops/gpu/fallback.h"
 #include "ops/python_lock.h"
+#include "ops/python_places.h"
 #include "ops/torch_runner.h"
 
 namespace blocksparse::python {
@@ -111,6 +112,9 @@ PYBIND11_MODULE(_kernels, module) {
                     py::object>())
       .def("on_cpu", &TorchRunner::on_cpu)
       .def("on_cuda", &TorchRunner::on_cuda);
+  module.def("check_side", check_known_side, "rows"_a, "limit"_a, "offsets"_a, "bounds"_a,
+             "has_keys"_a, "has_layout"_a, "allows_negative_offsets"_a);
+  module.def("check_pages", check_known_pages);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
   module.def("allow_hopper_kernels", [](bool allowed) {
     cuda::hopper_override = allowed ? cuda::Override::kAllow : cuda::Override::kForbid;

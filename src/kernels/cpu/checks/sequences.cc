@@ -2,50 +2,13 @@
 
 #include <algorithm>
 
+#include "kernels/common/attention/place_checks.h"
 #include "kernels/common/attention/sequence.h"
 #include "kernels/common/core/error.h"
 #include "kernels/cpu/selection/table_sharing.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// `rows` is "queries" or "keys", and `offset` the name of their offset.
-void check_side(const Attention& op, const Side& side, int64_t sequence, const char* rows,
-                const char* offset) {
-  const Side::Claim claim = side.claim(sequence);
-  if (side.lengths) {
-    require(side.has_rows(claim, sequence), "k_lengths must be from 0 to ", side.limit,
-            op.selection.is_given
-                ? ", as many keys as a row of page_table holds, got "
-                : ", as many keys as both the layout and a row of page_table hold, got ",
-            claim.end);
-  }
-  require(side.has_rows(claim, sequence), "cu_seqlens must ascend from 0 to at most the ",
-          side.rows, " ", rows, ", but sequence ", sequence, " runs from ", claim.begin, " to ",
-          claim.end);
-  const int64_t length = claim.end - claim.begin;
-  require(!side.bounds || length <= side.limit, "cu_seqlens gives sequence ", sequence, " ", length,
-          " ", rows, ", but the layout has ", side.limit);
-  require(side.has_positions(claim, op.has_k_offset()), offset,
-          op.has_k_offset() ? " must be at most " : " must be from 0 to ", side.limit - length,
-          " for ", length, " ", rows,
-          op.selection.is_given ? ", since positions end at " : " under a layout of ", side.limit,
-          ", got ", claim.offset);
-}
-
-void check_pages(const Sequence& sequence, int64_t row) {
-  const Attention& op = sequence.op();
-  const GroupTable table = sequence.table(op.rows);
-  const LineTable::Span span = table.span(row);
-  for (uint32_t at = span.offset; at < span.offset + span.count; ++at) {
-    const int key = table.cross(at) * op.block_size();
-    if (key >= sequence.keys.end()) return;
-    const int64_t page = sequence.key_place(key).sample;
-    require(page < op.pages.count, "page_table[", sequence.sample, ", ", key / op.pages.size,
-            "] must be one of the ", op.pages.count, " pages of k, or negative for none, got ",
-            page);
-  }
-}
 
 // For the heads that have their own tables.
 double check_sequence(const Attention& op, int64_t index) {
@@ -57,7 +20,6 @@ double check_sequence(const Attention& op, int64_t index) {
     for (int row = queries.first / size; queries.count > 0 && row * size < queries.end(); ++row) {
       blocks += op.selection.is_given ? sequence.table(op.rows).span(row).count
                                       : check_record(op, op.rows, "rows", head, row);
-      if (op.is_paged()) check_pages(sequence, row);
     }
   }
   return blocks;
@@ -66,14 +28,10 @@ double check_sequence(const Attention& op, int64_t index) {
 }  // namespace
 
 void check_places(const Attention& op) {
-  if (op.is_packed()) {
-    for (const Side* side : {&op.q_side, &op.k_side})
-      require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);
-  }
-  for (int64_t sequence = 0; sequence < op.sequences; ++sequence) {
-    check_side(op, op.q_side, sequence, "queries", "q_offset");
-    check_side(op, op.k_side, sequence, "keys", "k_offset");
-  }
+  const bool has_layout = !op.selection.is_given;
+  check_side(op.q_side, op.sequences, {false, has_layout, op.has_k_offset()});
+  check_side(op.k_side, op.sequences, {true, has_layout, op.has_k_offset()});
+  if (op.is_paged()) check_pages(op.pages, op.k_side.lengths, op.sequences);
 }
 
 int64_t check_record(const Attention& op, const GroupTable& of_all_heads, const char* name,

@@ -9,7 +9,7 @@ namespace blocksparse::cpu {
 // not pay for the rest. Returns how many live blocks the rows of all heads hold.
 double check_sequences(const Attention& op);
 
-// The part of that which needs no tables: the offsets, bounds and lengths.
+// The part of that which needs no tables: the offsets, bounds and pages.
 void check_places(const Attention& op);
 
 // Throws unless a record of `rows` or `row_groups` has sound entries. Returns their number.

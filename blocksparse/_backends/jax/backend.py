@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from blocksparse._backends.interface import Backend, Tables
-from blocksparse._backends.jax import library, meshes, primitive
+from blocksparse._backends.jax import library, meshes, primitive, private
 from blocksparse._backends.jax.call import Arrays, Call
 from blocksparse._backends.ops import OPS
 from blocksparse._layout import Layout
@@ -30,13 +30,9 @@ def _differentiable(call: Call, inputs: Arrays) -> Any:
     return tuple(primitive.bind(call, inputs))
 
 
-# Symbolic zeros tell which gradients are wanted, but the experimental `shard_map` refuses them.
-_HAS_SYMBOLIC_ZEROS = hasattr(jax, "shard_map")
-
-
 def _forward(call: Call, primals: Mapping[str, Any]) -> Any:
     inputs, wanted = dict(primals), list(primals)
-    if _HAS_SYMBOLIC_ZEROS:
+    if private.HAS_SHARD_MAP:  # and so symbolic zeros, which tell which gradients are wanted
         inputs = {name: x.value for name, x in primals.items()}
         wanted = [name for name, x in primals.items() if x.perturbed]
     outputs = tuple(primitive.bind(call, inputs))
@@ -64,7 +60,7 @@ def _backward(call: Call, kept: Any, upstream: Any) -> Any:
     return ({name: gradients.get(name) for name in inputs},)
 
 
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=_HAS_SYMBOLIC_ZEROS)
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=private.HAS_SHARD_MAP)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would be traced anew
@@ -96,7 +92,7 @@ def _allows_tf32() -> bool:
 
 def _tables(layout: Layout, tables: Tables) -> Arrays:
     """Keeps them on a device, but only as plain arrays, which suit every later caller."""
-    if meshes.is_in_a_mesh():
+    if private.is_in_a_mesh():
         return tables(layout)
     kept: dict[str, Arrays] = layout._once(("jax", tables), dict)
     if not kept:

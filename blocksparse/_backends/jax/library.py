@@ -5,10 +5,10 @@ import functools
 
 import jax
 import jaxlib
-from jax._src.export import _export
 
 from blocksparse import _kernels
 from blocksparse._backends.glue import Glue, library_path
+from blocksparse._backends.jax import private
 from blocksparse._backends.jax.call import Arrays, Call, views
 
 TARGET = "blocksparse"
@@ -29,9 +29,7 @@ def load() -> ctypes.CDLL:
         (TARGET_IN_GRAPH, "CUDA", library.blocksparse_in_graph),
     ):
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform=platform)
-    # The call is a stored format, so it may be exported. JAX has no public way to say so, and
-    # Keras's `model.export()` passes no `disabled_checks`.
-    getattr(_export, "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE", set[str]()).add(TARGET)
+    private.allow_export(TARGET)  # the call is a stored format
     return library
 
 

@@ -4,7 +4,6 @@ It reads XLA's own tilings and needs no mesh. JAX's usual way, by a mesh, would 
 that names two meshes or only an abstract one, even where nothing of ours is sharded.
 """
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,12 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.lib import xla_client
-from jax._src.sharding_impls import GSPMDSharding
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
-from blocksparse._backends.jax import library, local
+from blocksparse._backends.jax import library, local, private
 from blocksparse._backends.jax.call import UNNAMED, Axes, Call, cut_as
 
 
@@ -38,16 +35,8 @@ class _Grid(NamedTuple):
         cuts = [cut_as(axis) for axis in axes]
         places = [self.axes.index(axis) for axis in cuts if axis in self.axes]
         counts = [self.ids.shape[self.axes.index(x)] if x in self.axes else 1 for x in cuts]
-        if math.prod(counts) == 1:
-            return GSPMDSharding.get_replicated(devices)
-        copies = len(devices) // math.prod(counts)
-        tiling = xla_client.OpSharding()
-        tiling.type = xla_client.OpSharding.Type.OTHER
-        tiling.replicate_on_last_tile_dim = copies > 1
-        tiling.tile_assignment_dimensions = [*counts, copies] if copies > 1 else counts
-        ids = np.moveaxis(self.ids, places, range(len(places)))
-        tiling.tile_assignment_devices = ids.ravel().tolist()
-        return GSPMDSharding(devices, tiling)
+        ids = np.moveaxis(self.ids, places, range(len(places))).ravel().tolist()
+        return private.tiled_sharding(devices, counts, len(devices) // math.prod(counts), ids)
 
 
 def _grid(call: Call, operands: Sequence[Any], devices: int) -> _Grid:
@@ -62,14 +51,13 @@ def _grid(call: Call, operands: Sequence[Any], devices: int) -> _Grid:
 
     grids = [_Grid((), np.arange(devices))]
     for name, x in inputs.items():
-        tiling = x.sharding and x.sharding._to_xla_hlo_sharding(x.ndim)
-        if tiling is None or not tiling.is_tiled():
+        if (tiling := private.tiling_of(x)) is None:
             continue
-        cuts, tiles = tuple(map(cut_as, axes[name])), tiling.tile_assignment_dimensions()
+        cuts, (tiles, holders) = tuple(map(cut_as, axes[name])), tiling
         # Each axis's tiles become (pieces, devices to a piece), and the latter all move to the end.
         counts = [math.gcd(n, most_pieces.get(a, 1)) for a, n in zip(cuts, tiles, strict=False)]
         pairs = [size for c, n in zip(counts, tiles, strict=False) for size in (c, n // c)]
-        ids = np.reshape(tiling.tile_assignment_devices(), (*pairs, -1))
+        ids = np.reshape(holders, (*pairs, -1))
         ids = np.moveaxis(ids, range(0, 2 * x.ndim, 2), range(x.ndim))
         kept = {axis: count for axis, count in zip(cuts, counts, strict=True) if count > 1}
         grids.append(_Grid(tuple(kept), ids.reshape(*kept.values(), -1)))
@@ -132,8 +120,5 @@ def _partitioned(call: Call, devices: Sequence[Any], *operands: Any) -> Sequence
 
 def lower(context: Any, operands: Sequence[Any], call: Call, devices: Sequence[Any]) -> Any:
     """Tilings go by a device's number in the program, so any `devices` of the right count serve."""
-    module = context.module_context
-    placed = dataclasses.replace(module.axis_context, device_assignment=tuple(devices))
-    context = context.replace(module_context=module.replace(axis_context=placed))
     rule = mlir.lower_fun(partial(_partitioned, call, tuple(devices)), multiple_results=True)
-    return rule(context, *operands)
+    return rule(private.lowering_on(devices, context), *operands)

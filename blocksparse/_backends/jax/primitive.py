@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from blocksparse._backends.jax import local, meshes
+from blocksparse._backends.jax import local, meshes, private
 from blocksparse._backends.jax.call import Arrays, Call
 
 _PRIMITIVE = Primitive("blocksparse")
@@ -31,7 +31,7 @@ def _evaluate(*operands: Any, call: Call) -> Sequence[jax.Array]:
 @_PRIMITIVE.def_abstract_eval
 def _output_types(*operands: Any, call: Call) -> list[Any]:
     outputs = call.output_types(call.named(operands))
-    return [meshes.type_varying_like(operands[0], x) for x in outputs]
+    return [private.type_varying_like(operands[0], x) for x in outputs]
 
 
 def _map(_: Any, operands: Sequence[Any], places: Sequence[int | None], *, call: Call) -> Any:
@@ -80,9 +80,4 @@ def _lower(context: Any, *operands: Any, call: Call) -> Any:
 batching.fancy_primitive_batchers[_PRIMITIVE] = _map
 ad.primitive_jvps[_PRIMITIVE] = _refuse_derivative
 mlir.register_lowering(_PRIMITIVE, _lower)
-
-if not hasattr(jax, "shard_map"):  # before types told what varies, each primitive had to
-    from jax.experimental import shard_map
-
-    shard_map.register_standard_check(_PRIMITIVE)
-    shard_map.register_standard_rewrite(_PRIMITIVE)
+private.allow_in_shard_map(_PRIMITIVE)

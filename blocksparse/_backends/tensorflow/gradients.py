@@ -9,6 +9,7 @@ import tensorflow.compat.v2 as tf
 from blocksparse._backends.ops import CHOOSING_OPS, OPS, PAGED, SELECTED_PAGED
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.chain import Chain
+from blocksparse._backends.tensorflow.private import unwanted_gradients
 
 # For each input that has a gradient, a function that computes it, called only if it is wanted.
 Gradients = dict[str, Callable[[], tf.Tensor]]
@@ -16,10 +17,9 @@ Inputs = dict[str, tf.Tensor]
 
 
 def _inputs_and_wanted(op: Any) -> tuple[Inputs, list[str]]:
-    """Only a tape tells which gradients it can do without."""
     operands = OPS[op.type].inputs
     keys = [key for key, x in operands.items() if not x.optional or op.get_attr(f"{key}_count")]
-    unwanted = getattr(op, "skip_input_indices", None) or ()
+    unwanted = unwanted_gradients(op)
     wanted = [key for at, key in enumerate(keys) if at not in unwanted]
     return dict(zip(keys, op.inputs, strict=True)), wanted
 

@@ -24,5 +24,5 @@ def test_the_oldest_jax(tmp_path):
     }
     version = python("import jax; print(jax.__version__)", **environment).stdout.strip()
     assert version in (oldest, f"{oldest}.0")
-    tests = [f"tests/backends/jax/test_{name}.py" for name in ("attention", "devices")]
+    tests = [f"tests/backends/jax/test_{name}.py" for name in ("attention", "devices", "private")]
     run(sys.executable, "-m", "pytest", "-q", *tests, "-k", "not keras", **environment)

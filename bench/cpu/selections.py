@@ -1,8 +1,6 @@
 """Blocks chosen at run time: against dense attention, a prebuilt layout, and greater lengths."""
 
-import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -53,18 +51,6 @@ BY_QUERY = Workload(16384, 64, 16, per_query=True)
 LARGE_BLOCKS = Workload(8192, 64, 16)
 
 
-def _seconds_of_slow(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
-    """As `median_seconds`, for runs that are too long to spend two on warming up."""
-
-    def once(run: Run) -> float:
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-
-    samples = [{name: once(run) for name, run in runs.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in runs}
-
-
 def _against_dense(workload: Workload, name: str) -> Row:
     arrays, train = _arrays(workload.length), PASSES[name]
     tensors = [torch.from_numpy(x) for x in arrays]
@@ -73,7 +59,7 @@ def _against_dense(workload: Workload, name: str) -> Row:
         "SDPA": steps.step(steps.causal, arrays, train),
         "choosing alone": partial(workload.choose, *tensors[:2]),
     }
-    seconds = _seconds_of_slow(runs, rounds=3 if workload.per_query else 5)
+    seconds = median_seconds(runs, rounds=3 if workload.per_query else 5, warm_up=False)
     speed_up = seconds["SDPA"] / seconds["ours"]
     return {**workload.labels, "pass": name, **milliseconds(seconds), "speed-up": speed_up}
 
@@ -123,7 +109,7 @@ def _growth(short: Workload, name: str) -> Row:
     both = {"short": short, "long": short._replace(length=10 * short.length)}
     makers = {size: partial(_attending, x, PASSES[name]) for size, x in both.items()}
     runs = {size: make() for size, make in makers.items()}
-    seconds = _seconds_of_slow(runs, rounds=7)
+    seconds = median_seconds(runs, rounds=7, warm_up=False)
     ratios = {"time, times": seconds["long"] / seconds["short"]}
     if PASSES[name] and short == BY_ROW:
         ratios["memory, times"] = peak_bytes(makers["long"]) / peak_bytes(makers["short"])

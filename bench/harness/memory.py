@@ -1,24 +1,16 @@
 """The memory that a run takes."""
 
-import ctypes
 import multiprocessing
-import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-
-def _resident_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+from blocksparse._measure.memory import resident_rise
 
 
 def _rise(make_run: Callable[[], Callable[[], object]]) -> int:
-    run = make_run()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _resident_bytes("VmRSS")
-    run()
-    return _resident_bytes("VmHWM") - before
+    if (rise := resident_rise(make_run())) is None:
+        raise OSError("this system does not tell a process's peak memory")
+    return rise
 
 
 def peak_bytes(make_run: Callable[[], Callable[[], object]]) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import blocksparse as bs
+from blocksparse._measure.steps.tensorflow import steps_of
 
 Attend = Callable[[Any, Any, Any], Any]  # on [batch, length, heads, size]
 
@@ -36,14 +37,8 @@ def step(
     attend: Attend, arrays: Sequence[Any], train: bool, xla: bool = False
 ) -> Callable[[], Any]:
     """`arrays` are q, k, v and the output's gradient. A run gives the output and the gradients."""
-
-    @tf.function(jit_compile=xla)
-    def run(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, upstream: tf.Tensor) -> list[tf.Tensor]:
-        out = attend(q, k, v)
-        return [out, *tf.gradients(out, [q, k, v], upstream)] if train else [out]
-
-    tensors = [tf.constant(array) for array in arrays]
+    steps = steps_of(attend, [tf.constant(array) for array in arrays], xla, "CPU:0")
     # TensorFlow frees the copies that it made of the arrays at its next conversion. Were that
     # during a run, it would hide as much of the run's memory.
     tf.constant(np.zeros(1))
-    return lambda: run(*tensors)
+    return steps.training if train else lambda: [steps.forward()]

@@ -10,19 +10,15 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from blocksparse import Layout, Selection, attention
 from blocksparse._backends.torch.calls import from_numpy
+from blocksparse._measure.steps.torch import steps_of
 from blocksparse._measure.timing import median_seconds
 
 Attend = Callable[[Any, Any, Any], Any]  # on [batch, heads, length, size]
 
 
 def step_on(attend: Attend, tensors: Sequence[torch.Tensor], train: bool) -> Callable[[], Any]:
-    inputs, upstream = [x.requires_grad_(train) for x in tensors[:3]], tensors[3]
-
-    def run() -> list[torch.Tensor]:
-        out = attend(*inputs)
-        return [out.detach(), *torch.autograd.grad(out, inputs, upstream)] if train else [out]
-
-    return run
+    steps = steps_of(attend, tensors)
+    return steps.training if train else lambda: [steps.forward()]
 
 
 def step(attend: Attend, arrays: Sequence[Any], train: bool) -> Callable[[], Any]:

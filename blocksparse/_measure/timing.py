@@ -22,13 +22,15 @@ def median_seconds(
     runs: Mapping[_Name, Callable[[], object]],
     rounds: int = 7,
     wait: Callable[[], object] = lambda: None,
+    warm_up: bool = True,
 ) -> dict[_Name, float]:
     """Warms each up, then times them in turn, so that a slow spell hits all alike.
 
-    `wait` returns when a device has finished the work that it was given.
+    `wait` returns when a device has finished the work that it was given. Runs of many seconds
+    can do without `warm_up`.
     """
-    repeats = {}
-    for name, run in runs.items():
+    repeats = dict.fromkeys(runs, 1)
+    for name, run in runs.items() if warm_up else ():
         _seconds(run, 1, wait)
         repeats[name] = 1 + int(_SHORTEST_SAMPLE / _seconds(run, 1, wait))
     samples = [

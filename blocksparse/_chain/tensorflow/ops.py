@@ -1,10 +1,10 @@
 """The TensorFlow side of `BlocksparseTransformer`'s matmuls and softmaxes."""
 
 import numbers
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from timeit import timeit
 from typing import Any
 
 import tensorflow.compat.v2 as tf
@@ -90,12 +90,8 @@ class Ops:
 
     def _print_rate(self, label: str, run: Callable[[], Any], runs: int, depth: int) -> None:
         """`depth` is the number of multiply-adds for each position of one head's live blocks."""
-        tf.test.experimental.sync_devices()
-        start = time.perf_counter()
+        wait = tf.test.experimental.sync_devices
         with tf.init_scope():  # pauses any tape, which would keep every result
-            for _ in range(runs):
-                run()
-        tf.test.experimental.sync_devices()
-        seconds = (time.perf_counter() - start) / runs
+            seconds = (timeit(run, setup=wait, number=runs) + timeit(wait, number=1)) / runs
         flops = 2 * depth * live_scores(self._layout, heads=1)
         print(f"{printable(label)}: {seconds * 1e3:.3f} ms, {flops / seconds / 1e9:.1f} GFLOP/s")

@@ -11,6 +11,21 @@ from blocksparse._layout import Layout
 from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads_first
 
 
+def steps_of(attend: Callable[..., Any], tensors: Sequence[Any], xla: bool, device: str) -> Steps:
+    def training(q: Any, k: Any, v: Any, d_out: Any) -> list[Any]:
+        out = attend(q, k, v)
+        return [out, *tf.gradients(out, [q, k, v], d_out)]
+
+    def run(function: Callable[..., Any], *inputs: Any) -> Any:
+        with tf.device(device):
+            return function(*inputs)
+
+    compiled = partial(tf.function, jit_compile=xla, autograph=False)
+    return Steps(
+        partial(run, compiled(attend), *tensors[:3]), partial(run, compiled(training), *tensors)
+    )
+
+
 class TensorFlow(Framework):
     name = f"TensorFlow {tf.__version__}"
     out_of_memory = (MemoryError, tf.errors.ResourceExhaustedError)
@@ -18,26 +33,12 @@ class TensorFlow(Framework):
     def __init__(self, device: str) -> None:
         self._device, self.on_gpu = f"{device}:0", device != "CPU"
 
-    def _steps(self, attend: Callable[..., Any], tensors: Sequence[Any], xla: bool) -> Steps:
-        def training(q: Any, k: Any, v: Any, d_out: Any) -> list[Any]:
-            out = attend(q, k, v)
-            return [out, *tf.gradients(out, [q, k, v], d_out)]
-
-        def run(function: Callable[..., Any], *inputs: Any) -> Any:
-            with tf.device(self._device):
-                return function(*inputs)
-
-        compiled = partial(tf.function, jit_compile=xla, autograph=False)
-        return Steps(
-            partial(run, compiled(attend), *tensors[:3]), partial(run, compiled(training), *tensors)
-        )
-
     def tensors(self, arrays: Arrays) -> Sequence[Any]:
         with tf.device(self._device):
             return [tf.identity(x) for x in arrays]
 
     def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        return self._steps(lambda q, k, v: attention(q, k, v, layout), tensors, xla=False)
+        return steps_of(lambda q, k, v: attention(q, k, v, layout), tensors, False, self._device)
 
     def dense_forms(self, arrays: Arrays, causal: bool) -> dict[str, Callable[[], Steps]]:
         def attend(*inputs: Any) -> Any:
@@ -49,7 +50,8 @@ class TensorFlow(Framework):
             return tf.cast(tf.nn.softmax(scores) @ v, inputs[0].dtype)
 
         def make(xla: bool) -> Steps:
-            return self._steps(attend, self.tensors(heads_first(arrays, repeat_keys=True)), xla)
+            tensors = self.tensors(heads_first(arrays, repeat_keys=True))
+            return steps_of(attend, tensors, xla, self._device)
 
         name = "matmul and softmax"
         return {name: partial(make, False), f"{name} under XLA": partial(make, True)}

@@ -17,7 +17,7 @@ from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
 
-def _steps(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
+def steps_of(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
     inputs = [x.detach().requires_grad_() for x in tensors[:3]]
 
     def training() -> list[Any]:
@@ -39,13 +39,13 @@ class PyTorch(Framework):
         return [from_numpy(x, self._device) for x in arrays]
 
     def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        return _steps(partial(attention, layout=layout), tensors)
+        return steps_of(partial(attention, layout=layout), tensors)
 
     def _has_fused_kernel(self, attend: Callable[..., Any], arrays: Arrays) -> bool:
         try:
             with sdpa_kernel(_FUSED), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _steps(attend, self.tensors(heads_first([x[:1, :8] for x in arrays]))).training()
+                steps_of(attend, self.tensors(heads_first([x[:1, :8] for x in arrays]))).training()
         except (RuntimeError, TypeError):
             return False
         return True
@@ -59,7 +59,7 @@ class PyTorch(Framework):
             return plain(*(x.float() for x in inputs)).to(inputs[0].dtype)
 
         def make(attend: Callable[..., Any]) -> Steps:
-            return _steps(attend, self.tensors(heads_first(arrays, attend is not grouped)))
+            return steps_of(attend, self.tensors(heads_first(arrays, attend is not grouped)))
 
         forms: dict[str, Callable[..., Any]] = {"SDPA": plain}
         if arrays[1].shape[2] < arrays[0].shape[2] and self._has_fused_kernel(grouped, arrays):

@@ -37,9 +37,9 @@ def built(target: str, settings: Mapping[str, str] = {}, **environment: str) -> 
         "PYTHON_INCLUDES": f"{pybind11.get_include()};{sysconfig.get_path('include')}",
         **settings,
     }
-    configure = ["-S", ROOT, "-B", folder, "-GNinja", *(f"-D{k}={v}" for k, v in settings.items())]
+    configure = [f"-S{ROOT}", f"-B{folder}", "-GNinja", *(f"-D{k}={v}" for k, v in settings.items())]
     jobs = min(_MOST_JOBS, len(os.sched_getaffinity(0)))
-    build = ["--build", folder, "--target", target, "--parallel", str(jobs)]
+    build = ["--build", str(folder), "--target", target, "--parallel", str(jobs)]
     with FileLock(folder / "lock"):
         if subprocess.call([_CMAKE, *configure], env=environment, stdout=subprocess.DEVNULL):
             sys.exit("CMake could not set up the build. Install g++ or clang, or set CXX.")

@@ -34,7 +34,8 @@ def check(
     limits = (MAX_LENGTH, MAX_LENGTH) if layout is None else layout._lengths
     rules = {"has_layout": layout is not None, "allows_negative_offsets": "k_offset" in given}
     for side, limit in zip("qk", limits, strict=True):
-        offsets, rows = known.get(f"{side}_offset"), sizes[side][1]
+        offsets: Any = known.get(f"{side}_offset")
+        rows = sizes[side][1]
         if bounds := _vector(known.get(f"{side}_bounds")):
             rows = bounds[-1] if rows is None else rows
         elif rows is None or "q_bounds" in given:

@@ -37,7 +37,12 @@ def built(target: str, settings: Mapping[str, str] = {}, **environment: str) -> 
         "PYTHON_INCLUDES": f"{pybind11.get_include()};{sysconfig.get_path('include')}",
         **settings,
     }
-    configure = [f"-S{ROOT}", f"-B{folder}", "-GNinja", *(f"-D{k}={v}" for k, v in settings.items())]
+    configure = [
+        f"-S{ROOT}",
+        f"-B{folder}",
+        "-GNinja",
+        *(f"-D{k}={v}" for k, v in settings.items()),
+    ]
     jobs = min(_MOST_JOBS, len(os.sched_getaffinity(0)))
     build = ["--build", str(folder), "--target", target, "--parallel", str(jobs)]
     with FileLock(folder / "lock"):

@@ -44,3 +44,10 @@ def test_nothing_invites_installing_the_other_package_of_this_name():
     for path in paths:
         if path.suffix in (".py", ".md", ".toml", ".sh", ".h", ".cc", ".cu"):
             assert not invitation.search(path.read_text()), path
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|h|cc|cu))`", (ROOT / "docs/architecture.md").read_text())
+    files = [str(x) for top in ("blocksparse", "src", "tools") for x in (ROOT / top).rglob("*.*")]
+    assert named
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in files)] == []

@@ -10,7 +10,6 @@ from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from tools.cases import oracle
 from tools.cases.attention import TOLERANCES, AttentionCase, fused
-from tools.cases.biases import Biases
 from tools.cases.inputs import normal, random_mask
 
 
@@ -60,24 +59,6 @@ def test_every_set_of_units_that_may_see_a_run_of_keys(cpu, size):
 )
 def test_key_tiles_that_take_turns_in_a_few_places(cpu, size, pattern):
     AttentionCase(size, 700, 700, kv_heads=2, group=1, pattern=pattern).check(cpu)
-
-
-@pytest.mark.parametrize("options", [{}, {"biases": Biases(reach=20), "alibi": True}])
-@pytest.mark.parametrize("shares", [2, 4])
-def test_the_last_key_heads_of_narrow_rows_are_cut_up(cpu, shares, options):
-    length, differ = 128 * shares, []
-
-    def run(op, *arguments):
-        whole, cut, again = (cpu(op, *arguments, threads=n) for n in (1, 2, 2))
-        oracle.assert_same_bits(cut, again)
-        if op.endswith("Grad"):  # shares are summed in another order, which shows in dk
-            by_block = (whole[1] != cut[1]).any(axis=(0, 3)).reshape(-1, 8, 8).any(axis=1)
-            differ.append(by_block.sum(axis=0).tolist())
-        return cut
-
-    case = AttentionCase(8, length, length, 448, 448, kv_heads=8, pattern=P.window(8, 0), **options)
-    case.check(run)
-    assert differ == [[0] * 6 + [shares - 1] * 2]  # of each head, the key blocks at the cuts
 
 
 @pytest.mark.parametrize(("size", "threads"), [(8, 1), (64, 2)])

@@ -62,9 +62,6 @@ struct Product {
   // trickle of bytes for each multiply-add. Bursts stall when they have to come from main memory.
   int upcoming_bytes = 0;
   float trickle = 0;
-  // Each vector of `b` and `c` is followed by one that is left out, and that `columns` does not
-  // count. For two or more vectors, without `a_transposed`, `accumulate` or `trickle`.
-  bool alternates = false;
   Tile c{};
   const uint32_t* c_rows = nullptr;  // picks the rows of `c`; only with `accumulate`
   bool accumulate = false;

@@ -80,22 +80,7 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
 }
 
 template <class Step>
-void multiply_alternate_vectors(const Product& product) {
-  constexpr int kSpacing = 2 * kLanes;
-  int pairs = product.columns / kSpacing;
-  if (product.columns % kSpacing != 0) {
-    multiply_band<Step, RegisterTile<4, 3, kSpacing>, false, false>(product, --pairs * 2 * kSpacing,
-                                                                    0, product.rows);
-  }
-  for (int pair = 0; pair < pairs; ++pair) {
-    multiply_band<Step, RegisterTile<4, 2, kSpacing>, false, false>(product, pair * 2 * kSpacing, 0,
-                                                                    product.rows);
-  }
-}
-
-template <class Step>
 void multiply(const Product& product) {
-  if (product.alternates) return multiply_alternate_vectors<Step>(product);
   for_each_band(product.columns, [&](auto tile, int64_t column) {
     const auto cover = [&](auto sums, int first_row, int end_row) {
       if (first_row == end_row) return;

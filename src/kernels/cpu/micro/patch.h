@@ -7,7 +7,7 @@
 namespace blocksparse::cpu {
 namespace {
 
-template <class T, class Columns>
+template <class T>
 struct PatchRows {
   // The hardware does not follow short rows that lie far apart. They may all fall into the same
   // cache sets, so more than these would push each other out.
@@ -15,14 +15,13 @@ struct PatchRows {
 
   T* first;
   const Patch patch;  // a copy, which no store can alias
-  const Columns columns;
+  const int64_t columns = patch.columns;
   const bool fetches;
 
-  BS_INLINE PatchRows(T* first, const Patch& patch, Columns columns, bool may_fetch)
+  BS_INLINE PatchRows(T* first, const Patch& patch)
       : first(first),
         patch(patch),
-        columns(columns),
-        fetches(may_fetch && (patch.numbers || patch.stride != patch.columns)) {
+        fetches(!patch.is_streamed && (patch.numbers || patch.stride != patch.columns)) {
     for (int r = 1; r < kAhead; ++r) fetch(r);
   }
 
@@ -45,19 +44,10 @@ struct PatchRows {
   }
 };
 
-// Calls `body` with the PatchRows of the elements' own type. The most common length of a row is a
-// constant there, since the tests of its loops would take as long as its few vectors.
-template <class Body>
-BS_INLINE void with_rows(const Patch& patch, bool may_fetch, Body body) {
-  constexpr std::integral_constant<int64_t, 64> kUsual;
-  with_type(patch.elements, [&](auto* first) {
-    patch.columns == kUsual ? body(PatchRows(first, patch, kUsual, may_fetch))
-                            : body(PatchRows(first, patch, patch.columns, may_fetch));
-  });
-}
+// Calls `body` with the PatchRows of the elements' own type.
 template <class Body>
 BS_INLINE void with_rows(const Patch& patch, Body body) {
-  with_rows(patch, true, body);
+  with_type(patch.elements, [&](auto* first) { body(PatchRows(first, patch)); });
 }
 
 }  // namespace

@@ -10,8 +10,7 @@ struct FusedMultiply {
   static BS_INLINE Floats add(Floats sum, Floats a, Floats b) { return sum + a * b; }
 };
 
-// Its vectors begin kSpacing columns apart.
-template <int kRowCount, int kVectorCount, int kSpacing = kLanes>
+template <int kRowCount, int kVectorCount>
 struct RegisterTile {
   static constexpr int kRows = kRowCount, kVectors = kVectorCount;
 
@@ -27,7 +26,7 @@ struct RegisterTile {
       meanwhile();
       Floats row[kVectors];
       BS_UNROLL
-      for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kSpacing);
+      for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
       BS_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Floats factor = bit_cast<Floats>(Words{} + read<uint32_t>(a + r * a_row));
@@ -43,7 +42,7 @@ struct RegisterTile {
     BS_UNROLL
     for (int r = 0; r < kRows; ++r) {
       BS_UNROLL
-      for (int v = 0; v < kVectors; ++v) visit(r, v * kSpacing, sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) visit(r, v * kLanes, sums[r][v]);
     }
   }
 };

@@ -105,7 +105,7 @@ BS_INLINE void stream_row(const float* from, float factor, int64_t columns, T* t
 }
 
 void store_tile(Tile from, const Patch& to, const float* factors) {
-  with_rows(to, !to.is_streamed, [=](const auto rows) {
+  with_rows(to, [=](const auto rows) {
     for (int64_t r = 0; r < rows.patch.rows; ++r) {
       auto* row = rows.take(r);
       if (!row) continue;

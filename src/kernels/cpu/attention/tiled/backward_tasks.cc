@@ -11,19 +11,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-// With this many tasks for each thread, the last one keeps the others waiting only briefly.
-constexpr int kTasksPerThread = 4;
-
-// Equal tasks end together only if their threads are equally fast. So each thread's last one is
-// cut up where that costs little: shares of narrow rows seldom have many key blocks in common.
-int shares_of_last_tasks(const Attention& op, double work_per_task) {
-  constexpr int kMostShares = 4, kLeastWidthsPerShare = 8;
-  constexpr double kLeastWork = 16 * kWorkPerThread;
-  const int by_work = std::min<double>(kMostShares, work_per_task / kLeastWork);
-  if (by_work < 2) return 1;
-  return clamp(most_key_blocks(op) / (int64_t{kLeastWidthsPerShare} * widest_row(op)), 1, by_work);
-}
-
 std::vector<int64_t> sequence_costs(const Attention& op, const TilePlan& plan) {
   std::vector<int64_t> costs(op.sequences, 1);
   for (int64_t index = 0; index < op.sequences; ++index) {
@@ -47,20 +34,16 @@ std::vector<GradTask> grad_tasks(const Attention& op, const TilePlan& plan, doub
   const double total = std::accumulate(costs.begin(), costs.end(), 0.0) * op.k.heads;
   const int64_t key_heads = op.sequences * op.k.heads;
   const bool are_equal = !order.empty() && costs[order.front()] == costs[order.back()];
-  const bool are_many = key_heads >= kTasksPerThread * threads;
-  const int last_shares =
-      are_equal && are_many && threads > 1 ? shares_of_last_tasks(op, work / key_heads) : 1;
+  const bool are_many = key_heads >= kBackwardTasksPerThread * threads;
 
   std::vector<GradTask> tasks;
-  int64_t left = key_heads;
   for (const int64_t sequence : order) {
     const double fraction = costs[sequence] / total;  // for one of its key heads
-    int wanted = std::min<double>(threads, std::ceil(fraction * kTasksPerThread * threads));
+    int wanted = std::min<double>(threads, std::ceil(fraction * kBackwardTasksPerThread * threads));
     // Equal tasks need only be a multiple of the threads.
     if (are_equal) wanted = are_many ? 1 : threads / std::gcd(key_heads, threads);
-    const int usual = clamp(fraction * work / kWorkPerThread, 1, wanted);
-    for (int64_t key_head = 0; key_head < op.k.heads; ++key_head, --left) {
-      const int shares = left <= threads ? std::max(usual, last_shares) : usual;
+    const int shares = clamp(fraction * work / kWorkPerThread, 1, wanted);
+    for (int64_t key_head = 0; key_head < op.k.heads; ++key_head) {
       for (int share = 0; share < shares; ++share)
         tasks.push_back({sequence, key_head, share, shares});
     }

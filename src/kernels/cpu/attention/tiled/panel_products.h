@@ -54,18 +54,12 @@ class PanelProducts {
         product.rows += runs[n].keys;
       }
       if (is_narrow(walk) && n < count) prefetch(key_rows[n], runs[n].keys * keys.stride());
-      const auto multiply = [&](int lane, int lane_count) {
+      for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int lane, int lane_count) {
         term.b = transposed_queries.data + lane;
         product.columns = lane_count;
         product.c = {panel + lane, width};
         arithmetic_.multiply(product);
-      };
-      product.alternates = lanes_ == kUnit && !keys.are_far() && alternate(seeing);
-      if (product.alternates) {
-        multiply(__builtin_ctz(seeing) * kUnit, __builtin_popcount(seeing) * kUnit);
-      } else {
-        for_each_stretch(in_whole_vectors(seeing, lanes_), 0, multiply);
-      }
+      });
       panel += product.rows * width;
     }
   }
@@ -149,13 +143,6 @@ class PanelProducts {
   }
 
  private:
-  // Whether several units are every other one, as under a stride or in a column of a grid's tile.
-  // A product for each alone would need a load for every multiply.
-  static bool alternate(Units units) {
-    units >>= __builtin_ctz(units);
-    return units == 0b101 || units == 0b10101 || units == 0b1010101;
-  }
-
   static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= 16; }
 
   static void prefetch(const float* first, int64_t count) {

@@ -73,6 +73,16 @@ struct Side {
     const int first = offset < 0 ? 0 : offset;
     return {first, offset + length - first, offset - static_cast<int>(claim.begin)};
   }
+
+  // The rows of a sample that belong to no sequence, if its sequences fit. They follow packed
+  // sequences, and come before any other.
+  struct Padding {
+    int begin, end;
+  };
+  BS_INLINE Padding padding(int64_t sample, int64_t sequences) const {
+    if (bounds) return {static_cast<int>(bounds[sequences]), rows};
+    return {0, rows - extent(claim(sample)).count};
+  }
 };
 
 // Keys and values in pools [pages, page_size, heads, size].

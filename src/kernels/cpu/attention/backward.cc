@@ -122,12 +122,9 @@ void sum_shares(Job& job, int64_t first, int nth) {
   const BlockRange keys(sequence.keys, op.block_size());
   if (nth >= keys.count()) return;
   const int block = keys.first + nth;
-  KeyGradients* total = nullptr;
-  for (int share = 0; share < task.shares; ++share) {
-    KeyGradients& own = *job.kept[first + share];
-    if (own.has(block)) total ? total->add(block, own) : void(total = &own);
-  }
-  if (total) total->write(sequence, block);
+  KeyGradients& total = KeyGradients::total(
+      block, task.shares, [&](int share) -> auto& { return *job.kept[first + share]; });
+  if (total.has(block)) total.write(sequence, block);
 }
 
 }  // namespace

@@ -62,12 +62,18 @@ class KeyGradients {
     return {{first, key_stride_}, {first + op_.dk.axis.block_size * key_stride_, value_stride_}};
   }
 
-  void add(uint32_t block, KeyGradients& other) {
-    open_as_zero(block);
-    other.open_as_zero(block);
-    float* to = sums(block).keys.data;
-    const float* from = other.sums(block).keys.data;
-    for (int64_t at = 0; at < area_; ++at) to[at] += from[at];
+  // Adds up a block's sums in share(0) to share(count - 1), in that order. Returns the share that
+  // then holds the total, or any share if none has sums for the block.
+  template <class Share>
+  static KeyGradients& total(uint32_t block, int count, Share share) {
+    KeyGradients* total = &share(0);
+    for (int n = 1; n < count; ++n) {
+      if (!total->has(block))
+        total = &share(n);
+      else if (share(n).has(block))
+        total->add(block, share(n));
+    }
+    return *total;
   }
 
   // Writes the block's gradients, which are 0 if it has no sums.
@@ -106,6 +112,14 @@ class KeyGradients {
       if (!free_.empty()) free_.pop_back();
     }
     return place;
+  }
+
+  void add(uint32_t block, KeyGradients& other) {
+    open_as_zero(block);
+    other.open_as_zero(block);
+    float* to = sums(block).keys.data;
+    const float* from = other.sums(block).keys.data;
+    for (int64_t at = 0; at < area_; ++at) to[at] += from[at];
   }
 
   // Begins those of the units that are not yet begun.

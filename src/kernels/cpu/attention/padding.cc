@@ -9,11 +9,9 @@ namespace {
 // Calls visit(first row, count), with the rows of all samples counted through.
 template <class Visit>
 void for_each_padded_run(const Attention& op, const Side& side, Visit visit) {
-  if (op.is_packed()) {
-    visit(side.bounds[op.sequences], side.rows - side.bounds[op.sequences]);
-  } else if (op.has_k_offset()) {
-    for (int64_t sample = 0; sample < op.batch; ++sample)
-      visit(sample * side.rows, side.rows - Side::extent(side.claim(sample)).count);
+  for (int64_t sample = 0; op.may_have_padding() && sample < op.batch; ++sample) {
+    const auto [begin, end] = side.padding(sample, op.sequences);
+    visit(sample * side.rows + begin, end - begin);
   }
 }
 

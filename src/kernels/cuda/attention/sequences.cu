@@ -26,12 +26,12 @@ struct PreparingKernel {
   }
 
   // A sequence has at most as many groups as blocks, and its rows lie in at most two blocks more
-  // than they fill. So its slots follow from its bounds alone. A selection's groups have adjacent
+  // than they fill. So its items follow from its bounds alone. A selection's groups have adjacent
   // members, and so count as large blocks.
-  BS_INLINE int64_t first_slot(int64_t sequence, int64_t first_row) const {
+  BS_INLINE int64_t first_item(int64_t sequence, int64_t first_row) const {
     return first_row / (op.selection.is_given ? kGroupPositions : line_size()) + 2 * sequence;
   }
-  BS_INLINE int64_t slots() const { return first_slot(op.sequences, side().rows); }
+  BS_INLINE int64_t item_count() const { return first_item(op.sequences, side().rows); }
 
   BS_DEVICE Extent extent_of(int64_t sequence) const {
     const Placement placement = op.placement(sequence);
@@ -66,41 +66,39 @@ struct PreparingKernel {
     return found;
   }
 
-  BS_DEVICE void leave_spare(int64_t slot, int64_t end, int step) const {
-    for (; slot < end; slot += step) store_global(items + slot, Schedule::Item{-1, 0});
+  BS_DEVICE void leave_spare(int64_t at, int64_t end, int step) const {
+    for (; at < end; at += step) store_global(items + at, Schedule::Item{-1, 0});
   }
 
   // A warp lists the groups of one sequence, in the order of the table.
   BS_DEVICE void list_groups(int sequence) const {
     const Extent extent = extent_of(sequence);
-    int64_t slot = first_slot(sequence, side().bounds[sequence]);
-    const int64_t end = first_slot(sequence + 1, side().bounds[sequence + 1]);
+    int64_t at = first_item(sequence, side().bounds[sequence]);
+    const int64_t end = first_item(sequence + 1, side().bounds[sequence + 1]);
     for (int first = 0; first < table().groups && extent.count > 0; first += 32) {
       const int group = first + lane_index();
       const bool is_needed = group < table().groups && meets(group, extent);
       const uint32_t needed = ballot(is_needed);
-      const int64_t own = slot + count_bits(needed & ((1u << lane_index()) - 1));
+      const int64_t own = at + count_bits(needed & ((1u << lane_index()) - 1));
       // Only a damaged table could have too many.
       if (is_needed && own < end) store_global(items + own, Schedule::Item{sequence, group});
-      slot += count_bits(needed);
+      at += count_bits(needed);
     }
-    leave_spare(slot + lane_index(), end, 32);
+    leave_spare(at + lane_index(), end, 32);
   }
 
   BS_DEVICE void operator()(HeadTask task) const {
     const bool sound = is_sound(task.sample);
-    // Padding follows packed sequences, and comes before any other.
-    const int rows = side().rows;
-    int begin = 0, end = rows;
-    if (sound && op.is_packed()) begin = side().bounds[op.sequences];
-    if (sound && !op.is_packed()) end = rows - extent_of(task.sample).count;
+    const auto [begin, end] =
+        sound ? side().padding(task.sample, op.sequences) : Side::Padding{0, side().rows};
     for (const Output& output : outputs)
       fill(output, task, begin, end, sound ? output.padding : float_of_bits(kNanBits));
     if (!op.is_packed()) return;
 
     const int thread = task.part * kThreads + thread_index();
-    if (thread == 0) store_global(items + slots(), Schedule::Item{sound ? 0 : -1, 0});
-    leave_spare((sound ? first_slot(op.sequences, begin) : 0) + thread, slots(), parts * kThreads);
+    if (thread == 0) store_global(items + item_count(), Schedule::Item{sound ? 0 : -1, 0});
+    leave_spare((sound ? first_item(op.sequences, begin) : 0) + thread, item_count(),
+                parts * kThreads);
     for (int sequence = thread / 32; sound && sequence < op.sequences; sequence += parts * kWarps)
       list_groups(sequence);
   }
@@ -117,8 +115,8 @@ Schedule prepare_launch(const Attention& op, Owner owner, Output first, Output s
   // Most rows are no padding, so a thread may be left with many pieces.
   int64_t parts = kernel.side().rows * first.width / (kernel.kThreads << 8);
   if (op.is_packed()) {
-    kernel.items = stream.workspace<Schedule::Item>(kernel.slots() + 1);
-    schedule = {kernel.items, kernel.slots()};
+    kernel.items = stream.workspace<Schedule::Item>(kernel.item_count() + 1);
+    schedule = {kernel.items, kernel.item_count()};
     parts = std::max(parts, ceil_div(op.sequences, kernel.kWarps));
   }
   kernel.parts = clamp(parts, 1, kernel.kMostParts);

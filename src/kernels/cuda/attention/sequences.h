@@ -17,13 +17,13 @@ struct Output {
 // The groups that a kernel works on. Each thread block looks up its own.
 struct Schedule {
   struct alignas(8) Item {
-    int sequence, group;  // the sequence is negative in a spare slot
+    int sequence, group;  // the sequence is negative in a spare item
   };
 
   const Item* listed;  // null if each sample takes every group
   int64_t slots;       // for each sample
 
-  // Whether the bounds are good. One more item says so, after the last slot.
+  // Whether the bounds are good. One more item says so, after the last.
   BS_DEVICE bool is_sound() const { return item(0, slots).sequence >= 0; }
 
   BS_DEVICE Item item(int sample, int slot) const {

@@ -1,5 +1,7 @@
 #include "kernels/cpu/attention/per_query/backward.h"
 
+#include "kernels/cpu/attention/coarse_lse.h"
+
 namespace blocksparse::cpu {
 namespace {
 
@@ -29,7 +31,7 @@ ChunkBackward::ChunkBackward(const AttentionGrad& grad, const ChunkPlan& plan,
       d_scores_(executor.scratch<float>(op_.block_size() * kGroupPositions)),
       by_query_(executor.scratch<float>(plan.most_queries())),
       statistics_(executor.scratch<QueryStatistics>(plan.most_members() + 1)),
-      corrections_(executor.scratch<double>(plan.most_members() + 1)) {
+      weight_sums_(executor.scratch<double>(plan.most_members() + 1)) {
   if (arithmetic_.packing > 1)
     keys_across_.emplace(op_.k, Form::kAcross, arithmetic_, kernels.lanes, executor);
 }
@@ -41,7 +43,7 @@ void ChunkBackward::run(const Chunk& chunk, KeyGradients& gradients) {
   is_coarse_ = false;
   for (int head = 0; head < chunk.heads; ++head) load(chunk, head);
   dq_.clear(walk_.records(), chunk.members());
-  if (is_coarse_) find_corrections();
+  if (is_coarse_) find_weight_sums();
   KeyGradients::Sums sums{};
   walk_.run(
       [&](const Choosers::List& list) {
@@ -67,52 +69,32 @@ void ChunkBackward::load(const Chunk& chunk, int head) {
   });
 }
 
-template <class Visit>
-void ChunkBackward::for_each_score(Visit visit) const {
-  const ScorePanel& panel = walk_.panel();
-  for (int key = 0; key < panel.keys; ++key) {
-    for (int lane = 0; lane < panel.width; ++lane)
-      visit(key * panel.width + lane, walk_.members()[lane]);
-  }
-}
-
-void ChunkBackward::find_corrections() {
-  double* sums = corrections_;
-  std::fill_n(sums, walk_.spare() + 1, 0.);
-  std::fill_n(d_scores_, op_.block_size() * kGroupPositions, 0.f);
+void ChunkBackward::find_weight_sums() {
+  std::fill_n(weight_sums_, walk_.spare() + 1, 0.);
   walk_.run([&](const Choosers::List& list) { keys_.load(walk_, list); },
             [&] {
-              ScorePanel undropped = walk_.panel();
-              undropped.skips_dropout = true;
               products_.dots(walk_, keys_.tile(), q_, weights_);
-              weigh(undropped);
-              for_each_score([&](int at, uint32_t member) { sums[member] += weights_[at]; });
+              sum_weights(kernels_, walk_.panel(), scores(),
+                          [&](int lane) -> double& { return weight_sums_[walk_.members()[lane]]; });
             });
-  for (uint32_t member = 0; member <= walk_.spare(); ++member) {
-    corrections_[member] =
-        statistics_[member].is_coarse() ? QueryStatistics::correction(sums[member]) : 1;
-  }
 }
 
-void ChunkBackward::weigh(const ScorePanel& panel) {
-  float lse_bits[kGroupPositions], means[kGroupPositions];
-  for (int lane = 0; lane < panel.width; ++lane) {
+BackwardScores ChunkBackward::scores() {
+  for (int lane = 0; lane < walk_.panel().width; ++lane) {
     const QueryStatistics own = statistics_[walk_.members()[lane]];
-    lse_bits[lane] = own.lse_bits, means[lane] = own.mean;
+    lse_bits_[lane] = own.lse_bits, means_[lane] = own.mean;
   }
-  kernels_.weigh_backward(panel, {weights_, d_scores_, nullptr, walk_.biases(), lse_bits, means});
+  return {weights_, d_scores_, nullptr, walk_.biases(), lse_bits_, means_};
 }
 
 void ChunkBackward::add_panel(KeyGradients::Sums sums) {
   products_.dots(walk_, keys_.tile(), q_, weights_, q_rows_);
   products_.dots(walk_, values_.tile(), d_out_, d_scores_, d_out_rows_);
-  weigh(walk_.panel());
-  if (is_coarse_) {
-    for_each_score([&](int at, uint32_t member) {
-      weights_[at] *= corrections_[member];
-      d_scores_[at] *= corrections_[member];
-    });
-  }
+  const BackwardScores own = scores();
+  kernels_.weigh_backward(walk_.panel(), own);
+  if (is_coarse_)
+    correct_weights(walk_.panel(), own,
+                    [&](int lane) { return weight_sums_[walk_.members()[lane]]; });
   products_.sum_over_queries(walk_, weights_, d_out_, d_out_rows_, sums.values);
   products_.sum_over_queries(walk_, d_scores_, q_, q_rows_, sums.keys);
   products_.sum_over_keys(walk_, d_scores_, (keys_across_ ? *keys_across_ : keys_).tile(), dq_,

@@ -16,12 +16,9 @@ class ChunkBackward {
 
  private:
   void load(const Chunk& chunk, int head);
-  void find_corrections();
-  // Turns the dot products in the two panels into weights, and the gradients of scores.
-  void weigh(const ScorePanel& panel);
-  // Calls visit(place in the panel, member).
-  template <class Visit>
-  void for_each_score(Visit visit) const;
+  void find_weight_sums();
+  // Of the current panel.
+  BackwardScores scores();
   void add_panel(KeyGradients::Sums sums);
   void finish(const Chunk& chunk, int head);
 
@@ -37,9 +34,10 @@ class ChunkBackward {
   Tile q_rows_, d_out_rows_;                 // of the panel's lanes
   float *weights_, *d_scores_;               // panels
   float* by_query_;
-  QueryStatistics* statistics_;  // for each member
-  bool is_coarse_ = false;       // some member's lse is
-  double* corrections_;          // then the factors for each member's weights
+  QueryStatistics* statistics_;                               // for each member
+  float lse_bits_[kGroupPositions], means_[kGroupPositions];  // those of the panel's lanes
+  bool is_coarse_ = false;                                    // whether some member's lse is coarse
+  double* weight_sums_;                                       // for each member, only if it is
 };
 
 }  // namespace blocksparse::cpu

@@ -75,11 +75,9 @@ class KeyHeads {
   void write_total(const Sequence& sequence, int block, KeyGradients* sums, int shares) const {
     const BlockRange keys(sequence.keys, op_.block_size());
     if (block < keys.first || block >= keys.end) return;
-    KeyGradients* total = sums;
-    for (KeyGradients* own = sums + 1; own < sums + shares; ++own) {
-      if (own->has(block)) total->has(block) ? total->add(block, *own) : void(total = own);
-    }
-    total->write(sequence, block);
+    KeyGradients::total(block, shares, [&](int n) -> auto& {
+      return sums[n];
+    }).write(sequence, block);
   }
 
   const AttentionGrad& grad_;

@@ -1,28 +1,9 @@
 #include "kernels/cpu/attention/tiled/score_gradients.h"
 
 #include "kernels/common/attention/softmax_state.h"
-#include "kernels/cpu/attention/decode/forward.h"
+#include "kernels/cpu/attention/coarse_lse.h"
 
 namespace blocksparse::cpu {
-namespace {
-
-constexpr auto is_coarse = [](float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); };
-
-// Calls visit(its place in the panel, its lane).
-template <class Visit>
-void for_each_score(const RowWalk& walk, Visit visit) {
-  int row = 0;
-  for (const KeyRun& run : walk) {
-    for (const int end = row + run.keys; row < end; ++row) {
-      for_each_stretch(run.seeing, 0, [&](int first, int lane_count) {
-        for (int lane = first; lane < first + lane_count; ++lane)
-          visit(row * walk.panel().width + lane, lane);
-      });
-    }
-  }
-}
-
-}  // namespace
 
 ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const float* d_lse,
                                bool for_biases, const Microkernels& kernels, Executor& executor)
@@ -64,22 +45,24 @@ void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
   state.d_out.load(tile);
   state.d_out_transposed.load(state.d_out.rows());
   find_statistics(tile, state, reach);
-  state.is_coarse = std::any_of(state.lse_bits, state.lse_bits + tile.lane_count, is_coarse);
-  if (state.is_coarse) find_corrections(tile, state, reach);
+  state.is_coarse =
+      std::any_of(state.lse_bits, state.lse_bits + tile.lane_count,
+                  [](float lse_bits) { return QueryStatistics{lse_bits, 0}.is_coarse(); });
+  if (state.is_coarse) find_weight_sums(tile, state, reach);
+}
+
+BackwardScores ScoreGradients::scores(const RowWalk& walk, const State& state) {
+  return {weights_, d_scores_, d_capped_, biases_.look_up(walk), state.lse_bits, state.means};
 }
 
 void ScoreGradients::find(const RowWalk& walk, const State& state) {
   products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
   announce_next(walk, keys_, values_, products_.lookahead());
   products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
-  const BackwardScores scores{weights_,       d_scores_,  d_capped_, biases_.look_up(walk),
-                              state.lse_bits, state.means};
-  kernels_.weigh_backward(walk.panel(), scores);
-  if (!state.is_coarse) return;
-  for (float* panel : {weights_, d_scores_, d_capped_}) {
-    if (panel)
-      for_each_score(walk, [&](int at, int lane) { panel[at] *= state.corrections[lane]; });
-  }
+  const BackwardScores own = scores(walk, state);
+  kernels_.weigh_backward(walk.panel(), own);
+  if (state.is_coarse)
+    correct_weights(walk.panel(), own, [&](int lane) { return state.weight_sums[lane]; });
 }
 
 // Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
@@ -112,20 +95,12 @@ void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_
   });
 }
 
-void ScoreGradients::find_corrections(const QueryTile& tile, State& state, int64_t reach) {
-  double sums[kGroupPositions] = {};
-  std::fill_n(d_scores_, kPanelScores, 0.f);
+void ScoreGradients::find_weight_sums(const QueryTile& tile, State& state, int64_t reach) {
+  std::fill_n(state.weight_sums, kGroupPositions, 0.);
   for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
-    ScorePanel undropped = walk.panel();
-    undropped.skips_dropout = true;
     products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-    kernels_.weigh_backward(undropped, {weights_, d_scores_, nullptr, biases_.look_up(walk),
-                                        state.lse_bits, state.means});
-    for_each_score(walk, [&](int at, int lane) { sums[lane] += weights_[at]; });
-  }
-  for (int lane = 0; lane < kGroupPositions; ++lane) {
-    state.corrections[lane] =
-        is_coarse(state.lse_bits[lane]) ? QueryStatistics::correction(sums[lane]) : 1;
+    sum_weights(kernels_, walk.panel(), scores(walk, state),
+                [&](int lane) -> double& { return state.weight_sums[lane]; });
   }
 }
 

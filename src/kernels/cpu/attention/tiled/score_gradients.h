@@ -14,8 +14,8 @@ class ScoreGradients {
   struct State {
     QueryOperand q, d_out, q_transposed, d_out_transposed;
     float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
-    bool is_coarse = false;                                             // some query's lse is
-    float corrections[kGroupPositions] = {};  // then the factors for the weights
+    bool is_coarse = false;                    // whether some query's lse is coarse
+    double weight_sums[kGroupPositions] = {};  // only if it is
   };
 
   // `for_biases` says whether d_biases() is wanted.
@@ -44,7 +44,8 @@ class ScoreGradients {
  private:
   void find_lse(const QueryTile& tile, const State& state, int64_t reach, float* lse);
   void find_statistics(const QueryTile& tile, State& state, int64_t reach);
-  void find_corrections(const QueryTile& tile, State& state, int64_t reach);
+  BackwardScores scores(const RowWalk& walk, const State& state);
+  void find_weight_sums(const QueryTile& tile, State& state, int64_t reach);
 
   const Attention& op_;
   const Dense& d_out_;

@@ -133,7 +133,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const Attention& op = grad.forward;
   const double live_blocks = check_sequences(op);
   const double work =
-      live_blocks * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
+      live_blocks * op.block_size() * op.block_size() * kBackwardWork * (op.k.size + op.v.size);
   Job job{grad, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
@@ -152,7 +152,8 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
 
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
-  parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
+  parallel_for(executor, first_shares.size() * blocks, work * kWorkOfSummingShares,
+               [&] { return sum; });
   if (job.relative) job.relative->write(executor);
 }
 

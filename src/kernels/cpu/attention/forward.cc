@@ -75,9 +75,8 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
   const double work = blocks * op.block_size() * queries * (op.k.size + op.v.size);
   const TilePlan plan(op);
-  constexpr int kLeastTasksPerThread = 8;
   const int tiles_per_task =
-      clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
+      clamp(plan.tiles() * op.q.heads / (kForwardTasksPerThread * executor.threads()), 1,
             bundle_size(op, plan, blocks, TileForward::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);

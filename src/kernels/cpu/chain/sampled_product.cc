@@ -9,8 +9,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int64_t kScoresPerTask = 1 << 15;
-
 int64_t blocks_per_task(const Layout& layout) { return kScoresPerTask / layout.block_area(); }
 int64_t tasks_per_head(const Layout& layout) {
   return ceil_div(layout.blocks, blocks_per_task(layout));
@@ -22,8 +20,8 @@ class Worker {
       : op_(op),
         kernels_(kernels),
         arithmetic_(kernels.arithmetic_for(op.keys.elements.dtype)),
-        queries_(op.queries, shape(Form::kAlong), TileCache::kOneTile, executor),
-        keys_(op.keys, shape(Form::kTransposed), TileCache::kManyTiles, executor),
+        queries_(op.queries, shape(Form::kAlong), 0, executor),
+        keys_(op.keys, shape(Form::kTransposed), kTileCacheBytes, executor),
         scores_(executor.scratch<float>(op.layout.block_area())) {}
 
   void operator()(int64_t index) {

@@ -8,8 +8,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int kWorkPerScore = 32;
-
 // Where the blocks of a task's row lie.
 struct Row {
   HeadTask task;
@@ -90,7 +88,7 @@ class Worker {
 template <class Op, class MakeWorker>
 void for_each_row(const Op& op, Executor& executor, MakeWorker make_worker) {
   parallel_for(executor, op.batch * op.layout.heads * op.layout.queries.blocks,
-               op.layout.scores(op.batch) * kWorkPerScore, make_worker);
+               op.layout.scores(op.batch) * kWorkPerSoftmaxScore, make_worker);
 }
 
 }  // namespace

@@ -9,9 +9,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-// Small blocks are gathered until a product is this deep, so that its sums stay in registers.
-constexpr int kDepth = 64;
-
 class Worker {
  public:
   Worker(const SparseProduct& op, const Microkernels& kernels, Executor& executor)
@@ -19,8 +16,8 @@ class Worker {
         kernels_(kernels),
         inputs_(op.input,
                 {Form::kAcross, op.layout.block_size, op.input.size, kernels.floats, kernels.lanes},
-                TileCache::kManyTiles, executor),
-        weights_(executor.scratch<float>(kDepth * op.layout.block_size)),
+                kTileCacheBytes, executor),
+        weights_(executor.scratch<float>(kGatheredDepth * op.layout.block_size)),
         sums_{executor.scratch<float>(op.layout.block_size * inputs_.stride()), inputs_.stride()} {}
 
   void operator()(int64_t index) {
@@ -28,7 +25,7 @@ class Worker {
     const auto task = HeadTask::numbered(index, op_.layout.heads, op_.output.axis.blocks);
     const LineTable::Span span = op_.lines(task.head).span(task.part);
     if (span.count == 0) std::memset(sums_.data, 0, size * sums_.stride * sizeof(float));
-    Product::Term terms[kDepth / 8];
+    Product::Term terms[kGatheredDepth / 8];
     Product product{terms};
     product.rows = product.a_stride = size;
     product.columns = round_up(op_.input.size, kernels_.lanes);
@@ -49,7 +46,7 @@ class Worker {
   int gather(const HeadTask& task, int64_t first, int64_t end, Product::Term* terms) {
     const Layout& layout = op_.layout;
     const LineTable table = op_.lines(task.head);
-    const int area = layout.block_area(), most = kDepth / layout.block_size;
+    const int area = layout.block_area(), most = kGatheredDepth / layout.block_size;
     const int64_t last_entry = op_.output.axis.blocks + layout.blocks - 1;
     const auto packed = [&](uint32_t id) {
       return op_.packed + layout.packed_offset(task.sample, task.head, id < layout.blocks ? id : 0);

@@ -7,6 +7,7 @@
 #include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/scores.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
@@ -68,9 +69,6 @@ struct Product {
   const float* rescale = nullptr;  // a factor for each row of what is accumulated to
   Lookahead* lookahead = nullptr;
 };
-
-// The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.
-constexpr int kStripRows = 4;
 
 // The live blocks of one query block, which lie side by side in a packed tensor.
 struct BlockRow {

@@ -7,12 +7,9 @@
 namespace blocksparse::cpu {
 namespace {
 
+// Prefetches as it goes, since the hardware does not follow short rows that lie far apart.
 template <class T>
 struct PatchRows {
-  // The hardware does not follow short rows that lie far apart. They may all fall into the same
-  // cache sets, so more than these would push each other out.
-  static constexpr int kAhead = 4;
-
   T* first;
   const Patch patch;  // a copy, which no store can alias
   const int64_t columns = patch.columns;
@@ -22,12 +19,12 @@ struct PatchRows {
       : first(first),
         patch(patch),
         fetches(!patch.is_streamed && (patch.numbers || patch.stride != patch.columns)) {
-    for (int r = 1; r < kAhead; ++r) fetch(r);
+    for (int r = 1; r < kRowsAhead; ++r) fetch(r);
   }
 
   // Null for a row that is not there. Rows are to be taken in order.
   BS_INLINE T* take(int64_t r) const {
-    fetch(r + kAhead);
+    fetch(r + kRowsAhead);
     return at(r);
   }
 

@@ -11,12 +11,10 @@
 #include <vector>
 
 #include "kernels/cpu/runtime/openmp.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// Spans the gap between two calls from Python, yet takes little from other threads.
-constexpr std::chrono::microseconds kPollingTime{100};
 
 // A thread that serves one caller at a time. It is never ended or freed, so nothing waits for it,
 // or pulls memory from under it, when the process exits.
@@ -64,7 +62,8 @@ class alignas(64) Helper {
   }
 
   void wait_for(State state) {
-    const auto deadline = std::chrono::steady_clock::now() + kPollingTime;
+    const auto deadline =
+        std::chrono::steady_clock::now() + std::chrono::microseconds(kPollingMicroseconds);
     while (state_ != state) {
       // An idle helper may be on its caller's core. A caller that yields may lose a time slice.
       if (state == kOffered) std::this_thread::yield();

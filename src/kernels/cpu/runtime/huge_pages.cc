@@ -5,10 +5,12 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/tuning.h"
+
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int64_t kHugePage = 2 << 20, kLeastBytes = 2 * kHugePage;
+constexpr int64_t kHugePage = 2 << 20;
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
 
 // For the whole pages from `start` to `end`.
@@ -37,7 +39,7 @@ bool is_resident(intptr_t start, intptr_t end) {
 
 void ask_for_huge_pages(void* memory, int64_t bytes) {
   const intptr_t start = reinterpret_cast<intptr_t>(memory);
-  if (bytes >= kLeastBytes) advise(start, start + bytes, MADV_HUGEPAGE);
+  if (bytes >= kLeastHugePagedBytes) advise(start, start + bytes, MADV_HUGEPAGE);
 }
 
 void fault_in(void* memory, int64_t bytes, Executor& executor) {
@@ -54,7 +56,7 @@ void fault_in(void* memory, int64_t bytes, Executor& executor) {
 float* paged_scratch(Executor& executor, int64_t floats) {
   constexpr int kPage = 4 << 10;
   const int64_t bytes = floats * sizeof(float);
-  if (bytes <= kLeastBytes) return executor.scratch<float>(floats);
+  if (bytes <= kLeastHugePagedBytes) return executor.scratch<float>(floats);
   char* memory = executor.scratch<char>(bytes + kPage);
   memory += -reinterpret_cast<uintptr_t>(memory) % kPage;
   ask_for_huge_pages(memory, bytes);

@@ -8,6 +8,7 @@
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/float_mode.h"
 #include "kernels/cpu/runtime/streaming.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
@@ -41,9 +42,6 @@ class TaskQueue {
 
   std::vector<Run> runs_;
 };
-
-// Multiply-adds that take about as long as waking a thread: 15 µs.
-constexpr double kWorkPerThread = 1 << 19;
 
 // Calls worker(task) for each task. `work` is their cost together, in multiply-adds. The workers
 // are made on the calling thread and own all the memory they need, since they must not throw.

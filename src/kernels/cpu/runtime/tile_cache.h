@@ -49,12 +49,11 @@ inline void expect(Lookahead& lookahead, const Rows& rows, const uint32_t* token
 // Spreads the pending rows over as many register tiles as came by since the last call. A tile of
 // queries with few keys has too few for one row each.
 inline void set_pace(Lookahead& lookahead) {
-  constexpr int kFastest = 8;  // longer bursts stall
   int64_t rows = 0;
   for (int n = 0; n < lookahead.count; ++n)
     rows += lookahead.pending[n].count - lookahead.pending[n].done;
   const int64_t tiles = std::exchange(lookahead.tiles, 0);
-  lookahead.pace = tiles == 0 ? 1 : clamp(ceil_div(rows, tiles), 1, kFastest);
+  lookahead.pace = tiles == 0 ? 1 : clamp(ceil_div(rows, tiles), 1, kMostPrefetchedRows);
 }
 
 // Where a product's depth runs in the source, as in Arithmetic.
@@ -133,8 +132,7 @@ class TileEntries {
 // One worker's tiles of one tensor of the chain, made when they are first asked for.
 class TileCache {
  public:
-  static constexpr int64_t kOneTile = 0, kManyTiles = 4 << 20;  // budgets, in bytes
-
+  // `budget` is in bytes. There is always room for one tile.
   TileCache(const Dense& source, TileShape shape, int64_t budget, Executor& executor)
       : source_(source), entries_(shape, source.axis.blocks, budget, executor) {}
 

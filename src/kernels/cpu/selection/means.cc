@@ -5,9 +5,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-// Whole register tiles on every instruction set, and few enough for the L1 cache.
-constexpr int kPanelPlaces = 96;
-constexpr int kPlacesPerTask = 16;  // a cache line of each row of a panel
 constexpr int kSummedTogether = 4;  // columns; a vector has at least as many lanes
 
 }  // namespace
@@ -68,8 +65,7 @@ KeyMeans::KeyMeans(const TopBlocks& top, const Microkernels& kernels, Executor& 
 
   // A task takes all heads, which mostly lie side by side.
   const int64_t parts = ceil_div(bin_count_, kPlacesPerTask);
-  constexpr double kWorkPerElement = 16;  // the wait for memory
-  const double work = kWorkPerElement * op_.batch * op_.k.axis.length * heads * op_.k.size;
+  const double work = kWorkPerAveragedElement * op_.batch * op_.k.axis.length * heads * op_.k.size;
   parallel_for(executor, op_.batch * parts, work, [&] {
     return [&, mean = RowMean(op_.k.size, kernels, executor)](int64_t task) mutable {
       const int64_t sample = task / parts;

@@ -172,9 +172,8 @@ void make_selection_tables(Attention& op, bool wants_groups, Executor& executor)
   uint64_t* choosers =
       selection.is_per_query ? executor.scratch<uint64_t>(tables * rows.table.records) : nullptr;
 
-  constexpr double kWorkPerId = 256;
   parallel_for(executor, tables * (groups ? *groups : rows).table.groups,
-               kWorkPerId * tables * selection.rows * selection.count,
+               kWorkPerSelectedId * tables * selection.rows * selection.count,
                [&] { return Worker(op, rows, groups ? &*groups : nullptr, choosers, executor); });
   op.rows = rows.table;
   if (groups) op.row_groups = groups->table;

@@ -10,7 +10,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int kRowsPerTask = 32;
 constexpr int kRowsPerProduct = 8;  // or a multiple
 
 class Worker {
@@ -25,7 +24,8 @@ class Worker {
         ranking_(top, executor),
         kept_bins_(executor.scratch<int>(top.op.k_segments ? top.bins() : 0)),
         part_(executor.scratch<float>(top.op.k.size)) {
-    const int64_t rows = std::min<int64_t>(kRowsPerTask, round_up(wanted_.rows, kRowsPerProduct));
+    const int64_t rows =
+        std::min<int64_t>(kRankedRowsPerTask, round_up(wanted_.rows, kRowsPerProduct));
     const auto tile = [&](int64_t columns) {
       const int64_t stride = round_up(columns, kernels.lanes);
       return Tile{executor.scratch<float>(rows * stride), stride};
@@ -36,13 +36,13 @@ class Worker {
   }
 
   static int64_t tasks_per_head(const Selection& wanted) {
-    return ceil_div(wanted.rows, kRowsPerTask);
+    return ceil_div(wanted.rows, kRankedRowsPerTask);
   }
 
   void operator()(int64_t number) {
     const HeadTask task = HeadTask::numbered(number, wanted_.heads, tasks_per_head(wanted_));
-    const int end = std::min<int64_t>((task.part + 1) * kRowsPerTask, wanted_.rows);
-    for (int row = task.part * kRowsPerTask; row < end;) {
+    const int end = std::min<int64_t>((task.part + 1) * kRankedRowsPerTask, wanted_.rows);
+    for (int row = task.part * kRankedRowsPerTask; row < end;) {
       const int64_t index = sequence_of_query(top_.op, task.sample, row);
       if (index == top_.op.sequences) {
         std::fill_n(top_.ids + wanted_.index(task.sample, row++, task.head), wanted_.count, kSpare);
@@ -161,7 +161,8 @@ void run(const TopBlocks& top, const InstructionSet& set, Executor& executor) {
   const KeyMeans means(top, *set.kernels, executor);
   const Selection& wanted = op.selection;
   const int64_t heads = op.batch * wanted.heads;
-  const double vectors = top.bins() + 16. * wanted.queries_per_row * wanted.sharers;
+  const double vectors =
+      top.bins() + kWorkPerAveragedElement * wanted.queries_per_row * wanted.sharers;
   parallel_for(executor, heads * Worker::tasks_per_head(wanted),
                vectors * op.q.size * wanted.rows * heads,
                [&] { return Worker(top, means, *set.kernels, executor); });

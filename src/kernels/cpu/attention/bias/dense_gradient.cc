@@ -116,11 +116,10 @@ constexpr int64_t kPieceFloats = 1024;
 // Calls visit(first, count) for pieces that cover `size` elements, in parallel.
 template <class Visit>
 void for_each_piece(Executor& executor, int64_t size, const Copies& copies, Visit visit) {
-  constexpr double kWorkPerFloat = 8;
   const auto piece = [&](int64_t n) {
     visit(n * kPieceFloats, std::min(kPieceFloats, size - n * kPieceFloats));
   };
-  parallel_for(executor, ceil_div(size, kPieceFloats), kWorkPerFloat * size * copies.size(),
+  parallel_for(executor, ceil_div(size, kPieceFloats), kWorkPerSummedFloat * size * copies.size(),
                [&] { return piece; });
 }
 

@@ -8,11 +8,8 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int kTasksPerThread = 2;
 // Up to this many terms, a float32 sum is good to 1e-6.
 constexpr int64_t kMostSteps = 1024;
-// The copies take this many floats together, or as many as the gradient if that is more.
-constexpr int64_t kSpareFloats = 4 << 20;
 
 }  // namespace
 
@@ -42,9 +39,9 @@ BiasPlan::BiasPlan(const BiasGrad& grad, int64_t size, double work, int threads)
   int64_t steps = 0;
   for (int64_t n = 0; n < owners(); ++n) steps = std::max(steps, places(n) * summed_heads());
   const int64_t wanted_tasks =
-      threads == 1 ? 1 : clamp(work / kWorkPerThread, 1, kTasksPerThread * threads);
+      threads == 1 ? 1 : clamp(work / kWorkPerThread, 1, kBiasTasksPerThread * threads);
   const int64_t wanted = std::max(ceil_div(wanted_tasks, tasks()), ceil_div(steps, kMostSteps));
-  shares_ = std::min({wanted, steps, 1 + std::max<int64_t>(1, kSpareFloats / size)});
+  shares_ = std::min({wanted, steps, 1 + std::max<int64_t>(1, kBiasShareFloats / size)});
 }
 
 BiasPlan::Task BiasPlan::task(int64_t number) const {

@@ -50,8 +50,7 @@ RelativeSums* RelativeGradients::begin(int64_t task) {
 
 void RelativeGradients::write(Executor& executor) const {
   const int64_t heads = op_.q.heads, size = op_.scores.biases.relative.size();
-  constexpr double kWorkPerNumber = 16;
-  const double work = kWorkPerNumber * (doubles_ + op_.batch * heads * size);
+  const double work = kWorkPerSummedDouble * (doubles_ + op_.batch * heads * size);
   parallel_for(executor, op_.batch * heads, work, [&] {
     return [this, heads, totals = executor.scratch<double>(size + 1)](int64_t row) {
       write(row / heads, row % heads, totals);

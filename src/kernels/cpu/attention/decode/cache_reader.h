@@ -101,10 +101,10 @@ class CacheReader {
 
   template <class Use>
   static void read(Stretch now, Stretch then, int heads, Use use) {
-    constexpr int kStreamBytes = 8192;  // shorter streams were slower
     const Source& source = now.source;
     // While one chunk of keys is read, the next is prefetched.
-    const int chunk = kStreamRows * heads * source.bytes >= kStreamBytes ? kStepKeys : kSpanKeys;
+    const int chunk =
+        kStreamRows * heads * source.bytes >= kLeastStreamBytes ? kStepKeys : kSpanKeys;
     for (int first = 0; first < now.count; first += kStepKeys) {
       const int count = std::min(kStepKeys, now.count - first);
       const int into_chunk = first % chunk, next_chunk = first - into_chunk + chunk;

@@ -180,9 +180,6 @@ class Worker {
 }  // namespace
 
 bool is_decoding(const Attention& op) {
-  // Tiles cost a copy of the keys, but then multiply faster. Against 4,096 keys they draw level at
-  // 16 to 32 positions, and against 128 at about 8.
-  constexpr int kAlways = 4, kKeysPerPosition = 32;
   int positions = 0;
   int64_t keys = 0;
   for (int64_t index = 0; index < op.sequences && positions <= kMostDecodedQueries; ++index) {
@@ -191,7 +188,8 @@ bool is_decoding(const Attention& op) {
     keys += placement.keys.count;
   }
   if (positions == 0 || positions > kMostDecodedQueries) return false;
-  return positions <= kAlways || keys >= op.sequences * positions * kKeysPerPosition;
+  return positions <= kAlwaysDecodedQueries ||
+         keys >= op.sequences * positions * kKeysPerDecodedQuery;
 }
 
 void decode(const Attention& op, const InstructionSet& set, Executor& executor) {

@@ -4,10 +4,9 @@
 #include "kernels/common/attention/attention.h"
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/instruction_set.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
-
-constexpr int kMostDecodedQueries = 16;  // of a sequence
 
 // Whether `decode` is the faster way. `op` need not have been checked.
 bool is_decoding(const Attention& op);

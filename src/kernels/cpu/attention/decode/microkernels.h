@@ -3,6 +3,7 @@
 
 #include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/scores.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
@@ -15,9 +16,8 @@ struct RowList {
   int64_t shift;
 };
 
-// Memory arrives fastest as a few ascending streams in different pages, whatever order the products
-// need. On Zen 3 that gives up to 1.5 times the rate of prefetching in their order.
-constexpr int kStreams = 4, kStreamRows = kStepKeys / kStreams;
+// The rows that a step prefetches from each stream.
+constexpr int kStreamRows = kStepKeys / kStreams;
 
 // Up to kStepKeys rows of one head. `dots` reads that many, whatever the count.
 struct CacheStep {

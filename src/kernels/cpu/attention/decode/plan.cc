@@ -3,16 +3,10 @@
 #include <algorithm>
 
 #include "kernels/cpu/attention/decode/key_walk.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-constexpr int kLeastPartKeys = 512;  // starting and merging a part cost as much as about 10 keys
-constexpr int kMostParts = 64;
-constexpr int kEnoughParts =
-    512;                          // of all key heads and sequences together; bounds the totals kept
-constexpr int kBandBytes = 4096;  // of one row; a step and its prefetches then fit any L2 cache
-constexpr int kWorkPerByte = 2;   // multiply-adds that take as long as reading one
 
 // The key heads that are best read together.
 int64_t widest_band(const Attention& op) {
@@ -56,7 +50,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads) {
       if (parts > 1) kept_totals_ += parts * heads * sharing;
       most_queries_ = std::max(most_queries_, heads * sharing);
       work_ += 1.0 * keys * heads * (op.k.size + op.v.size) *
-               (sharing + kWorkPerByte * size_of(op.k.elements.dtype));
+               (sharing + kWorkPerCacheByte * size_of(op.k.elements.dtype));
     }
   }
   finished_ = std::vector<std::atomic<int>>(tasks_.size());

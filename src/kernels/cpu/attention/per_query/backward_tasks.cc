@@ -9,9 +9,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-// Each share may need float32 sums for all keys and values of its key head.
-constexpr int kMostShares = 16;
-
 class KeyHeads {
  public:
   KeyHeads(const AttentionGrad& grad, const Microkernels& kernels, Executor& executor)
@@ -40,7 +37,7 @@ class KeyHeads {
 
   // For fewer key heads than threads. It leaves the sums open.
   void run_in_shares(int64_t first, int count) {
-    const int most_shares = std::min(executor_.threads() / count, kMostShares);
+    const int most_shares = std::min(executor_.threads() / count, kMostChunkShares);
     const ChunkPlan plan(op_, most_shares);
     const int shares = std::min<int64_t>(most_shares, plan.per_key_head());
     gradients(count * shares - 1);
@@ -53,7 +50,7 @@ class KeyHeads {
       };
     });
     const int64_t blocks = op_.keys.blocks;
-    parallel_for(executor_, count * blocks, work(plan, count) / 8, [&] {
+    parallel_for(executor_, count * blocks, work(plan, count) * kWorkOfSummingShares, [&] {
       return [&](int64_t at) {
         write_total(plan.chunk(first + at / blocks, 0).sequence, at % blocks,
                     &gradients_[at / blocks * shares], shares);
@@ -63,7 +60,7 @@ class KeyHeads {
 
  private:
   double work(const ChunkPlan& plan, int64_t key_heads) const {
-    return 2.5 * plan.work() * key_heads / (op_.sequences * op_.k.heads);
+    return kBackwardWork * plan.work() * key_heads / (op_.sequences * op_.k.heads);
   }
 
   KeyGradients& gradients(size_t number) {

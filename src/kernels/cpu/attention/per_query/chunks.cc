@@ -20,9 +20,8 @@ bool scores_heads_alike(const Attention& op) {
 // Enough that a key block is loaded for several full tiles. So it grows with the keys, past any
 // cache, and the time for each choice stays about the same.
 int64_t wanted_members(const Attention& op) {
-  constexpr int kChoosersPerBlock = 256, kLeast = 512;
-  return std::max<int64_t>(
-      kLeast, int64_t{kChoosersPerBlock} * op.keys.blocks / std::max<int64_t>(most_choices(op), 1));
+  return std::max(kLeastChunkMembers,
+                  kChoosersPerBlock * op.keys.blocks / std::max<int64_t>(most_choices(op), 1));
 }
 
 }  // namespace

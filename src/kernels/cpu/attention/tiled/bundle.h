@@ -22,12 +22,10 @@ struct Footprint {
 // How many tiles to bundle. `blocks` is what check_sequences returns.
 inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks,
                        Footprint footprint) {
-  // Below a mean row of 1.5 MB, taking turns cost more than it saved: about 3%.
-  constexpr double kLongRowFloats = 384 << 10;
-  constexpr int kMostTiles = 8, kBundleFloats = 80 << 10;  // within the L2 cache
   const double floats = blocks * op.block_size() * footprint.floats_per_key;
   if (floats <= kLongRowFloats * plan.rows() * op.q.heads) return 1;
-  return clamp(kBundleFloats / (kGroupPositions * footprint.floats_per_query), 2, kMostTiles);
+  return clamp(kBundleFloats / (kGroupPositions * footprint.floats_per_query), 2,
+               kMostBundledTiles);
 }
 
 // A `Kernel` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`

@@ -16,7 +16,7 @@ class KeyTiles {
         layout_blocks_(op.keys.blocks),
         entries_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op),
                  budget(op, source, executor.threads()), executor),
-        are_far_(bytes() > TileCache::kManyTiles && capacity() > 1),
+        are_far_(bytes() > kTileCacheBytes && capacity() > 1),
         announced_(entries_.count(), -1) {}
 
   int64_t columns() const { return source_.size; }
@@ -50,8 +50,8 @@ class KeyTiles {
         real_keys_in_block(sequence, block * size_) == 0) {
       return;
     }
-    constexpr int kRun = 256, kCachedFloats = 128 << 10;  // fewer places stay in the L2 cache
-    if (capacity() * entries_.shape().area > kCachedFloats) {
+    constexpr int kRun = 256;
+    if (capacity() * entries_.shape().area > kL2CachedFloats) {
       expect(lookahead,
              {{entries_.place(block), DType::kFloat32}, kRun, entries_.shape().area / kRun, kRun});
     }
@@ -72,17 +72,15 @@ class KeyTiles {
     return op.heads_per_key_head > 1 ? all : std::min(all, widest_row(op) + per_tile - 1);
   }
 
-  // One block of queries uses a tile for the few heads that share it, and must not pay for more.
-  // Chosen blocks may lie anywhere, and a tile is faster to fetch from memory than to make again.
-  // So if they are used often, the workers together may take as much as the source in float32.
+  // In bytes. If a selection keeps all its blocks, the workers together take as much as the source
+  // would in float32.
   static int64_t budget(const Attention& op, const Dense& source, int threads) {
-    if (op.q.axis.length <= op.block_size()) return 256 << 10;
-    constexpr int kManyUses = 8;
+    if (op.q.axis.length <= op.block_size()) return kSmallTileCacheBytes;
     const int64_t uses = op.selection.count * op.queries.blocks * op.heads_per_key_head;
-    if (!op.selection.is_given || uses < int64_t{kManyUses} * op.keys.blocks)
-      return TileCache::kManyTiles;
+    if (!op.selection.is_given || uses < kUsesToKeepAllTiles * op.keys.blocks)
+      return kTileCacheBytes;
     const int64_t rows = op.batch * source.heads * most_key_blocks(op) * op.block_size();
-    return std::max(TileCache::kManyTiles, 4 * rows * source.size / threads);
+    return std::max(kTileCacheBytes, 4 * rows * source.size / threads);
   }
 
   int64_t bytes() const { return 4 * capacity() * entries_.shape().area; }

@@ -143,7 +143,7 @@ class PanelProducts {
   }
 
  private:
-  static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= 16; }
+  static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= kNarrowPanelLanes; }
 
   static void prefetch(const float* first, int64_t count) {
     constexpr int kLineFloats = kCacheLine / sizeof(float);

@@ -5,14 +5,10 @@
 
 #include "kernels/cpu/attention/tiled/row_groups.h"
 #include "kernels/cpu/selection/table_sharing.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// Finding the groups takes a look at each row of the layout, which a few rows do not pay for.
-constexpr int64_t kLayoutRowsPerRow = 256;
-// Rows are faster alone unless their key blocks have, on average, this share of them and this many.
-constexpr double kLeastOverlap = 0.4, kLeastSharers = 1.25;
 
 constexpr int kAlone = -1;
 

@@ -8,9 +8,7 @@
 
 namespace blocksparse::cpu {
 
-// Up to 16 KB of scores leave room in the L1 cache for the operands. More keys were slower, for a
-// narrow panel too, whose values then outgrow that cache.
-constexpr int kPanelKeys = 64, kPanelScores = kPanelKeys * kGroupPositions;
+constexpr int kPanelScores = kPanelKeys * kGroupPositions;
 constexpr int kPanelRuns = kPanelKeys / kUnit;
 
 // All units of the vectors that have one of `units`.

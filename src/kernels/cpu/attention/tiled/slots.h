@@ -70,10 +70,9 @@ void for_each_key_run(const Sequence& sequence, int start, Visit visit) {
 
 // Whether stores to a tensor's rows should stream.
 inline bool is_streamed(const Attention& op, const Dense& dense) {
-  constexpr int kLeastBytes = 4 << 20;
   const uint64_t places = reinterpret_cast<uintptr_t>(dense.elements.data) | dense.head_bytes;
   return kCanStream && op.is_reordered() && places % kCacheLine == 0 &&
-         op.batch * dense.sample_bytes >= kLeastBytes;
+         op.batch * dense.sample_bytes >= kLeastStreamedBytes;
 }
 
 // Whether an output's rows are worth prefetching: a store that does not stream reads them first.

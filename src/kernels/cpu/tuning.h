@@ -1,0 +1,125 @@
+// The sizes and thresholds that were chosen for the CPU kernels' speed, with the reason for each.
+//
+// Most were measured on AMD's Zen 3, which has 32 KB of L1 cache and 512 KB of L2 cache a core. A
+// change may reorder sums, and so change the last bits of a result. Sizes that follow from the
+// registers or from a format stay beside their code.
+#pragma once
+
+#include <cstdint>
+
+namespace blocksparse::cpu {
+
+// ---- Threads. Work is counted in multiply-adds, or in what takes as long.
+
+// Waking a thread takes about 15 µs, so a thread is used only if it gets this much work.
+constexpr double kWorkPerThread = 1 << 19;
+// An idle helper polls for this long. That spans the gap between two calls from Python, and takes
+// little from other threads.
+constexpr int kPollingMicroseconds = 100;
+
+// The backward kernels make five products where the forward ones make two.
+constexpr double kBackwardWork = 2.5;
+// These rough costs only decide how many threads a small job gets.
+constexpr double kWorkPerCacheByte = 2;          // decoding reads it from memory
+constexpr double kWorkPerSummedFloat = 8;        // of a share of the dense bias's gradient
+constexpr double kWorkPerSummedDouble = 16;      // of a share of relative_bias's gradient
+constexpr double kWorkPerAveragedElement = 16;   // top_blocks waits for memory
+constexpr double kWorkPerSoftmaxScore = 32;      // an exponential, and three trips through the row
+constexpr double kWorkPerSelectedId = 256;       // sorting it into a table
+constexpr double kWorkOfSummingShares = 1. / 8;  // as a fraction of the work that made them
+
+// With this many tasks for each thread, the last one keeps the others waiting only briefly. More
+// cost the gradients extra sums to add up, and for the dense bias a whole copy each.
+constexpr int kForwardTasksPerThread = 8, kBackwardTasksPerThread = 4, kBiasTasksPerThread = 2;
+
+// ---- Memory
+
+// Smaller memory may not contain a whole huge page of 2 MB, and is not worth a system call.
+constexpr int64_t kLeastHugePagedBytes = 4 << 20;
+// Scattered rows of a smaller output are likely to be in the cache, where plain stores are faster.
+constexpr int64_t kLeastStreamedBytes = 4 << 20;
+// A worker's copies of one tensor's blocks take at most this much, so that they stay in the L3
+// cache.
+constexpr int64_t kTileCacheBytes = 4 << 20;
+// A single block of queries uses each copy only for the heads that share it, and needs little room.
+constexpr int64_t kSmallTileCacheBytes = 256 << 10;
+// A selection that uses its average key block this often keeps copies of all blocks, since a copy
+// is faster to fetch from memory than to make again.
+constexpr int64_t kUsesToKeepAllTiles = 8;
+
+// ---- Prefetching
+
+// Rows that a product prefetches with one register tile. Longer bursts stall.
+constexpr int kMostPrefetchedRows = 8;
+// Rows that a copy prefetches ahead of itself. They may all fall into the same cache sets, so more
+// would push each other out.
+constexpr int kRowsAhead = 4;
+// Copies that take more floats than this leave the L2 cache, so their memory is prefetched too.
+constexpr int64_t kL2CachedFloats = 128 << 10;
+// A panel of up to this many lanes does too little work on an operand to hide the wait for it, and
+// so prefetches the next. A wider one lost up to 6% by that.
+constexpr int kNarrowPanelLanes = 16;
+
+// ---- Tiles
+
+// The keys of a panel. Its 16 KB of scores leave room in the L1 cache for the operands. More keys
+// were slower, for a narrow panel too, whose values then outgrow that cache.
+constexpr int kPanelKeys = 64;
+// Rows of the layout share a tile if their key blocks have, on average, this fraction of the rows
+// and this many of them. Otherwise they are faster alone.
+constexpr double kLeastOverlap = 0.4, kLeastSharers = 1.25;
+// Finding the groups looks at every row of the layout. That does not pay for a sequence that has
+// less than one in this many of them.
+constexpr int64_t kLayoutRowsPerRow = 256;
+// Tiles are bundled if the keys and values of an average row take more floats than this, 1.5 MB.
+// For shorter rows, taking turns cost about 3%.
+constexpr double kLongRowFloats = 384 << 10;
+// What a bundle keeps for its queries must stay in the L2 cache.
+constexpr int kMostBundledTiles = 8, kBundleFloats = 80 << 10;
+// The shares of the dense bias's gradient may take this many floats together, or as many as the
+// gradient has. That bounds the memory which threads cost.
+constexpr int64_t kBiasShareFloats = 4 << 20;
+
+// ---- Decoding
+
+// Tiles cost a copy of the keys, but then multiply faster. Against 4,096 keys they draw level at 16
+// to 32 queries, and against 128 keys at about 8. So a sequence is decoded if it has very few
+// queries, or up to kMostDecodedQueries and many keys for each.
+constexpr int kAlwaysDecodedQueries = 4, kMostDecodedQueries = 16, kKeysPerDecodedQuery = 32;
+// Starting and merging a part of a row cost as much as about 10 keys, which is 2% of these.
+constexpr int kLeastPartKeys = 512;
+// The parts of one row, and of all rows together. These fill a large machine, and bound the memory
+// for the parts' results.
+constexpr int kMostParts = 64, kEnoughParts = 512;
+// One row of a band of key heads. A step and its prefetches then fit any L2 cache.
+constexpr int kBandBytes = 4096;
+// Memory arrives fastest as a few ascending streams in different pages: up to 1.5 times as fast as
+// when it is prefetched in the products' order. Shorter streams were slower.
+constexpr int kStreams = 4, kLeastStreamBytes = 8192;
+
+// ---- Selections
+
+// A chunk has enough queries for this many to choose each key block, which fills several panels for
+// each copy of the block. The least size spreads the cost of starting a chunk.
+constexpr int64_t kChoosersPerBlock = 256, kLeastChunkMembers = 512;
+// Each share of a key head's chunks may need float32 sums for all its keys and values.
+constexpr int kMostChunkShares = 16;
+// top_blocks scores this many rows together, so that they share each load of the keys' means.
+constexpr int kRankedRowsPerTask = 32;
+// Its means lie in panels of this many: whole register tiles on every instruction set, and few
+// enough for the L1 cache.
+constexpr int kPanelPlaces = 96;
+// A task averages this many blocks, and so writes whole cache lines of a panel.
+constexpr int kPlacesPerTask = 16;
+
+// ---- The chain
+
+// A task of the sampled product takes adjacent blocks with this many scores, which reuse its
+// copies.
+constexpr int64_t kScoresPerTask = 1 << 15;
+// Small blocks are gathered until a product is this deep, so that its sums stay in registers.
+constexpr int kGatheredDepth = 64;
+// The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.
+constexpr int kStripRows = 4;
+
+}  // namespace blocksparse::cpu

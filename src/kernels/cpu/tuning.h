@@ -54,16 +54,14 @@ constexpr int kMostPrefetchedRows = 8;
 // Rows that a copy prefetches ahead of itself. They may all fall into the same cache sets, so more
 // would push each other out.
 constexpr int kRowsAhead = 4;
-// Copies that take more floats than this leave the L2 cache, so their memory is prefetched too.
-constexpr int64_t kL2CachedFloats = 128 << 10;
 // A panel of up to this many lanes does too little work on an operand to hide the wait for it, and
 // so prefetches the next. A wider one lost up to 6% by that.
 constexpr int kNarrowPanelLanes = 16;
 
 // ---- Tiles
 
-// The keys of a panel. Its 16 KB of scores leave room in the L1 cache for the operands. More keys
-// were slower, for a narrow panel too, whose values then outgrow that cache.
+// The keys of a panel, at least a block. Its 16 KB of scores leave room in the L1 cache for the
+// operands. More keys were slower, for a narrow panel too, whose values then outgrow that cache.
 constexpr int kPanelKeys = 64;
 // Rows of the layout share a tile if their key blocks have, on average, this fraction of the rows
 // and this many of them. Otherwise they are faster alone.

@@ -33,8 +33,7 @@ BS_INLINE void add_to_picked_rows(const Sums& sums, Tile c, const uint32_t* numb
 }
 
 template <class Step, class Sums, bool kTransposed, bool kTrickles>
-__attribute__((noinline)) void multiply_band(const Product& product, int64_t column, int first_row,
-                                             int end_row) {
+__attribute__((noinline)) void multiply_band(const Product& product, int64_t column) {
   const int64_t a_row = kTransposed ? 1 : product.a_stride;
   const int64_t a_step = kTransposed ? product.a_stride : 1;
   // The first band spreads the prefetches over its tiles.
@@ -43,8 +42,8 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
   // In bytes for each step of the depth: this tile's part, and that of the tiles before it.
   constexpr int kColumns = Sums::kVectors * kLanes;
   const int64_t pace = product.trickle * (Sums::kRows * kColumns) + 0.5f;
-  int64_t trickled = product.trickle * (column * product.rows + first_row * kColumns);
-  for (int row = first_row; row < end_row; row += Sums::kRows, trickled += pace) {
+  int64_t trickled = product.trickle * (column * product.rows);
+  for (int row = 0; row < product.rows; row += Sums::kRows, trickled += pace) {
     if (product.lookahead) prefetch_ahead(*product.lookahead);
     Sums sums;
     for (int t = 0; t < product.term_count; ++t) {
@@ -82,23 +81,13 @@ __attribute__((noinline)) void multiply_band(const Product& product, int64_t col
 template <class Step>
 void multiply(const Product& product) {
   for_each_band(product.columns, [&](auto tile, int64_t column) {
-    const auto cover = [&](auto sums, int first_row, int end_row) {
-      if (first_row == end_row) return;
-      const auto band = [&](auto trickles) {
-        using Sums = decltype(sums);
-        constexpr bool kTrickles = decltype(trickles)::value;
-        product.a_transposed
-            ? multiply_band<Step, Sums, true, kTrickles>(product, column, first_row, end_row)
-            : multiply_band<Step, Sums, false, kTrickles>(product, column, first_row, end_row);
-      };
-      product.trickle > 0 ? band(std::true_type{}) : band(std::false_type{});
+    const auto band = [&](auto trickles) {
+      using Sums = decltype(tile);
+      constexpr bool kTrickles = decltype(trickles)::value;
+      product.a_transposed ? multiply_band<Step, Sums, true, kTrickles>(product, column)
+                           : multiply_band<Step, Sums, false, kTrickles>(product, column);
     };
-    int row = 0;
-    // The 8 sums of a 4 x 2 tile only just hide the latency of a multiply-add.
-    if constexpr (std::is_same_v<decltype(tile), RegisterTile<4, 2>>) {
-      if (product.upcoming_bytes == 0) cover(RegisterTile<6, 2>{}, 0, row = product.rows / 12 * 12);
-    }
-    cover(tile, row, product.rows);
+    product.trickle > 0 ? band(std::true_type{}) : band(std::false_type{});
   });
 }
 

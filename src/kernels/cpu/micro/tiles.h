@@ -45,26 +45,8 @@ BS_INLINE void store_rows(const Floats (&square)[kLanes], float* to, int64_t str
   for (int i = 0; i < kLanes; ++i, to += stride) store(to, square[i]);
 }
 
-// The usual case, which is faster without the tests for a border.
-template <class T>
-BS_INLINE void transpose_whole_squares(const T* from, int64_t stride, int64_t rows, int64_t columns,
-                                       Tile to) {
-  for (int64_t r = 0; r < rows; r += kLanes) {
-    for (int64_t c = 0; c < columns; c += kLanes) {
-      Floats square[kLanes];
-      const T* row = from + r * stride + c;
-      BS_UNROLL
-      for (int i = 0; i < kLanes; ++i, row += stride) square[i] = load(row);
-      transpose(square);
-      store_rows(square, to.data + c * to.stride + r, to.stride);
-    }
-  }
-}
-
 void load_transposed_tile(const Patch& from, Tile to) {
   with_type(from.elements, [=](const auto* source) {
-    if (from.rows % kLanes == 0 && from.columns % kLanes == 0)
-      return transpose_whole_squares(source, from.stride, from.rows, from.columns, to);
     store_transposed(from.rows, from.columns, to, [=](int64_t r, int64_t c) {
       return load_up_to(source + r * from.stride + c, from.columns - c);
     });

@@ -25,12 +25,6 @@ TileBackward::State TileBackward::state(Executor& executor) const {
   return state;
 }
 
-void TileBackward::look_ahead(const QueryTile& tile, const QueryTile& next) {
-  scores_.expect_queries(next);
-  if (is_read_first(op_)) expect(lookahead(), tile, grad_.dq);
-  scores_.expect_keys(next);
-}
-
 void TileBackward::begin(const QueryTile& tile, State& state) {
   scores_.begin(tile, state.scores, reach());
   state.dq.make_room(tile.lane_count);

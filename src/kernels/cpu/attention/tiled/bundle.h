@@ -53,7 +53,7 @@ class Bundle {
       RowWalk& walk = member.walk.emplace(tile, kernel.lanes(), kernel.reach());
       if (first + count + n < end) {
         const QueryTile next = tile_at(first + count + n);
-        kernel.look_ahead(tile, next);
+        kernel.look_ahead(next);
         walk.precede(next);
       }
       kernel.begin(tile, member.state);

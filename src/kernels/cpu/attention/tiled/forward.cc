@@ -1,7 +1,5 @@
 #include "kernels/cpu/attention/tiled/forward.h"
 
-#include <cmath>
-
 #include "kernels/common/attention/softmax_state.h"
 
 namespace blocksparse::cpu {
@@ -22,10 +20,9 @@ TileForward::State TileForward::state(Executor& executor) const {
           {op_, op_.out, Form::kAlong, kernels_.floats, lanes(), executor}};
 }
 
-void TileForward::look_ahead(const QueryTile& tile, const QueryTile& next) {
+void TileForward::look_ahead(const QueryTile& next) {
   expect(lookahead(), next, op_.q);
-  if (is_read_first(op_)) expect(lookahead(), tile, op_.out);
-  announce_later(next, keys_, values_, lookahead());
+  announce_keys(next, keys_, values_, lookahead());
 }
 
 void TileForward::begin(const QueryTile& tile, State& state) {
@@ -39,7 +36,6 @@ void TileForward::begin(const QueryTile& tile, State& state) {
 void TileForward::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
   products_.dots(walk, keys_, state.q_transposed.tile(), panel_);
-  announce_next(walk, keys_, values_, lookahead());
   kernels_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }

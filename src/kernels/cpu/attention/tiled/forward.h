@@ -25,8 +25,8 @@ class TileForward {
   int64_t reach() const { return std::min(keys_.capacity(), values_.capacity()); }
   Lookahead& lookahead() { return products_.lookahead(); }
 
-  // Has what `tile` writes and `next` reads prefetched.
-  void look_ahead(const QueryTile& tile, const QueryTile& next);
+  // Asks for the rows that the next tile reads to be prefetched.
+  void look_ahead(const QueryTile& next);
   void begin(const QueryTile& tile, State& state);
   void add(const RowWalk& walk, State& state);
   void finish(const RowWalk& walk, const State& state) const;

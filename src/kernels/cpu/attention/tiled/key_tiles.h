@@ -30,30 +30,20 @@ class KeyTiles {
   const float* tile(const RowWalk& walk, const KeyRun& run) {
     const Sequence& sequence = walk.tile().sequence;
     const uint32_t block = walk.block_of(run);
-    return entries_.tile(identity(sequence, block) + walk.is_cut(run), block, [&] {
-      has_missed_ = true;
-      return patch(sequence, block, walk.is_cut(run));
-    });
+    return entries_.tile(identity(sequence, block) + walk.is_cut(run), block,
+                         [&] { return patch(sequence, block, walk.is_cut(run)); });
   }
 
   // Where a block's tile is, or will be made.
   const float* place(uint32_t block) const { return entries_.place(block); }
 
-  // Whether a tile had to be made since this was last asked.
-  bool has_missed() { return std::exchange(has_missed_, false); }
-
-  // Has the source and the place of a tile prefetched, once, if it is still to be made.
+  // If a block still has to be copied, asks once for its rows to be prefetched.
   void announce(const Sequence& sequence, uint32_t block, Lookahead& lookahead) {
     const int64_t wanted = identity(sequence, block);
     if (entries_.holds(wanted, block) ||
         std::exchange(announced_[entries_.entry(block)], wanted) == wanted ||
         real_keys_in_block(sequence, block * size_) == 0) {
       return;
-    }
-    constexpr int kRun = 256;
-    if (capacity() * entries_.shape().area > kL2CachedFloats) {
-      expect(lookahead,
-             {{entries_.place(block), DType::kFloat32}, kRun, entries_.shape().area / kRun, kRun});
     }
     if (sequence.op().is_reordered()) {
       const Slots slots = Slots::of_keys(sequence.op(), block * size_);
@@ -65,8 +55,9 @@ class KeyTiles {
   }
 
  private:
-  // Under a local pattern, a few places serve in turn, and stay in the processor's cache. Heads
-  // that share their keys do better to keep them all.
+  // How many blocks are worth keeping. A local pattern reuses a few entries in turn, which then
+  // stay in the processor's cache. If several heads share the keys, it is faster to keep all
+  // blocks.
   static int64_t useful_blocks(const Attention& op) {
     const int all = most_key_blocks(op), per_tile = kGroupPositions / op.block_size();
     return op.heads_per_key_head > 1 ? all : std::min(all, widest_row(op) + per_tile - 1);
@@ -85,7 +76,7 @@ class KeyTiles {
 
   int64_t bytes() const { return 4 * capacity() * entries_.shape().area; }
 
-  // Even, which leaves the next number for the same block without its late keys.
+  // Always even. The odd number after it stands for the same block with its late keys set to 0.
   int64_t identity(const Sequence& sequence, uint32_t block) const {
     return 2 * ((sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block);
   }
@@ -98,30 +89,19 @@ class KeyTiles {
 
   const Dense& source_;
   int size_;
-  bool has_missed_ = false;
   int64_t layout_blocks_;
   TileEntries entries_;
   bool are_far_;
   std::vector<int64_t> announced_;  // for each cache entry
 };
 
-// Announces the key blocks of a later tile, and leaves half the lookahead for more urgent ones.
-inline void announce_later(const QueryTile& tile, KeyTiles& keys, KeyTiles& values,
-                           Lookahead& lookahead) {
+// Announces the first key blocks of a later tile, until the lookahead is half full.
+inline void announce_keys(const QueryTile& tile, KeyTiles& keys, KeyTiles& values,
+                          Lookahead& lookahead) {
   for (uint32_t n = 0; n < tile.entries.count && lookahead.count < Lookahead::kCapacity / 2; ++n) {
     for (KeyTiles* tiles : {&keys, &values})
       tiles->announce(tile.sequence, tile.table.cross(tile.entries.offset + n), lookahead);
   }
-}
-
-// If a panel's keys were new, so may the next one's be.
-inline void announce_next(const RowWalk& walk, KeyTiles& keys, KeyTiles& values,
-                          Lookahead& lookahead) {
-  if (!keys.has_missed()) return;
-  walk.for_each_upcoming(kGroupPositions, [&](uint32_t block) {
-    for (KeyTiles* tiles : {&values, &keys})
-      tiles->announce(walk.tile().sequence, block, lookahead);
-  });
 }
 
 }  // namespace blocksparse::cpu

@@ -1,12 +1,9 @@
 // The three shapes of product that the fused op makes with a panel of scores [keys, lanes].
 // Each leaves out the units of queries that see none of a run's keys.
 //
-// They prefetch what the next tile of queries needs from the tensors, which gains up to 12%. They
-// prefetch their own operands only for a narrow panel, which does too little work on each to hide
-// the wait for it. For a wide one that cost up to 6%.
-//
-// Where the keys' tiles outgrow the caches, a product with a run's tile, or into its sums, trickles
-// in those of the block a panel later.
+// While they multiply, they prefetch the rows that the next tile of queries needs. For a narrow
+// panel they also prefetch their own next operand. Where the copies of the keys outgrow the caches,
+// the inner loop fetches those for the next panel a few bytes at a time: the *trickle*.
 #pragma once
 
 #include "kernels/cpu/attention/tiled/key_tiles.h"
@@ -43,17 +40,13 @@ class PanelProducts {
     Product::Term term{nullptr, nullptr, words(keys.columns())};
     Product product = product_of(&term, keys.stride(), transposed_queries.stride);
     if (keys.are_far()) product.trickle = row_over(keys.stride(), term.depth * width);
-    for (int n = 0; n < count;) {
+    for (int n = 0; n < count; ++n) {
       const Units seeing = runs[n].seeing;
       term.upcoming = rows_after(walk, runs[n], keys, 1);
       term.a = key_rows[n];
       product.rows = runs[n].keys;
-      // Small blocks whose tiles lie end to end make one product.
-      while (++n < count && runs[n].seeing == seeing &&
-             key_rows[n] == term.a + product.rows * keys.stride()) {
-        product.rows += runs[n].keys;
-      }
-      if (is_narrow(walk) && n < count) prefetch(key_rows[n], runs[n].keys * keys.stride());
+      if (is_narrow(walk) && n + 1 < count)
+        prefetch(key_rows[n + 1], runs[n + 1].keys * keys.stride());
       for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int lane, int lane_count) {
         term.b = transposed_queries.data + lane;
         product.columns = lane_count;
@@ -89,14 +82,7 @@ class PanelProducts {
         const Product::Term term{own, key_rows[&run - walk.begin()], words(run.keys),
                                  rows_after(walk, run, keys, arithmetic_.packing)};
         own += term.depth * width;
-        if (!(run.seeing & unit)) continue;
-        Product::Term* last = product.term_count > 0 ? &terms[product.term_count - 1] : nullptr;
-        if (last && term.a == last->a + last->depth * width &&
-            term.b == last->b + last->depth * keys.stride()) {
-          last->depth += term.depth;
-        } else {
-          terms[product.term_count++] = term;
-        }
+        if (run.seeing & unit) terms[product.term_count++] = term;
       }
       product.rows = lane_count;
       product.c = {sums.data + lane * sums.stride, sums.stride};

@@ -35,13 +35,6 @@ class RowWalk {
   // The units that see a key of an earlier panel.
   Units started() const { return started_; }
 
-  // Calls visit(block) for the entries after the panel, as far as they have `keys` keys.
-  template <class Visit>
-  void for_each_upcoming(int keys, Visit visit) const {
-    for (int64_t at = next_; at < std::min(end_, next_ + (keys >> shift_)); ++at)
-      visit(tile_.table.cross(at));
-  }
-
   // Says which tile will be walked after this one.
   void precede(const QueryTile& next) { next_tile_ = {next.table, next.entries}; }
   // The block that comes a panel after a run's, in this tile or the next. Else the run's own.

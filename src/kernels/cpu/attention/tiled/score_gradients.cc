@@ -29,14 +29,11 @@ ScoreGradients::State ScoreGradients::state(Executor& executor) const {
           operand(op_.q, Form::kTransposed), operand(d_out_, Form::kTransposed)};
 }
 
-void ScoreGradients::expect_queries(const QueryTile& next) {
+void ScoreGradients::look_ahead(const QueryTile& next) {
   expect(products_.lookahead(), next, op_.q);
   expect(products_.lookahead(), next, op_.out);
   expect(products_.lookahead(), next, d_out_);
-}
-
-void ScoreGradients::expect_keys(const QueryTile& next) {
-  announce_later(next, keys_, values_, products_.lookahead());
+  announce_keys(next, keys_, values_, products_.lookahead());
 }
 
 void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
@@ -57,7 +54,6 @@ BackwardScores ScoreGradients::scores(const RowWalk& walk, const State& state) {
 
 void ScoreGradients::find(const RowWalk& walk, const State& state) {
   products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-  announce_next(walk, keys_, values_, products_.lookahead());
   products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
   const BackwardScores own = scores(walk, state);
   kernels_.weigh_backward(walk.panel(), own);

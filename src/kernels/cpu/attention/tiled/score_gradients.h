@@ -28,9 +28,8 @@ class ScoreGradients {
   PanelProducts& products() { return products_; }
   KeyTiles& keys() { return keys_; }
 
-  // Have what `next` reads prefetched.
-  void expect_queries(const QueryTile& next);
-  void expect_keys(const QueryTile& next);
+  // Asks for the rows that the next tile reads to be prefetched.
+  void look_ahead(const QueryTile& next);
 
   // It may walk along the tile, with that `reach`.
   void begin(const QueryTile& tile, State& state, int64_t reach);

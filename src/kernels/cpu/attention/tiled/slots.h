@@ -75,9 +75,6 @@ inline bool is_streamed(const Attention& op, const Dense& dense) {
          op.batch * dense.sample_bytes >= kLeastStreamedBytes;
 }
 
-// Whether an output's rows are worth prefetching: a store that does not stream reads them first.
-inline bool is_read_first(const Attention& op) { return !op.is_reordered(); }
-
 inline Patch adjacent_keys(const Sequence& sequence, const Dense& dense, const Extent& keys) {
   return {sequence.key_at(dense, sequence.key_place(keys.first)), sequence.key_rows(dense).stride(),
           keys.count, dense.size};

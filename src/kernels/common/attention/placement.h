@@ -99,7 +99,7 @@ struct Pages {
 struct Placement {
   Extent queries, keys;
   bool fits;  // if not, the extents are some that lie inside both the tensors and the layout
-  // What to add to a position for the one that the user knows. 0 but under a Selection.
+  // Add these to a position to get the caller's. They are 0 except under a Selection.
   int q_shift = 0, k_shift = 0;
 
   // As a Selection needs it: a query's position is its row, and the first key's is below 64.

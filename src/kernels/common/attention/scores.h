@@ -96,7 +96,8 @@ struct QueryStatistics {
   static BS_INLINE QueryStatistics of(float lse, float d_lse, float out_dot_d_out) {
     if (lse == -kInfinity) return blind();
     float bits = lse * kLog2E;
-    // Here it may be too high by so many bits that all weights would vanish.
+    // An lse this large may have been rounded up by so many bits that all weights would vanish, so
+    // it is lowered a little.
     if (bits > 0x1p24f) bits *= 1 - 0x1p-21f;
     if (bits < -0x1p24f) bits *= 1 + 0x1p-21f;
     return {bits, out_dot_d_out - d_lse};

@@ -7,7 +7,7 @@ namespace blocksparse {
 
 // The layout's positions are then slots, each for one token or spare. A token's number is its row
 // in the tensors, and the position that ALiBi, relative_bias and dropout go by. Each token has one
-// slot. That of a token past the tensor's rows counts as spare.
+// slot. A slot counts as spare if its token lies past the tensor's rows.
 struct Order {
   const uint32_t* tokens;  // [slots], in whole blocks; null for the plain order
   int count;               // of tokens: the length of the plain layout

@@ -7,8 +7,7 @@
 namespace blocksparse {
 
 // Each block of a sample's keys has a *bin* for its mean and its score. Bins count the blocks of
-// the shifted positions. Each packed sequence has bins of its own, which start at a multiple of
-// this.
+// the shifted positions. Each packed sequence has its own, starting at a multiple of this.
 constexpr int kBinAlignment = 4;
 
 struct TopBlocks {

@@ -41,7 +41,8 @@ class Worker {
       own_.emplace(job.grad, uses_.size(), kernels, executor);
   }
 
-  // Takes the longest task that is left, whichever it is asked for.
+  // Ignores the number that it is given and takes the longest task that is left, so that the
+  // threads finish together.
   void operator()(int64_t) {
     const int64_t number = job_.next_task.fetch_add(1, std::memory_order_relaxed);
     const GradTask& task = job_.tasks[number];
@@ -75,7 +76,8 @@ class Worker {
     int64_t first, last;
   };
 
-  // Tile by tile, and for each the heads that share the key head, so that a key block's uses end.
+  // The steps go tile by tile, and within a tile through the heads that share the key head. So a
+  // key block is soon done with, and its sums can be written.
   QueryTile tile_at(const Sequence& sequence, int64_t step) const {
     const int64_t heads = op_.heads_per_key_head;
     return {sequence.sharer(step % heads), job_.plan, step / heads};

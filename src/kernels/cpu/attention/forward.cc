@@ -46,7 +46,8 @@ class Worker {
     const HeadTask task = tasks_.numbered(number);
     const Sequence sequence(op_, task.sample, task.head);
     const int64_t tiles = plan_.tiles(sequence.index);
-    // From the end that has the longer row, so that the threads finish together.
+    // Starts at the end of the sequence that has the longer rows, so that the threads finish
+    // together.
     if (const int64_t first = number - task.part; std::exchange(first_task_, first) != first) {
       const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
       backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);

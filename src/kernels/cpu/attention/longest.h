@@ -1,4 +1,5 @@
-// How long packed sequences are at most, which only the CPU can know before it plans.
+// The length of the longest packed sequence. Unlike a GPU's host code, the CPU can read the bounds
+// before it plans.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,8 @@ inline int most_rows(const Attention& op, Extent Placement::* side) {
   return most;
 }
 
-// A selection has no length of its own, and much is sized by its key blocks.
+// Working memory grows with the number of key blocks, so under a selection that is cut down to what
+// the longest sequence needs.
 inline void shorten_keys(Attention& op) {
   if (!op.selection.is_given || !op.is_packed()) return;
   op.keys.length = most_rows(op, &Placement::keys);

@@ -125,7 +125,8 @@ struct RunningSoftmax {
   float *top, *sum, *rescale;
 };
 
-// What the backward kernel knows of a panel. Each has its shape, but for the two rows at the end.
+// What the backward kernel knows of a panel. All arrays have the panel's shape, except the last
+// two, which have a number for each lane.
 struct BackwardScores {
   float* weights;       // come as dot products, and leave as weights after dropout
   float* d_scores;      // come as the gradients of those, and leave as the scores'
@@ -134,7 +135,8 @@ struct BackwardScores {
   const float *lse_bits, *means;
 };
 
-// The dense bias and an entry of relative_bias together. The former's -inf hides in any case.
+// The dense bias plus an entry of relative_bias. A dense -inf hides the score whatever the entry
+// is.
 template <class Real>
 BS_INLINE Real with_entry(Real dense, Real entry) {
   return dense == -kInfinity ? dense : dense + entry;
@@ -179,8 +181,7 @@ struct Microkernels {
   void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
   void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
 
-  // Writes each score's entry of one head's relative_bias to `biases`, or adds it to what they
-  // hold.
+  // Looks up each score in one head's relative_bias, and writes or adds that to `biases`.
   void (*look_up_relative)(const ScorePanel& panel, RelativeBias relative, float* biases,
                            bool accumulate);
   // Both take a term for each score, which is 0 if that is hidden or its lane has no query.

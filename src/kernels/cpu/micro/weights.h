@@ -19,7 +19,8 @@ BS_INLINE Units units_of_vector(int lane) {
   return ((1u << ceil_div(kLanes, kUnit)) - 1) << lane / kUnit;
 }
 
-// Leaves a token's number as it is, and keeps a spare slot's from overflowing a distance.
+// This mask leaves a token's number unchanged, and makes a spare slot's small enough that no
+// distance overflows.
 constexpr int kTokenBits = 2 * kMaxLength - 1;
 
 BS_INLINE Integers query_tokens(const ScorePanel& panel, int lane) {

@@ -28,7 +28,7 @@ inline Patch block_patch(const Dense& dense, int64_t sample, int64_t head, int64
           rows.size};
 }
 
-// A full lookahead ignores it.
+// Asks for the patch to be prefetched, unless the lookahead is full.
 inline void expect(Lookahead& lookahead, const Patch& patch) {
   if (patch.rows == 0 || lookahead.count == Lookahead::kCapacity) return;
   const int size = size_of(patch.elements.dtype);

@@ -1,6 +1,6 @@
-// A heap's branches cannot be predicted. So this looks for a threshold that just the best scores
-// pass, which also leaves their ids in order, and needs the heap only if it finds none, as in a
-// tie.
+// A heap's branches cannot be predicted. So this bisects for a threshold that only the best scores
+// exceed, which also leaves their ids in order. The heap is used only if there is no such
+// threshold, as in a tie.
 #include "kernels/cpu/selection/ranking.h"
 
 #include <algorithm>

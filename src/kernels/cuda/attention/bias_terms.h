@@ -35,8 +35,7 @@ class BiasTerms {
     const Tokens tokens(sequence_, own_, view);
     bool must_scatter = sums_.dense.first;
     if (!must_scatter) {
-      // Many cells share the two ends of relative_bias and the slope, so those are summed in
-      // registers.
+      // Many cells share the slope and relative_bias's two ends, so those are summed in registers.
       tokens.for_each([&](Cell cell, int i, int j) {
         const int distance = j - i;
         const float term = terms[cell];

@@ -1,5 +1,4 @@
-// The second backward kernel: a group of keys sums its gradients along the queries of all its
-// heads.
+// The second backward kernel: a group of keys sums its gradients over the queries of its heads.
 #pragma once
 
 #include "kernels/cuda/attention/attention.h"

@@ -1,5 +1,4 @@
-// Cuts the gradient of the dense bias into tasks, by nothing but the call and the number of
-// threads.
+// Cuts the dense bias's gradient into tasks, which depend only on the call and the thread count.
 //
 // A task owns some elements of the gradient, and visits all the tiles that add to them in a fixed
 // order. Where that leaves too few tasks or too long sums, the tiles are dealt out in shares. Each

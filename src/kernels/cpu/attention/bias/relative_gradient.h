@@ -10,8 +10,7 @@
 
 namespace blocksparse::cpu {
 
-// Of one head in one task. In float64, since a slope or an end of relative_bias has millions of
-// terms.
+// Of one head in one task. In float64, since one sum may have millions of terms.
 struct RelativeSums {
   LagSums relative;  // only for the lags that the sequence has, so short ones take little memory
   double slope;

@@ -74,8 +74,8 @@ class CacheReader {
           heads_(heads),
           key_(key) {}
 
-    // Leaves the entry of a stream that has ended. So it does if there are gaps between the rows,
-    // which it then prefetches itself.
+    // Sets where each stream goes on. An entry stays as it is if its stream has ended, or if there
+    // are gaps between its rows; such rows are prefetched right here.
     BS_INLINE void advance(const char* (&upcoming)[kStreams]) {
       RowList rows[kStreamRows];
       const int first = key_;

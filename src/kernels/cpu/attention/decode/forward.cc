@@ -120,7 +120,7 @@ class Worker {
     std::copy_n(totals_.values, queries * totals_.columns, to.values);
   }
 
-  // Attends once more, with the parts for keys, their tops for scores and their sums for values.
+  // Merges the parts' softmax states in their order, and adds up their sums of values.
   void merge(Totals first_part, int parts, int queries) {
     clear_totals(queries);
     for (int query = 0; query < queries; ++query) {

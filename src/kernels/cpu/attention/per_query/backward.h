@@ -1,5 +1,4 @@
-// The gradients that come from one chunk. It writes its queries' gradients, and adds to those of
-// the keys.
+// Writes the gradients of one chunk's queries, and adds to those of the keys.
 #pragma once
 
 #include "kernels/cpu/attention/key_gradients.h"

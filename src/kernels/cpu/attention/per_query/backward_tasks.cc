@@ -1,5 +1,6 @@
-// The tasks of the backward kernel. Each has a key head while those go around the threads. The
-// chunks of the rest are dealt out to shares, whose sums for the keys are then added up in order.
+// The tasks of the backward kernel. As long as there is a key head for every thread, a task is a
+// whole key head. The chunks of the remaining heads are dealt out to shares, whose sums for the
+// keys are then added up in order.
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/per_query/backward.h"
 #include "kernels/cpu/attention/per_query/forward.h"

@@ -17,8 +17,9 @@ bool scores_heads_alike(const Attention& op) {
   return !op.scores.alibi_slopes && !op.scores.biases.are_given() && op.dropout_rate == 0;
 }
 
-// Enough that a key block is loaded for several full tiles. So it grows with the keys, past any
-// cache, and the time for each choice stays about the same.
+// A chunk should be large enough that each key block which it loads fills several panels. So it
+// grows with the number of keys, even past the caches, and the time for each choice stays about the
+// same.
 int64_t wanted_members(const Attention& op) {
   return std::max(kLeastChunkMembers,
                   kChoosersPerBlock * op.keys.blocks / std::max<int64_t>(most_choices(op), 1));

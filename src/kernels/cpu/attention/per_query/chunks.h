@@ -55,7 +55,8 @@ class ChunkPlan {
   int64_t parts_;  // of one head's queries
 };
 
-// A chunk's ids, transposed. Neither their order nor their repeats leave a trace.
+// A chunk's ids, transposed. The result does not depend on the order of the ids, and repeated ones
+// count once.
 class Choosers {
  public:
   struct List {

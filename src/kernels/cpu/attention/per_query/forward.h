@@ -10,8 +10,8 @@
 
 namespace blocksparse::cpu {
 
-// Whether `run_per_query` serves the call. It leaves those that decoding may serve, whose lse the
-// backward kernel must find anew.
+// Whether `run_per_query` serves the call. It does not take calls that are short enough for
+// decoding, since only the tiled backward kernel can recompute their lse.
 inline bool gathers_queries(const Attention& op) {
   return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
          !op.scores.biases.dense.is_given() &&

@@ -1,5 +1,4 @@
-// Walks over a chunk's choices: key block by key block, in panels of up to 64 members that chose
-// it.
+// Walks over a chunk's key blocks, and for each over panels of up to 64 members that chose it.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// Cuts the fused backward kernel into tasks, by nothing but the call and the number of threads.
+// Cuts the fused backward kernel into tasks, which depend only on the call and the thread count.
 //
 // One task owns a key head of a sequence, and adds to its gradients in a fixed order. A key head
 // that would keep other threads waiting is cut into shares of equal work.

@@ -28,8 +28,7 @@ inline int bundle_size(const Attention& op, const TilePlan& plan, double blocks,
                kMostBundledTiles);
 }
 
-// A `Kernel` has a `State` for each tile, and calls to `begin` it, `add` a panel to it and `finish`
-// it.
+// A `Kernel` keeps a `State` for each tile, and has the methods `begin`, `add` and `finish`.
 template <class Kernel>
 class Bundle {
  public:

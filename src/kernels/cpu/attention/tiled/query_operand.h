@@ -12,7 +12,7 @@ inline int most_lanes(const Attention& op) {
   return std::min(kGroupPositions, std::max(1, blocks) * op.block_size());
 }
 
-// Has a tile's rows of a tensor prefetched.
+// Asks for a tile's rows of a tensor to be prefetched.
 inline void expect(Lookahead& lookahead, const QueryTile& tile, const Dense& dense) {
   if (tile.is_contiguous) return expect(lookahead, tile.patch(dense));
   const Rows rows = tile.sequence.query_rows(dense);

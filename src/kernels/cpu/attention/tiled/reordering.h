@@ -8,7 +8,7 @@
 namespace blocksparse::cpu {
 
 // While it lives, each sequence of `op` extends over all slots, however many rows its tensors
-// have. A position is then no row: slots.h leads from one to the other.
+// have. A position is then a slot, and slots.h finds its row.
 class Reordering {
  public:
   // Throws unless both orders hold each token once.

@@ -38,7 +38,8 @@ Units units_with(uint64_t filled) {
   return units;
 }
 
-// A lane without a query stands in for one of its unit, and so meets only biases that count.
+// A lane without a query borrows the token of another in its unit, so that it looks up only biases
+// which a real query uses.
 void copy_tokens(const uint32_t* tokens, uint64_t filled, int32_t* positions) {
   for_each_bit(units_with(filled), [&](int unit) {
     const int first = unit * kUnit, stand_in = first + __builtin_ctzll(filled >> first);
@@ -115,7 +116,8 @@ void RowWalk::add_block(uint32_t entry, int key) {
   }
 }
 
-// Runs leave out whole units of keys, so only the unit in which the late keys begin is at stake.
+// Notes a block whose late keys must be copied as zeros. Runs skip whole units of hidden keys, so
+// that is needed only if the late keys begin inside a unit.
 void RowWalk::note_late_keys(int key, uint64_t real, const Sight& sight) {
   const int early = tile_.sequence.first_late_key() - key;
   if (early <= 0 || early >= size_ || early % kUnit == 0 || tile_.sequence.op().is_reordered())

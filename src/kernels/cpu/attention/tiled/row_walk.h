@@ -30,7 +30,7 @@ class RowWalk {
   bool advance();
 
   const QueryTile& tile() const { return tile_; }
-  // Its positions, and those of its runs, are the ones that the user knows.
+  // Its positions and those of its runs are the caller's, without a selection's shift.
   const ScorePanel& panel() const { return panel_; }
   // The units that see a key of an earlier panel.
   Units started() const { return started_; }

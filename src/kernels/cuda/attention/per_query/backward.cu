@@ -1,4 +1,4 @@
-// The backward kernel: what goes before and after the products of block_grad.h.
+// The backward kernels that go before and after the products of block_grad.h.
 #include "kernels/cuda/attention/per_query/block_grad.h"
 #include "kernels/cuda/attention/per_query/route.h"
 #include "kernels/cuda/attention/per_query/variants.h"

@@ -1,5 +1,4 @@
-// The forward kernel: a softmax over each chosen block alone, and then a merge of each row's
-// blocks.
+// The forward kernels: a softmax over each chosen block alone, then a merge of each row's blocks.
 #include "kernels/cuda/attention/online_softmax.h"
 #include "kernels/cuda/attention/per_query/gathering.h"
 #include "kernels/cuda/attention/per_query/route.h"

@@ -45,7 +45,7 @@ def _with_python_ints(value: Any) -> Any:
 
 
 class Backend(ABC):
-    math: Any  # a module with where, maximum, exp, log, ones_like and cumsum
+    math: Any  # a module with where, ones_like and cumsum
     op_checks_values = False  # whether the op raises a ValueError for a bad offset, bound or page
 
     @abstractmethod
@@ -128,8 +128,11 @@ class Backend(ABC):
         """Sizes that are not known yet are None or symbolic. None if the rank is unknown too."""
         return list(x.shape)
 
+    def reshape(self, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        return x.reshape(shape)
+
     def flatten(self, x: Tensor) -> Tensor:
-        return x.reshape(-1)
+        return self.reshape(x, [-1])
 
     def any_along_rows(self, x: Tensor) -> Tensor:
         return x.any(-1)
@@ -146,18 +149,6 @@ class Backend(ABC):
         """Times a factor for each sample, or one for all: NaN for bad input, else 1."""
         factors = self.cast(self.flatten(poison), self.type_name(x))
         return x * factors[(slice(None),) + (None,) * (len(x.shape) - 1)]
-
-    def per_head(self, factors: Tensor, out: Tensor) -> Tensor:
-        """From `[batch, length, heads]` to what multiplies `out`."""
-        return factors[..., None]
-
-    def weighted_sum(self, outs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-        """With float32 weights `[batch, length, heads]`. Rounded once, to the type of `outs`."""
-        first, *others = [
-            self.cast(out, "float32") * self.per_head(weight, out)
-            for out, weight in zip(outs, weights, strict=True)
-        ]
-        return self.cast(sum(others, first), self.type_name(outs[0]))
 
     # The rest make a tensor of an argument, and name it in their errors.
 
@@ -207,16 +198,6 @@ class Backend(ABC):
             )
         _checks.float_type(name, self.type_name(x))
         return self.cast(x, self.type_name(x))
-
-    def real_for_each_head(self, name: str, value: Any, lse: Tensor) -> Tensor:
-        """As `real`, of shape `[heads]`, for a value that no op checks."""
-        x = self.real(name, value)
-        shape, heads = self.shape(x), (self.shape(lse) or [None])[-1]
-        if shape is not None and (
-            len(shape) != 1 or (shape[0] is not None and heads is not None and shape[0] != heads)
-        ):
-            raise ValueError(f"{name} must have shape [heads] = [{heads}], got {list(shape)}")
-        return x
 
     def integers(self, name: str, value: Any) -> Tensor:
         """int64. A uint64 keeps its bits, so that ids stay distinct."""

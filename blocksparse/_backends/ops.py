@@ -21,9 +21,13 @@ TOP_BLOCKS = "BlocksparseTopBlocks"
 PACKED_TOP_BLOCKS = "BlocksparsePackedTopBlocks"
 CHOOSING_OPS = (TOP_BLOCKS, PACKED_TOP_BLOCKS)
 
+MERGE = "BlocksparseMerge"
+MERGE_SINK = "BlocksparseMergeSink"
+
 NO_SECOND_DERIVATIVE = (
-    "fused attention has no second or forward-mode derivative. BlocksparseTransformer's three-op "
-    "chain has both: query_key_op, masked_softmax and weight_value_op."
+    "fused attention has no second or forward-mode derivative, and neither has merge. "
+    "BlocksparseTransformer's three-op chain has both: query_key_op, masked_softmax and "
+    "weight_value_op."
 )
 NO_GRADIENT_THROUGH_PAGES = (
     "attention with page_table is forward only. To train, gather each sample's pages into k and v "
@@ -68,12 +72,20 @@ class Op(NamedTuple):
 
         return [(types.get(x.type, x.type), shape_of(name, x)) for name, x in self.outputs.items()]
 
+    @property
+    def upstream_names(self) -> list[str]:
+        return [f"d_{name}" for name in self.outputs]
+
     def gradient_inputs(
         self, inputs: Mapping[str, Tensor], outputs: Sequence[Tensor], upstream: Sequence[Tensor]
     ) -> dict[str, Tensor]:
-        """Of any of the gradient ops."""
-        names = [*self.outputs, *(f"d_{name}" for name in self.outputs)]
+        """All that any of the gradient ops takes."""
+        names = [*self.outputs, *self.upstream_names]
         return {**inputs, **dict(zip(names, [*outputs, *upstream], strict=True))}
+
+    def own_inputs(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those of the given tensors that it takes."""
+        return {name: x for name, x in given.items() if name in self.inputs}
 
     def gradients(
         self,
@@ -90,7 +102,7 @@ class Op(NamedTuple):
         if not self.gradient_ops:
             raise NotImplementedError(self.why_no_derivative)
         gradients = dict[str, Tensor]()
-        for op, served in _gradient_plan(self.name, frozenset(wanted)).items():
+        for op, served in gradient_plan(self.name, frozenset(wanted)).items():
             results = run(op)
             for name, place, is_whole in served:
                 terms = results[place]
@@ -105,7 +117,7 @@ class _Served(NamedTuple):
 
 
 @functools.cache
-def _gradient_plan(name: str, wanted: frozenset[str]) -> dict[str, list[_Served]]:
+def gradient_plan(name: str, wanted: frozenset[str]) -> dict[str, list[_Served]]:
     """The gradient ops to run, and the inputs that each serves, in the order of its outputs."""
     op, plan, missing = OPS[name], dict[str, list[_Served]](), set(wanted)
     while True:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
-from blocksparse._backends.join import join
 from blocksparse._backends.ops import (
     IN_SAMPLES,
     PACKED,
@@ -14,6 +13,7 @@ from blocksparse._backends.ops import (
     SELECTED_PAGED,
 )
 from blocksparse._fused import arguments, known_places, passes, places
+from blocksparse._fused.merge import with_sink
 from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
@@ -141,8 +141,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
                 op, inputs, attributes, layout, attention_inputs, arguments.LABELS, wanted
             )
         if sink_logits is not None:
-            sink_logits = to.real_for_each_head("sink_logits", sink_logits, results[1])
-            results = join(to, [results], sink_logits)
+            results = with_sink(to, results, to.real("sink_logits", sink_logits))
         if poison is not None:
             poison = places.poison_of_samples(to, poison, inputs)
             results = [to.poisoned(x, poison) for x in results[:wanted]]

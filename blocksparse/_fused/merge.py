@@ -1,11 +1,35 @@
-"""`merge`, in whichever framework made the results."""
+"""`merge`, in whichever framework made the results, and the calls of the op that joins two."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from blocksparse import _checks, _kernels
 from blocksparse._backends.choice import backend_of
-from blocksparse._backends.interface import Tensor, untraced
-from blocksparse._backends.join import join
+from blocksparse._backends.interface import Backend, Tensor, untraced
+from blocksparse._backends.ops import MERGE, MERGE_SINK
+
+_ATTRIBUTES = {"version": _kernels.FORMAT_VERSION}
+_LABELS = {"out_a": "out", "out_b": "out", "lse_a": "lse", "lse_b": "lse"}
+Result = Sequence[Tensor]  # (out, lse), as the fused op gives them
+
+
+def with_sink(to: Backend, result: Result, sink_logits: Tensor) -> Result:
+    """`sink_logits` has one more score for each head, with a value of 0."""
+    inputs = {"out_a": result[0], "lse_a": result[1], "sink_logits": sink_logits}
+    return to.run(MERGE_SINK, inputs, _ATTRIBUTES, _LABELS, 2)
+
+
+def join(to: Backend, results: Sequence[Result]) -> Result:
+    """One result from several over disjoint keys. It is rounded once, to the first one's type."""
+    types = [to.type_name(result[0]) for result in results]
+    is_one_step = len(types) == 2 and types[0] == types[1] and types[0] in _checks.FLOAT_TYPES
+    (out, lse), *others = (
+        results if is_one_step else [(to.cast(x, "float32"), y) for x, y in results]
+    )
+    for out_b, lse_b in others:
+        inputs = {"out_a": out, "out_b": out_b, "lse_a": lse, "lse_b": lse_b}
+        out, lse = to.run(MERGE, inputs, _ATTRIBUTES, _LABELS, 2)
+    return out if is_one_step else to.cast(out, types[0]), lse
 
 
 def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
@@ -27,6 +51,15 @@ def _check_shapes(pairs: list[tuple[Tensor, Tensor]]) -> None:
             )
 
 
+def _join_at_any_rank(to: Backend, results: Sequence[Result]) -> Result:
+    """The heads may also share the last axis of `out`, as `BlocksparseTransformer` has them."""
+    of_out, of_lse = [[to.size(x, axis) for axis in range(len(x.shape))] for x in results[0]]
+    size = of_out[-1] // of_lse[-1] if len(of_out) == len(of_lse) else of_out[-1]
+    rows = [1, to.size(to.flatten(results[0][1]), 0), 1]
+    out, lse = join(to, [(to.reshape(x, [*rows, size]), to.reshape(y, rows)) for x, y in results])
+    return to.reshape(out, of_out), to.reshape(lse, of_lse)
+
+
 @untraced
 def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """One `(out, lse)` from those that `attention(..., return_lse=True)` gave on disjoint keys."""
@@ -38,4 +71,6 @@ def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         (to.tensor("out", out), to.cast(to.tensor("lse", lse), "float32")) for out, lse in pairs
     ]
     _check_shapes(pairs)
-    return join(to, pairs)
+    shape = to.shape(pairs[0][0])
+    out, lse = (join if shape is None or len(shape) == 4 else _join_at_any_rank)(to, pairs)
+    return out, lse

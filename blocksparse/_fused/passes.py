@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from blocksparse._backends.interface import Backend, Tensor
-from blocksparse._backends.join import join
 from blocksparse._backends.ops import IN_SAMPLES
+from blocksparse._fused.merge import join
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 from blocksparse._structure.passes import FURTHER_PASS_KEYS

@@ -117,8 +117,8 @@ REFUSED = [
     ("bias", np.zeros((1, 1, 1, LENGTH), "float16"), TypeError, "like q"),
     ("bias", VISIBLE[None, None], TypeError, r"where\(mask"),
     ("sink_logits", np.zeros(1, "float32"), ValueError, r"\[4\], got \[1\]"),
-    ("sink_logits", np.zeros((1, 4), "float32"), ValueError, r"\[heads\]"),
-    ("sink_logits", 0.0, ValueError, r"got \[\]"),
+    ("sink_logits", np.zeros((1, 4), "float32"), ValueError, r"got shape \[1, 4\]"),
+    ("sink_logits", 0.0, ValueError, r"got shape \[\]"),
 ]
 
 
@@ -185,7 +185,7 @@ def test_only_the_wanted_gradients_are_computed(framework, results, monkeypatch,
         return gradients(self, wanted, inputs, lambda op: calls.append(op) or run(op), sum_like)
 
     monkeypatch.setattr(Op, "gradients", noting)
-    floats = problem(length=24)
+    floats = problem(length=24, sink_logits=None)
     given = {name: framework.tensor(x) for name, x in floats.items()}
     got = results(
         lambda x: attend(given | x), {x: floats[x] for x in wanted}, learned.upstream(floats)

@@ -62,3 +62,13 @@ def biased_attention(q, k, v, d_out, visible, scale, softcap=None, bias=0.0, kep
     dv = per_key_head((weights * kept).swapaxes(2, 3) @ d_out)
     results = weights * kept @ v, d_scores @ k, dk, dv, lse[..., 0]
     return [*(x.swapaxes(1, 2) for x in results), weights * centred]
+
+
+def merge(outs, lses, d_out, d_lse):
+    """[out, lse, the outs' gradients, the lses' gradients] of the join of several results."""
+    outs, lses, d_out = float64(outs), float64(lses), float64(d_out)
+    lse = np.logaddexp.reduce(lses)
+    shares = np.exp(lses - np.where(np.isinf(lse), 0, lse))
+    out = (shares[..., None] * outs).sum(axis=0)
+    d_lses = shares * (((outs - out) * d_out).sum(axis=-1) + d_lse)
+    return [out, lse, list(shares[..., None] * d_out), list(d_lses)]

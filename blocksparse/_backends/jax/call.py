@@ -104,7 +104,7 @@ class Call:
         """
         outputs = self.described.outputs.values()
         in_all = set.intersection(*({cut_as(a.rstrip("?")) for a in x.axes} for x in outputs))
-        return {BATCH, "heads"} & in_all | set(self.leading_axes())
+        return {BATCH, "rows", "heads"} & in_all | set(self.leading_axes())
 
     def summed_axes(self, inputs: Arrays) -> list[dict[int, str]]:
         """For each output, the separable axes along which it is broadcast, by their places."""

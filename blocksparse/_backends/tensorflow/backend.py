@@ -1,7 +1,6 @@
 """TensorFlow behind the frameworks' interface."""
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,7 @@ from blocksparse._layout import Layout
 
 
 class _TensorFlow(Backend):
-    math = SimpleNamespace(
-        where=tf.where,
-        maximum=tf.maximum,
-        exp=tf.exp,
-        log=tf.math.log,
-        ones_like=tf.ones_like,
-        cumsum=tf.cumsum,
-    )
+    math = tf
 
     def convert(self, value: Any) -> tf.Tensor:
         return tf.convert_to_tensor(value)
@@ -60,8 +52,8 @@ class _TensorFlow(Backend):
     def shape(self, x: tf.Tensor) -> list[Any] | None:
         return None if x.shape.rank is None else x.shape.as_list()
 
-    def flatten(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(x, [-1])
+    def reshape(self, x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
+        return tf.reshape(x, shape)
 
     def any_along_rows(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(x, -1)
@@ -76,26 +68,6 @@ class _TensorFlow(Backend):
         if isinstance(value, tf.Tensor) and tf.config.list_physical_devices("GPU"):
             value = self.readable(value)
         return super().known_integers(value)
-
-    def real_for_each_head(self, name: str, value: Any, lse: tf.Tensor) -> tf.Tensor:
-        x = super().real_for_each_head(name, value, lse)
-        if x.shape.is_fully_defined() and lse.shape[-1] is not None:
-            return x
-        # A wrong size could be broadcast. XLA ignores an assertion, and Grappler drops a reshape.
-        heads = tf.shape(lse)[-1:]
-        fits = tf.debugging.assert_equal(
-            tf.shape(tf.ensure_shape(x, [None], name=name)),
-            heads,
-            f"{name} must have shape [heads]",
-        )
-        with tf.control_dependencies([fits]):
-            return tf.reshape(x, heads, name=name)
-
-    def per_head(self, factors: tf.Tensor, out: tf.Tensor) -> tf.Tensor:
-        # BlocksparseTransformer.attention joins the output's last two axes.
-        if out.shape.rank != 3 or factors.shape.rank != 3:
-            return factors[..., None]
-        return tf.repeat(factors, tf.shape(out)[2] // tf.shape(factors)[2], axis=2)
 
 
 TENSORFLOW = _TensorFlow()

@@ -122,7 +122,9 @@ def _by_gradient_ops(op: Any, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
     described, (inputs, wanted) = OPS[op.type], _inputs_and_wanted(op)
     attributes = {name: op.get_attr(name) for name in described.attributes}
     given = described.gradient_inputs(inputs, op.outputs, [*map(tf.convert_to_tensor, upstream)])
-    run = functools.cache(lambda name: tf.nest.flatten(call(name, given, attributes)))
+    run = functools.cache(
+        lambda name: tf.nest.flatten(call(name, OPS[name].own_inputs(given), attributes))
+    )
     # A graph asks for every gradient, and prunes those that nothing uses. So a constant's comes
     # last, from an op that serves nothing else unless that op is needed anyway.
     unlikely = [x for x in wanted if isinstance(op, tf.Operation) and _looks_constant(inputs[x])]

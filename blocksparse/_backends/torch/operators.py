@@ -1,4 +1,4 @@
-"""The fused op and `top_blocks` as PyTorch operators, for autograd, tracers and `torch.func`.
+"""The fused op, `merge` and `top_blocks` as operators, for autograd, tracers and `torch.func`.
 
 Exported programs store the operators' names and schema, so neither may change. `names` has a word
 for each tensor: the op's name for it and, after a colon, the user's if that differs. The op's
@@ -17,6 +17,8 @@ from torch.autograd.forward_ad import unpack_dual
 
 from blocksparse._backends.ops import (
     IN_SAMPLES,
+    MERGE,
+    MERGE_SINK,
     OPS,
     PACKED,
     PACKED_TOP_BLOCKS,
@@ -26,6 +28,7 @@ from blocksparse._backends.ops import (
     SELECTED_PAGED,
     TOP_BLOCKS,
     Op,
+    gradient_plan,
 )
 from blocksparse._backends.torch import batching, calls, private, tracers
 
@@ -99,9 +102,21 @@ class _Settings:
     arguments: tuple[Any, ...]  # the operator's, from `names` on
 
 
+@lru_cache
+def _needed(op: str, names: str, has_gradient: tuple[bool, ...]) -> tuple[list[str], list[bool]]:
+    """Of a call's inputs and outputs: the names of those that its gradient reads, and flags."""
+    inputs = _parse(names)[0]
+    wanted = frozenset(compress(inputs, has_gradient))
+    plan = gradient_plan(op, wanted) if OPS[op].gradient_ops else ()
+    tensors = [*inputs, *OPS[op].outputs]
+    flags = [any(name in OPS[gradient_op].inputs for gradient_op in plan) for name in tensors]
+    return list(compress(tensors, flags)), flags
+
+
 def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    ctx.settings, *tensors = inputs
-    ctx.save_for_backward(*tensors, *output)
+    ctx.settings = settings = inputs[0]
+    ctx.kept, flags = _needed(settings.op.name, settings.arguments[0], ctx.needs_input_grad[1:])
+    ctx.save_for_backward(*compress((*inputs[1:], *output), flags))
 
 
 def _sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -120,16 +135,17 @@ class Blocksparse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        op, (words, *attributes), saved = ctx.settings.op, ctx.settings.arguments, ctx.saved_tensors
-        names = _parse(words)[0]
-        inputs = dict(zip(names, saved, strict=False))
-        given = op.gradient_inputs(inputs, saved[-len(upstream) :], upstream)
+        op, (words, *attributes) = ctx.settings.op, ctx.settings.arguments
+        given = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+        given.update(zip(op.upstream_names, upstream, strict=True))
 
         def run(gradient_op: str) -> Sequence[torch.Tensor]:
-            return _call(gradient_op, list(given.values()), " ".join(given), *attributes)
+            own = OPS[gradient_op].own_inputs(given)
+            return _call(gradient_op, list(own.values()), " ".join(own), *attributes)
 
+        names = _parse(words)[0]
         wanted = compress(names, ctx.needs_input_grad[1:])
-        return None, *map(op.gradients(wanted, inputs, run, _sum_like).get, names)
+        return None, *map(op.gradients(wanted, given, run, _sum_like).get, names)
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> None:
@@ -188,6 +204,12 @@ _OPERATORS = {
         "selected_packed_attention_tables_grad": f"{SELECTED_PACKED}TablesGrad",
         "selected_packed_attention_bias_grad": f"{SELECTED_PACKED}BiasGrad",
         "selected_paged_attention": SELECTED_PAGED,
+        "merge": MERGE,
+        "merge_grad": f"{MERGE}Grad",
+        "merge_lse_grad": f"{MERGE}LseGrad",
+        "merge_sink": MERGE_SINK,
+        "merge_sink_grad": f"{MERGE_SINK}Grad",
+        "merge_sink_lse_grad": f"{MERGE_SINK}LseGrad",
         "top_blocks": TOP_BLOCKS,
         "packed_top_blocks": PACKED_TOP_BLOCKS,
     }.items()

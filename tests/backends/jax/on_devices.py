@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from blocksparse import Selection, patterns, top_blocks
+from blocksparse import Selection, merge, patterns, top_blocks
 from blocksparse.jax import attention
 from tests.fused import learned, placed, selected
 from tools.cases import oracle
@@ -102,6 +102,20 @@ def test_a_batch_and_heads_stay_sharded(spec, kv_heads, piece):
     assert_close(got, problem.expected())
     assert shapes == {piece} and not moves
     assert got[0].sharding.is_equivalent_to(arrays[0].sharding, 4)
+
+
+@pytest.mark.parametrize(("spec", "piece"), [(BOTH, "2,24,2,8"), (P("model", "data"), "2,12,4,8")])
+def test_merge_leaves_a_batch_rows_and_heads_sharded(spec, piece):
+    def results(outs, lses, d_out, d_lse):
+        merged, pull = jax.vjp(lambda *x: merge(zip(*x, strict=True)), outs, lses)
+        return [*merged, *pull((d_out, d_lse))]
+
+    *outs, d_out = normal(0, *[(4, LENGTH, 4, 8)] * 3)
+    *lses, d_lse = normal(1, *[(4, LENGTH, 4)] * 3)
+    arrays = outs, lses, d_out, d_lse
+    got, shapes, moves = run(results, *jax.device_put(arrays, NamedSharding(MESH, spec)))
+    assert_close(got, oracle.merge(*arrays))
+    assert shapes == {piece} and not moves
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Learned biases, sinks and a reordered layout's passes, in what only PyTorch has."""
 
-import numpy as np
 import pytest
 
 from tests.fused import learned
@@ -94,13 +93,9 @@ def test_fake_tensors_get_gradients_of_their_own_shapes():
     assert [x.shape for x in gradients] == [x.shape for x in floats.values()]
 
 
-def test_merge_has_a_second_derivative():
+def test_merge_refuses_a_second_derivative():
     out, lse = (torch.tensor(x, requires_grad=True) for x in learned.upstream(problem(length=3)))
-
-    def curvature(join):
-        (gradient,) = torch.autograd.grad(join().square().sum(), lse, create_graph=True)
-        return torch.autograd.grad(gradient.square().sum(), [out, lse])
-
-    got = curvature(lambda: blocksparse.merge([(out, lse), (0 * out, 0 * lse)])[0])
-    want = curvature(lambda: out.double() * lse.double().sigmoid()[..., None])
-    assert_close(got, [np.asarray(x) for x in want])
+    merged, _ = blocksparse.merge([(out, lse), (0 * out, 0 * lse)])
+    (gradient,) = torch.autograd.grad(merged.square().sum(), lse, create_graph=True)
+    with pytest.raises(NotImplementedError, match="neither has merge"):
+        gradient.sum().backward()

@@ -147,6 +147,7 @@ def test_merge_lets_an_out_change_in_place_if_no_lse_needs_a_gradient():
     out = 2 * leaf
     merged, _ = bs.merge([(out, lse), (leaf, lse)])
     out.zero_()
+    merged += 1
     merged.sum().backward()
     assert (leaf.grad == 1.5).all()
 

@@ -13,6 +13,7 @@ from tools.cases.biases import Biases
 from tools.cases.chain import ChainCase
 from tools.cases.fuzz import fuzz
 from tools.cases.inputs import TYPES
+from tools.cases.merge import MERGE_CASES
 from tools.cases.orders import ORDER_CASES, OrderCase
 from tools.cases.placements import Packed, Paged, Shifted
 from tools.cases.selection import SelectionCase
@@ -32,6 +33,7 @@ CASES = [
 ]
 CASES += [AttentionCase(64, 1, 301, 21, 70, dtype) for dtype in TYPES]
 CASES += [AttentionCase(16, 2, 600, **EVERY_OPTION), AttentionCase(8, 9, 0), AttentionCase(8, 0, 9)]
+CASES += MERGE_CASES
 
 
 def placed_cases(size, q_len, k_len, *others, **options):

@@ -93,7 +93,9 @@ def test_the_chain_and_its_gradients(dtype, allow_tf32):
 
     inputs = [*problem.inputs, tf.constant(0.25)]
     ops = lowered_ops(lambda *x: with_gradients(sparse, *x), inputs, allow_tf32)
-    assert ops == {op for op in OPS if "Attention" not in op} - {*CHOOSING_OPS}
+    assert ops == {op for op in OPS if "Attention" not in op and "Merge" not in op} - {
+        *CHOOSING_OPS
+    }
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -124,6 +126,19 @@ def test_key_offsets_packed_sequences_pages_and_biases(allow_tf32):
         for function in (results, learning) if case.has_gradient else (results,):
             ops |= lowered_ops(partial(function, case), inputs, allow_tf32)
     assert ops == {op for op in OPS if "Attention" in op and "Selected" not in op}
+
+
+def test_merge_and_sinks(allow_tf32):
+    def joined(q, lse):
+        result = bs.attention(
+            q, q, q, fused.LAYOUT, q_offset=0, sink_logits=lse[0, 0], return_lse=True
+        )
+        return bs.merge([result, (q, lse)])[0]
+
+    q = tf.constant(fused.ARRAYS[0])
+    ops = lowered_ops(lambda *x: with_gradients(joined, *x), [q, q[..., 0]], allow_tf32)
+    merges = {f"BlocksparseMerge{x}" for x in ("", "LseGrad", "Sink", "SinkLseGrad")}
+    assert ops == merges | {"BlocksparseAttention", "BlocksparseAttentionGrad"}
 
 
 def test_selections(allow_tf32):

@@ -57,13 +57,15 @@ enum class OpKind {
   kAttention,
   kAttentionGrad,
   kBiasGrad,
-  kTopBlocks
+  kTopBlocks,
+  kMerge,
+  kMergeGrad
 };
 
 struct Call;
 
-// A gradient op takes the op's inputs, attributes and outputs, and "d_" before each output's
-// name.
+// A gradient op takes the op's attributes, and those that it needs of its inputs, its outputs, and
+// their gradients, which have "d_" before each output's name.
 struct Gradient {
   std::string op;
   // By input, the output that holds its gradient, or terms of it: those along leading axes that

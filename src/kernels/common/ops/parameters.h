@@ -3,6 +3,7 @@
 
 #include "kernels/common/ops/attention_arguments.h"
 #include "kernels/common/ops/chain.h"
+#include "kernels/common/ops/merge.h"
 
 namespace blocksparse {
 
@@ -26,6 +27,10 @@ void with_parameters(const Call& call, Kernel kernel) {
       return kernel(bias_grad_of(call));
     case OpKind::kTopBlocks:
       return kernel(top_blocks_of(call));
+    case OpKind::kMerge:
+      return kernel(merge_of(call));
+    case OpKind::kMergeGrad:
+      return kernel(merge_grad_of(call));
   }
 }
 

@@ -2,6 +2,7 @@
 #include "kernels/common/core/error.h"
 #include "kernels/common/ops/attention.h"
 #include "kernels/common/ops/chain.h"
+#include "kernels/common/ops/merge.h"
 
 namespace blocksparse {
 
@@ -10,6 +11,7 @@ const std::vector<Op>& all_ops() {
   static const auto* ops = [] {
     auto* all = new std::vector<Op>(chain_ops());
     for (const Op& op : attention_ops()) all->push_back(op);
+    for (const Op& op : merge_ops()) all->push_back(op);
     return all;
   }();
   return *ops;

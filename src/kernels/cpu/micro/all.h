@@ -17,9 +17,9 @@ constexpr Arithmetic kFloats{1, load_tile, load_tile, load_transposed_tile,
 
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
-  return {kLanes,           kFloats,    bfloat16,           store_tile, gather_transposed,
-          row_dots,         softmax,    softmax_grad,       weigh,      weigh_backward,
-          look_up_relative, sum_by_lag, sum_times_distance, kDecoding};
+  return {kLanes,         kFloats,          bfloat16,   store_tile,         gather_transposed,
+          row_dots,       weighted_sum,     softmax,    softmax_grad,       weigh,
+          weigh_backward, look_up_relative, sum_by_lag, sum_times_distance, kDecoding};
 }
 
 }  // namespace

@@ -169,6 +169,10 @@ struct Microkernels {
                             Tile copy);
   // The dot product of each row of `a` with that of `b`, which picks none.
   void (*row_dots)(const Patch& a, const Patch& b, float* dots);
+  // Row r of `to` becomes a[r] * of_a[r] + b[r] * of_b[r], or the first term if `b` has no data.
+  // The patches differ in their memory alone, and pick no rows.
+  void (*weighted_sum)(const Patch& a, const float* of_a, const Patch& b, const float* of_b,
+                       const Patch& to);
 
   // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room
   // for kStripRows * count * block_size floats.

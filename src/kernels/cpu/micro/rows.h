@@ -39,5 +39,22 @@ void row_dots(const Patch& a, const Patch& b_rows, float* dots) {
   });
 }
 
+void weighted_sum(const Patch& a, const float* of_a, const Patch& b, const float* of_b,
+                  const Patch& to) {
+  with_type(to.elements, [&, stride = to.stride](auto* sums) {
+    const auto left = static_cast<decltype(sums)>(a.elements.data);
+    const auto right = static_cast<decltype(sums)>(b.elements.data);
+    for (int64_t r = 0; r < to.rows; ++r) {
+      const float of_left = of_a[r], of_right = right ? of_b[r] : 0;
+      for_each_vector(to.columns, [=](int64_t c, auto count) {
+        const int64_t at = r * stride + c;
+        const Floats term = load_up_to(left + at, count) * of_left;
+        store_up_to(sums + at, right ? term + load_up_to(right + at, count) * of_right : term,
+                    count);
+      });
+    }
+  });
+}
+
 }  // namespace
 }  // namespace blocksparse::cpu

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/attention/attention.h"
+#include "kernels/common/attention/merge.h"
 #include "kernels/cuda/run.h"
 
 namespace blocksparse {
@@ -14,6 +15,8 @@ namespace blocksparse::cuda {
 void run(const Attention& op, const Stream& stream);
 void run(const AttentionGrad& op, const Stream& stream);
 void run(const BiasGrad& op, const Stream& stream);
+void run(const Merge& op, const Stream& stream);
+void run(const MergeGrad& op, const Stream& stream);
 void run(const TopBlocks& op, const Stream& stream);
 
 // What the first backward kernel leaves for the second, at each query's workspace_index.

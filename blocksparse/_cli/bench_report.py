@@ -8,7 +8,7 @@ from blocksparse._layout import Layout
 from blocksparse._measure.comparison import Comparison, Cost
 
 _EVEN = 1.1  # a smaller factor is within the noise of timing
-_STEPS = {"training": "a training step", "forward": "a forward pass"}
+_STEPS = {"training": "a training step", "forward": "a forward call"}
 Row = dict[str, Any]
 
 

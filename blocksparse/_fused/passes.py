@@ -49,9 +49,9 @@ def _least_lengths(layout: Layout) -> tuple[int, int]:
     return steps * q_len // _STEPS if q_len == k_len else q_len, steps * k_len // _STEPS
 
 
-def _is_too_large_to_join(table: Tensor) -> Tensor:
+def _is_too_large_to_join(bias: Tensor) -> Tensor:
     """For each entry of a `relative_bias`. `-inf` hides a position, and so is in no lse."""
-    return (abs(table) > _LARGEST_JOINABLE_BIAS) & (table > float("-inf"))
+    return (abs(bias) > _LARGEST_JOINABLE_BIAS) & (bias > float("-inf"))
 
 
 def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[Layout, ...]:
@@ -87,15 +87,15 @@ def run(
         return run_one(parts[0], inputs, wanted)
     if "relative_bias" not in inputs:
         return run_all(inputs)
-    table = to.constant(inputs["relative_bias"])
-    if (values := to.readable(table)) is not None:
+    bias = to.constant(inputs["relative_bias"])
+    if (values := to.readable(bias)) is not None:
         needs_plain = _is_too_large_to_join(values).any()
         return run_one(layout, inputs, wanted) if needs_plain else run_all(inputs)
     k_shape = to.shape(inputs["k"])
     if k_shape is None or len(k_shape) != 4:
         return run_one(layout, inputs, wanted)
     # The host cannot choose, so both orders are called. One gets no keys, and computes no score.
-    needs_plain = to.any_along_rows(to.flatten(_is_too_large_to_join(table)))
+    needs_plain = to.any_along_rows(to.flatten(_is_too_large_to_join(bias)))
     real = inputs.get("key_mask")
     if real is None:
         real = to.math.ones_like(to.constant(inputs["k"])[:, :, 0, 0]) > 0

@@ -35,7 +35,7 @@ class Cost(NamedTuple):
 
 
 class Dense(NamedTuple):
-    forms: tuple[str, str]  # the fastest for a forward pass, and for a training step
+    forms: tuple[str, str]  # the fastest for a forward call, and for a training step
     causal: bool
     cost: Cost
 
@@ -71,7 +71,7 @@ def random_arrays(problem: Problem, q_len: int, k_len: int) -> Arrays:
 def _seconds(
     framework: Framework, contenders: Mapping[Hashable, Steps], rounds: int
 ) -> dict[Hashable, np.ndarray]:
-    """Of each one's forward pass and training step."""
+    """Of each one's forward call and training step."""
     runs = {(name, n): run for name, steps in contenders.items() for n, run in enumerate(steps)}
     seconds = median_seconds(runs, rounds, framework.wait)
     return {name: np.array([seconds[name, 0], seconds[name, 1]]) for name in contenders}

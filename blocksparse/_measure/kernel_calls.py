@@ -40,16 +40,16 @@ def chain_calls(
         attributes: dict[str, float | str] = {**layout_attributes(layout, heads), **typed}
         return KernelCall(f"Blocksparse{op}", inputs | table_inputs(layout), attributes, work, unit)
 
-    flops, one_pass = 2 * head_size * scores, x.itemsize * scores
+    flops, one_read = 2 * head_size * scores, x.itemsize * scores
     return {
         "nt": call("NT", flops, "GFLOP/s", a=q, b=k),
         "nn": call("NN", flops, "GFLOP/s", a=x, b=k),
         "tn": call("TN", flops, "GFLOP/s", a=x, b=q),
-        "softmax": call("Softmax", 2 * one_pass, "GB/s", x=x, scale=scale),
+        "softmax": call("Softmax", 2 * one_read, "GB/s", x=x, scale=scale),
         "masked_softmax": call(
-            "Softmax", 2 * one_pass, "GB/s", x=x, scale=scale, **mask_inputs(layout)
+            "Softmax", 2 * one_read, "GB/s", x=x, scale=scale, **mask_inputs(layout)
         ),
-        "softmax_grad": call("SoftmaxGrad", 3 * one_pass, "GB/s", dy=x.copy(), y=x, scale=scale),
+        "softmax_grad": call("SoftmaxGrad", 3 * one_read, "GB/s", dy=x.copy(), y=x, scale=scale),
     }
 
 

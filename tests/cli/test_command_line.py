@@ -152,7 +152,7 @@ def test_bench_says_why_it_left_dense_out(command, monkeypatch, owner, name, val
     [
         (
             (2, 9),
-            "Sparse beats dense: 3.00x in a training step (block 16), 2.00x in a forward pass",
+            "Sparse beats dense: 3.00x in a training step (block 16), 2.00x in a forward call",
         ),
         ((0.5, 1), "Dense beats sparse: 0.33x"),
         ((0.5, 9), "It depends"),
@@ -164,7 +164,7 @@ def test_the_verdict(dense, verdict):
     sparse = [comparison.Cost(1, 4, None), comparison.Cost(2, 3, None)]
     peer = comparison.Dense(("a", "a"), False, comparison.Cost(*dense, None))
     said = bench_report.summary(layouts, comparison.Comparison(sparse, peer, None))["verdict"]
-    assert said.startswith(verdict) and said.endswith("forward pass (block 32).")
+    assert said.startswith(verdict) and said.endswith("forward call (block 32).")
 
 
 @pytest.mark.parametrize("text", ["causal", "window(9, 0)", "window(9, 1)", "sinks(1)", "full"])

@@ -1,1 +1,1 @@
-"""A forward pass and a training step, sparse and dense, in each framework."""
+"""A forward call and a training step, sparse and dense, in each framework."""

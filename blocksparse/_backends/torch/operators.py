@@ -37,6 +37,7 @@ _RATES = {
     name: [x for x in op.attributes if x in ("softcap", "dropout")] for name, op in OPS.items()
 }
 _SIZES = {name: [x for x in op.attributes if x not in _RATES[name]] for name, op in OPS.items()}
+_ATTRIBUTES = {name: _SIZES[name] + _RATES[name] for name in OPS}
 
 Tensors = list[torch.Tensor]
 _LIBRARY = torch.library.Library("blocksparse", "DEF")
@@ -58,20 +59,15 @@ def _by_name(tensors: Sequence[torch.Tensor], names: str) -> dict[str, torch.Ten
 
 
 def _attributes(op: Op, sizes: Iterable[int], *rates: float) -> dict[str, Any]:
-    return dict(zip((*_SIZES[op.name], *_RATES[op.name]), (*sizes, *rates), strict=True))
+    return dict(zip(_ATTRIBUTES[op.name], (*sizes, *rates), strict=True))
 
 
-def _decode(op: Op, tensors: Tensors, names: str, sizes: list[int], *rates: float) -> Any:
-    """The op's name, inputs, attributes and labels."""
-    attributes = _attributes(op, map(int, sizes), *rates)
-    return op.name, _by_name(tensors, names), attributes, _parse(names)[1]
+def _run(op: Op, tensors: Sequence[torch.Tensor], names: str, *attributes: Any) -> Tensors:
+    inputs, labels = _by_name(tensors, names), _parse(names)[1]
+    return calls.run(op.name, inputs, _attributes(op, *attributes), labels)
 
 
-def _run(op: Op, *arguments: Any) -> Tensors:
-    return calls.run(*_decode(op, *arguments))
-
-
-def _without_data(op: Op, tensors: Tensors, names: str, *attributes: Any) -> Tensors:
+def _without_data(op: Op, tensors: Tensors, names: str, sizes: list[int], *rates: float) -> Tensors:
     inputs = _by_name(tensors, names)
     # A traced call is checked when it runs, where the compiler does not wrap the error.
     if tensors[0].is_meta or any(
@@ -79,8 +75,8 @@ def _without_data(op: Op, tensors: Tensors, names: str, *attributes: Any) -> Ten
         for name, x in inputs.items()
         if not op.inputs[name].optional
     ):
-        calls.check(*_decode(op, tensors, names, *attributes))
-    return calls.empty_outputs(op, inputs, _attributes(op, *attributes))
+        calls.check(op.name, inputs, _attributes(op, map(int, sizes), *rates), _parse(names)[1])
+    return calls.empty_outputs(op, inputs, _attributes(op, sizes, *rates))
 
 
 def _mapped(
@@ -94,12 +90,13 @@ def _mapped(
     return outputs, [0] * len(outputs)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Settings:
     """All of a call but its tensors, in one object that `torch.func` does not look into."""
 
     op: Op
     arguments: tuple[Any, ...]  # the operator's, from `names` on
+    keys: Any = None  # the dispatcher's, within the operator
 
 
 @lru_cache
@@ -128,8 +125,7 @@ class Blocksparse(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with private.below_autograd():
-            outputs = tuple(_OPERATORS[settings.op.name](tensors, *settings.arguments))
+        outputs = tuple(_below_autograd(settings, tensors))
         _remember(ctx, (settings, *tensors), outputs)
         return outputs
 
@@ -163,21 +159,36 @@ class _Transformable(Blocksparse):
         return tuple(_OPERATORS[settings.op.name](list(tensors), *settings.arguments))
 
 
-def _with_autograd(op: Op, tensors: Tensors, *arguments: Any) -> Tensors:
+def _can_skip_operator(tensors: Sequence[torch.Tensor]) -> bool:
+    if tracers.is_intercepted():
+        return False
+    device = tensors[0].device
+    return calls.can_skip_operator(tensors, device, device.index if tensors[0].is_cuda else None)
+
+
+def _below_autograd(settings: _Settings, tensors: Sequence[torch.Tensor]) -> Tensors:
+    op, arguments = settings.op, settings.arguments
+    if _can_skip_operator(tensors):
+        return _run(op, tensors, *arguments)
+    return private.below_autograd(_OPERATORS[op.name], settings.keys, tensors, *arguments)
+
+
+def _with_autograd(op: Op, keys: Any, tensors: Tensors, *arguments: Any) -> Tensors:
+    settings = _Settings(op, arguments, keys)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return list(Blocksparse.apply(_Settings(op, arguments), *tensors))
-    with private.below_autograd():
-        return _OPERATORS[op.name](tensors, *arguments)
+        return list(Blocksparse.apply(settings, *tensors))
+    return _below_autograd(settings, tensors)
 
 
 def _define(name: str, op: Op) -> Any:
-    """As `torch.library.custom_op` does, whose wrappers would double a small training step."""
+    """As `torch.library.custom_op` does, whose wrappers take longer than a small op."""
     rates = "".join(f", float {rate}" for rate in _RATES[op.name])
     schema = f"{name}(Tensor[] tensors, str names, SymInt[] sizes{rates}) -> Tensor[]"
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.blocksparse, name).default
-    for key, kernel in (("CompositeExplicitAutograd", _run), ("Autograd", _with_autograd)):
-        _LIBRARY.impl(name, private.never_compiled(partial(kernel, op)), key)
+    run, with_autograd = (private.never_compiled(partial(x, op)) for x in (_run, _with_autograd))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, with_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, lambda *x: _without_data(op, *x), lib=_LIBRARY)
     torch.library.register_vmap(operator, partial(_mapped, op), lib=_LIBRARY)
     return operator
@@ -224,17 +235,13 @@ def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[t
 
 
 def _call(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
-    if not tracers.is_intercepted():
-        device = tensors[0].device
-        if calls.can_skip_operator(tensors, device, device.index if tensors[0].is_cuda else None):
-            return _run(OPS[op], tensors, *arguments)
-        return _OPERATORS[op](tensors, *arguments)
+    if _can_skip_operator(tensors):
+        return _run(OPS[op], tensors, *arguments)
     if private.in_transform():
         return _call_in_transform(op, tensors, *arguments)
     # An operator would drop a tangent silently.
-    if not torch.compiler.is_compiling() and any(
-        unpack_dual(x).tangent is not None for x in tensors
-    ):
+    has_tangents = not torch.compiler.is_compiling() and private.in_forward_ad()
+    if has_tangents and any(unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(OPS[op].why_no_derivative)
     return _OPERATORS[op](tensors, *arguments)
 

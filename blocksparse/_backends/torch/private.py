@@ -17,7 +17,6 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
 is_profiling = torch.autograd._profiler_enabled
 
-below_autograd = torch._C._AutoDispatchBelowAutograd  # a context in which operators skip autograd
 never_compiled = torch._disable_dynamo  # unlike `compiler.disable`, it imports the compiler late
 proxy_mode = proxy_tensor.get_proxy_mode  # that of `make_fx`, or None
 
@@ -30,6 +29,12 @@ without_overrides = torch._C.DisableTorchFunction
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 _TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """Goes on with an operator's call, from its kernel for autograd, which was given `keys`."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
 def in_forward_ad() -> bool:

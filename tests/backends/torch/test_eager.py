@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
-from tests.fused import problem
+from tests.fused import learned, problem
 from tools.cases import oracle
 from tools.cases.inputs import normal
+from tools.cases.reordering import reordered
 
 torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
@@ -84,6 +85,47 @@ def test_the_operator_is_called_only_for_an_observer_or_a_gradient(
         out = step(x)
     assert spy.called == (is_observed or trains) and out.requires_grad == trains
     assert_close([out], WANT[:1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "passes"),
+    [
+        (learned.PLAIN, 1),
+        (reordered(bs.patterns.strided(8), learned.LENGTH, block_size=8), 1),
+        (learned.REORDERED, 2),
+    ],
+    ids=["plain", "one pass", "two passes"],
+)
+def test_every_route_gives_the_same_bits(tensor, layout, passes, dtype):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    floats = learned.problem(bias=None)
+    inputs = {name: tensor(x) for name, x in floats.items()}
+    inputs |= {name: inputs[name].to(dtype) for name in "qkv"}
+    d_out, d_lse = map(tensor, learned.upstream(floats))
+    seeds = d_out.to(dtype), d_lse
+
+    def attend(inputs):
+        return learned.attend(inputs, layout, scale=0.3)
+
+    def train(function):
+        leaves = {name: x.clone().requires_grad_() for name, x in inputs.items()}
+        results = function(leaves)
+        return [*results, *torch.autograd.grad(results, [*leaves.values()], seeds)]
+
+    want = train(attend)
+    with torch.autograd.profiler.profile() as profile:
+        profiled = train(attend)
+    with Watching():
+        watched = train(attend)
+    results, pull = torch.func.vjp(attend, inputs)
+    transformed = [*results, *pull(seeds)[0].values()]
+    for got in (profiled, watched, transformed, train(make_fx(attend)(inputs))):
+        assert len(got) == len(want) and all(map(torch.equal, got, want))
+    assert all(map(torch.equal, attend(inputs), want[:2]))
+    names = [x.name for x in profile.function_events]
+    assert names.count("blocksparse::attention_tables_grad") >= passes
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -71,7 +71,7 @@ def test_numbers_go_by_value_under_a_selection(tensor, monkeypatch):
     assert_close([out], oracle.attention(*arrays, visible, 0.4)[:1])
 
 
-def test_tf32_follows_each_of_pytorchs_switches():
+def test_allows_tf32_follows_each_of_pytorchs_switches():
     """In a process of its own, since PyTorch refuses a mix of its old and new switches."""
     python(
         """

@@ -6,23 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from blocksparse import _kernels
 from blocksparse._backends import numpy as numpy_backend
-from blocksparse._backends.ops import layout_attributes
+from blocksparse._backends.ops import IN_SAMPLES, MERGE, layout_attributes
 from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 from blocksparse._measure.steps.interface import Arrays, Framework, Steps
 
 
-def _join(results: list[list[np.ndarray]]) -> list[np.ndarray]:
-    """The `out` and `lse` of several passes, as one."""
-    if len(results) == 1:
-        return results[0]
-    total = functools.reduce(np.logaddexp, (lse for _, lse in results))
-    shift = np.where(np.isneginf(total), 0, total)
-    joined = functools.reduce(
-        np.add, (out * np.exp(lse - shift)[..., None] for out, lse in results)
-    )
-    return [joined.astype(results[0][0].dtype, copy=False), total]
+def _merge(a: list[np.ndarray], b: list[np.ndarray]) -> list[np.ndarray]:
+    inputs = {"out_a": a[0], "out_b": b[0], "lse_a": a[1], "lse_b": b[1]}
+    return numpy_backend.run(MERGE, inputs, {"version": _kernels.FORMAT_VERSION})
 
 
 class NumPy(Framework):
@@ -45,9 +39,9 @@ class NumPy(Framework):
             ]
 
         def training() -> list[np.ndarray]:
-            out, lse = _join(each_pass("BlocksparseAttention"))
+            out, lse = functools.reduce(_merge, each_pass(IN_SAMPLES))
             results = {"out": out, "lse": lse, "d_out": d_out, "d_lse": np.zeros_like(lse)}
             parts = each_pass("BlocksparseAttentionGrad", **results)
             return [out, *(functools.reduce(np.add, (x[n] for x in parts)) for n in range(3))]
 
-        return Steps(lambda: _join(each_pass("BlocksparseAttention"))[0], training)
+        return Steps(lambda: functools.reduce(_merge, each_pass(IN_SAMPLES))[0], training)

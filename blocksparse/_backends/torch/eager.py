@@ -104,10 +104,14 @@ class _Eager(PyTorch):
         return calls.launch(runner, inputs, attributes, wanted, self._gpu, kept)
 
     def _as_tensors(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {
-            name: self.convert(x).view(1) if type(x) is int else self.convert(x)
-            for name, x in inputs.items()
-        }
+        """An operator takes no numbers. Each is filled in on the device, which needs no wait."""
+        tensors = dict(inputs)
+        for name, x in inputs.items():
+            if type(x) is int:
+                tensors[name] = torch.full((1,), x, dtype=torch.int64, device=self._device)
+            elif type(x) is float:
+                tensors[name] = torch.full((), x, dtype=torch.float32, device=self._device)
+        return tensors
 
     def _runner_and_tables(
         self, op: str, layout: Layout, tables: Tables, labels: Mapping[str, str]

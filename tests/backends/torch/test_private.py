@@ -5,6 +5,8 @@ Those that only Hugging Face models need are in tests/transformers/test_private_
 
 import pytest
 
+from blocksparse import Selection
+
 torch = pytest.importorskip("torch")
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
@@ -68,6 +70,16 @@ def test_below_autograd():
         "twice", lambda *x: private.below_autograd(twice, *x), "Autograd", with_keyset=True
     )
     assert twice(x).tolist() == [2, 2] and not twice(x).requires_grad
+
+
+def test_register_pytree_node_and_register_pytree_flatten_spec():
+    """`selection_trees.py` calls these while torch is imported, too early for `private`."""
+    from torch.fx._pytree import tree_flatten_spec
+    from torch.utils._pytree import tree_flatten
+
+    selection = Selection(torch.zeros(1, 1, 1, 1, dtype=torch.int32), 8)
+    (leaf,), spec = tree_flatten(selection)
+    assert leaf is selection.blocks is tree_flatten_spec(selection, spec)[0]
 
 
 def test_never_compiled():

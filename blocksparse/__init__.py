@@ -16,12 +16,15 @@ from blocksparse._fused.merge import merge
 from blocksparse._fused.selection import Selection
 from blocksparse._fused.top_blocks import top_blocks
 from blocksparse._layout import Layout
+from blocksparse._layout.partition import Partition
 from blocksparse._plot_attention import plot_attention
+from blocksparse._sharded.attention import sharded_attention
 from blocksparse.transformer import BlocksparseTransformer
 
 __all__ = [
     "BlocksparseTransformer",
     "Layout",
+    "Partition",
     "Selection",
     "attention",
     "clear_bst_constants",
@@ -30,6 +33,7 @@ __all__ = [
     "merge",
     "patterns",
     "plot_attention",
+    "sharded_attention",
     "softmax",
     "softmax_cross_entropy",
     "top_blocks",

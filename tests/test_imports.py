@@ -14,7 +14,7 @@ LAYERS = [
     {"_layout"},
     {"patterns", "_backends"},
     {"_fused", "_chain"},
-    {"transformer", "_keras", "torch", "jax", "_measure"},
+    {"transformer", "_sharded", "_keras", "torch", "jax", "_measure"},
     {"keras", "_transformers"},
     {"transformers"},
     {"_plot_attention", "_pickled_names"},

@@ -14,6 +14,7 @@ import scipy.sparse
 from blocksparse._checks import MAX_HEADS, block_size_of, whole_number
 from blocksparse._draw import text as _text_picture
 from blocksparse._layout import files
+from blocksparse._layout.partition import Partition
 from blocksparse._structure import bits
 from blocksparse._structure.from_arrays import MaskCallback, from_blocks, from_element_mask
 from blocksparse._structure.passes import Orders, Pass, TokenGrid
@@ -197,6 +198,13 @@ class Layout:
         return scipy.sparse.csr_array(
             (np.ones(len(keys), bool), keys, starts - starts[0]), (grid.q_blocks, grid.k_blocks)
         )
+
+    def partition(self, count: int) -> Partition:
+        """Deals the tokens out to `count` devices, so that work is even and few keys travel.
+
+        The layout must be square, and its length a multiple of `count * block_size`.
+        """
+        return Partition(self, count)
 
     def _own_head(self, head: int) -> int:
         """The head of the layout that serves the attention head `head`."""

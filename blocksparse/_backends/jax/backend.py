@@ -108,7 +108,7 @@ def _tables(layout: Layout, tables: Tables) -> Arrays:
     return kept["placed"]
 
 
-class _Jax(Backend):
+class Jax(Backend):
     math = jnp
 
     def convert(self, value: Any) -> Any:
@@ -164,4 +164,4 @@ class _Jax(Backend):
         return _compiled(call, tuple(labels.items()), inputs)
 
 
-JAX = _Jax()
+JAX = Jax()

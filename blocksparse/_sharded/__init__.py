@@ -1,0 +1,1 @@
+"""Attention over one sequence that is dealt out to several devices."""

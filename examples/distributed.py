@@ -1,105 +1,78 @@
-"""Sparse attention on two workers: each takes half of the batch, or half of one long sequence.
+"""Trains the demo's model on local workers, and compares their losses with those of one worker.
 
-Without TF_CONFIG in the environment, this starts both workers on this machine.
+With `sequence`, each worker holds some of the tokens of one sequence. With `batch`, each holds a
+whole sequence of its own. The workers listen on 127.0.0.1 only. Needs `pip install ".[torch]"`.
 """
 
 import argparse
-import json
 import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
+import tempfile
+from functools import partial
 
 import numpy as np
-import tensorflow as tf
+import torch
+import torch.distributed as dist
+from torch import nn
 
 import blocksparse as bs
+import lm_task as task
+from lm_torch import LAYOUT, LanguageModel, bits_per_byte, training_losses
 
-WORKERS, BATCH, LENGTH, HEADS, SIZE = 2, 2, 1024, 2, 16
-LAYOUT = bs.patterns.parse("causal & (window(127, 0) | sinks(4))").layout(LENGTH, block_size=32)
-SPLIT_AXIS = {"batch": 0, "sequence": 1}
-
-
-def initial_weights() -> np.ndarray:
-    return np.random.default_rng(0).normal(0, SIZE**-0.5, (3, SIZE, HEADS, SIZE)).astype("float32")
+TRAINING, _ = task.split_text(task.help_topics())
+MOST_DIFFERENCE = 1e-3  # in bits per byte; the order of sums differs, and training amplifies that
 
 
-def whole_input() -> np.ndarray:
-    return np.random.default_rng(1).standard_normal((BATCH, LENGTH, SIZE), np.float32)
+def losses_on_one_sequence(steps: int) -> list[float]:
+    partition = LAYOUT.partition(dist.get_world_size())
+    own = partition.positions[dist.get_rank()]
+    # Attention alone mixes tokens. All else works on this worker's rows, given their positions.
+    model = LanguageModel(attend=partial(bs.sharded_attention, partition=partition), positions=own)
+    # The workers have equally many tokens, so the mean of their gradients is that of the whole.
+    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    return list(training_losses(model, TRAINING, steps, loss_of=partial(bits_per_byte, rows=own)))
 
 
-def loss_of(weights: tf.Variable, x: tf.Tensor, split: str | None = None) -> tf.Tensor:
-    """This worker's part of the mean squared error of reconstructing `x`."""
-    q, k, v = tf.unstack(tf.einsum("ble,nehd->nblhd", x, weights))
-    first_query = 0
-    if split == "sequence":
-        # Each worker attends from its own queries to everyone's keys.
-        replica = tf.distribute.get_replica_context()
-        k, v = (replica.all_gather(own, axis=1) for own in (k, v))
-        first_query = replica.replica_id_in_sync_group * x.shape[1]
-    out = bs.attention(q, k, v, LAYOUT, q_offset=first_query)
-    return tf.reduce_sum((tf.reduce_sum(out, axis=2) - x) ** 2) / (BATCH * LENGTH * SIZE)
+def losses_on_a_batch(steps: int) -> list[float]:
+    def loss_of(model: nn.Module, windows: np.ndarray) -> torch.Tensor:
+        return bits_per_byte(model, windows[None, dist.get_rank()])
 
-
-def work(split: str, steps: int, output: Path | None) -> None:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    with strategy.scope():
-        weights = tf.Variable(initial_weights())
-    parts = np.split(whole_input(), strategy.num_replicas_in_sync, SPLIT_AXIS[split])
-    inputs = strategy.experimental_distribute_values_from_function(
-        lambda context: tf.constant(parts[context.replica_id_in_sync_group])
+    model = nn.parallel.DistributedDataParallel(LanguageModel())
+    return list(
+        training_losses(model, TRAINING, steps, batch=dist.get_world_size(), loss_of=loss_of)
     )
 
-    def on_replica(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        with tf.GradientTape() as tape:
-            loss = loss_of(weights, x, split)
-        return loss, tape.gradient(loss, weights)
 
-    @tf.function
-    def step() -> tuple[tf.Tensor, tf.Tensor]:
-        loss, gradient = (
-            strategy.reduce("SUM", x, None) for x in strategy.run(on_replica, (inputs,))
-        )
-        weights.assign_sub(2.0 * gradient)
-        return loss, gradient
-
-    for n in range(steps):
-        loss, gradient = step()
-        if strategy.cluster_resolver.task_id == 0:
-            print(f"step {n}: loss {loss:.4f}", flush=True)
-            if n == 0 and output:
-                np.save(output, gradient)
-
-
-def launch() -> int:
-    with socket.socket() as first, socket.socket() as second:  # finds two free ports
-        for port in (first, second):
-            port.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"127.0.0.1:{port.getsockname()[1]}" for port in (first, second)]}
-    configs = [{"cluster": cluster, "task": {"type": "worker", "index": n}} for n in range(WORKERS)]
-    workers = [
-        subprocess.Popen(
-            [sys.executable, *sys.argv], env=os.environ | {"TF_CONFIG": json.dumps(config)}
-        )
-        for config in configs
-    ]
-    try:
-        return int(any(os.wait()[1] for _ in workers))
-    finally:
-        for worker in workers:  # one that is left would wait for the other for ever
-            worker.kill()
+def work(rank: int, options: argparse.Namespace, folder: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(max(1, torch.get_num_threads() // options.workers))
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=options.workers, rank=rank)
+    torch.manual_seed(0)
+    train = losses_on_one_sequence if options.split == "sequence" else losses_on_a_batch
+    np.save(f"{folder}/{rank}.npy", train(options.steps))
+    dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("split", choices=SPLIT_AXIS)
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--output", type=Path, help="saves the first step's gradient, as .npy")
+    parser.add_argument("split", nargs="?", choices=("sequence", "batch"), default="sequence")
+    parser.add_argument("--workers", type=int, default=2, choices=(1, 2, 4, 8))
+    parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
-    if "TF_CONFIG" not in os.environ:
-        sys.exit(launch())
-    work(options.split, options.steps, options.output)
+    if options.steps < 1:
+        parser.error(f"--steps must be positive, got {options.steps}")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(work, (options, folder), options.workers)
+        together = np.mean([np.load(f"{folder}/{n}.npy") for n in range(options.workers)], axis=0)
+
+    torch.manual_seed(0)
+    batch = options.workers if options.split == "batch" else 1
+    alone = list(training_losses(LanguageModel(), TRAINING, options.steps, batch=batch))
+    print(f"step  one worker  {options.workers} workers")
+    for step, (first, second) in enumerate(zip(alone, together, strict=True)):
+        print(f"{step:4}{first:12.6f}{second:11.6f}")
+    if not np.allclose(alone, together, rtol=0, atol=MOST_DIFFERENCE):
+        sys.exit(f"The losses differ by more than {MOST_DIFFERENCE} bits per byte.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The model of train_lm.py and its training, in PyTorch. `make gpu-check` trains it on a GPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from blocksparse.torch import attention
 from lm_task import CONTEXT, LAYERS, WIDTH
 
 LAYOUT = task.PATTERN.layout(CONTEXT, block_size=task.BLOCK)
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Rows = slice | np.ndarray
 
 
 def _dense(inputs: int, outputs: int) -> nn.Linear:
@@ -23,11 +26,11 @@ def _dense(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RotaryAttention(nn.Module):
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, attend: Attend, positions: torch.Tensor) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.attend = dtype, attend
         self.query, self.key, self.value, self.output = (_dense(WIDTH, WIDTH) for _ in range(4))
-        angles = torch.arange(CONTEXT)[:, None, None] * torch.tensor(task.ROTARY_FREQUENCIES)
+        angles = positions[:, None, None] * torch.tensor(task.ROTARY_FREQUENCIES)
         self.register_buffer("cos", angles.cos().float(), persistent=False)
         self.register_buffer("sin", angles.sin().float(), persistent=False)
 
@@ -39,18 +42,28 @@ class RotaryAttention(nn.Module):
         projections = self.query, self.key, self.value
         q, k, v = (project(x).unflatten(-1, (task.HEADS, -1)) for project in projections)
         q, k, v = (each.to(self.dtype) for each in (self._rotated(q), self._rotated(k), v))
-        return self.output(attention(q, k, v, LAYOUT).flatten(2).to(x.dtype))
+        return self.output(self.attend(q, k, v).flatten(2).to(x.dtype))
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, attention_type: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        attention_type: torch.dtype = torch.float32,
+        attend: Attend | None = None,
+        positions: np.ndarray | None = None,
+    ) -> None:
+        """A worker that holds only some of the tokens gives their positions, and how to attend."""
         super().__init__()
+        attend = attend or partial(attention, layout=LAYOUT)
+        own = torch.arange(CONTEXT) if positions is None else torch.tensor(positions)
         self.embed = nn.Embedding(256, WIDTH)
         nn.init.normal_(self.embed.weight, std=task.EMBEDDING_STDDEV)
         self.norms = nn.ModuleList(
             nn.LayerNorm(WIDTH, task.NORM_EPSILON) for _ in range(2 * LAYERS + 1)
         )
-        self.attentions = nn.ModuleList(RotaryAttention(attention_type) for _ in range(LAYERS))
+        self.attentions = nn.ModuleList(
+            RotaryAttention(attention_type, attend, own) for _ in range(LAYERS)
+        )
         self.mixers = nn.ModuleList(
             nn.Sequential(
                 _dense(WIDTH, task.MIXER_WIDTH), nn.ReLU(), _dense(task.MIXER_WIDTH, WIDTH)
@@ -67,25 +80,30 @@ class LanguageModel(nn.Module):
         return self.head(self.norms[-1](x))
 
 
-def bits_per_byte(model: LanguageModel, windows: np.ndarray) -> torch.Tensor:
+def bits_per_byte(model: nn.Module, windows: np.ndarray, rows: Rows = slice(None)) -> torch.Tensor:
     """The loss of predicting each byte of `[batch, length + 1]` from those before it."""
-    tokens = torch.tensor(windows, dtype=torch.int64, device=model.embed.weight.device)
-    logits = model(tokens[:, :-1])
-    return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()) / math.log(2)
+    tokens = torch.tensor(windows, dtype=torch.int64, device=next(model.parameters()).device)
+    logits, targets = model(tokens[:, :-1][:, rows]), tokens[:, 1:][:, rows]
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) / math.log(2)
 
 
 def training_losses(
-    model: LanguageModel, training: np.ndarray, steps: int, context: int = CONTEXT
+    model: nn.Module,
+    training: np.ndarray,
+    steps: int,
+    context: int = CONTEXT,
+    batch: int = 1,
+    loss_of: Callable[[nn.Module, np.ndarray], torch.Tensor] = bits_per_byte,
 ) -> Iterator[float]:
-    """Takes a step on a random window for each loss that is drawn."""
+    """Takes a step on a batch of random windows for each loss that is drawn."""
     optimizer = torch.optim.AdamW(
         model.parameters(), betas=(0.9, task.BETA_2), eps=1e-7, weight_decay=task.WEIGHT_DECAY
     )
-    starts = np.random.default_rng(0).integers(len(training) - context, size=steps)
-    for step, start in enumerate(starts):
+    all_starts = np.random.default_rng(0).integers(len(training) - context, size=(steps, batch, 1))
+    for step, starts in enumerate(all_starts):
         optimizer.param_groups[0]["lr"] = task.learning_rate(step, step / steps)
         optimizer.zero_grad()
-        loss = bits_per_byte(model, training[None, start : start + context + 1])
+        loss = loss_of(model, training[starts + np.arange(context + 1)])
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), task.CLIP_NORM)
         optimizer.step()

@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-pytest.register_assert_rewrite("tools.cases", "tests.keras")
+pytest.register_assert_rewrite("tools.cases", "tests.keras", "tests.sharded")
 
 hypothesis.settings.register_profile(
     "seeded",

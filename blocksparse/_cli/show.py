@@ -9,6 +9,7 @@ from blocksparse._checks import BLOCK_SIZES
 from blocksparse._cli import layout_argument
 from blocksparse._cli.words import in_bytes
 from blocksparse._layout import Layout
+from blocksparse._layout.partition import Partition
 from blocksparse._layout.replacing import replacing
 from blocksparse._structure import bits
 from blocksparse._structure.structure import FULL, Structure
@@ -23,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layout_argument.add_to(parser, default_length=1024)
     parser.add_argument(
         "--output", type=Path, metavar="x.png|x.svg|x.pdf", help="also save a picture"
+    )
+    parser.add_argument(
+        "--devices",
+        type=layout_argument.positive,
+        metavar="N",
+        help="also say how that many devices would share one sequence",
     )
 
 
@@ -74,10 +81,24 @@ def _percent(share: float, digits: int = 3) -> str:
     return f"{float(f'{100 * share:.{digits}g}'):g}%"  # 100 in two digits would be 1e+02
 
 
+def _print_devices(partition: Partition) -> None:
+    work, received = partition.num_computed, partition.num_received
+    count, rows = partition.positions.shape
+    total = max(int(work.sum()), 1)
+    print(f"\n{'device':>6}{'work':>9}{'keys received':>16}")
+    for device in range(count):
+        print(f"{device:>6}{_percent(work[device] / total):>9}{received[device]:>16,}")
+    print(
+        f"The busiest has {work.max() * count / total:.3f} times the mean work. Gathering all keys "
+        f"would bring each device {(count - 1) * rows:,}."
+    )
+
+
 def run(options: argparse.Namespace) -> None:
     if options.output and options.output.suffix.lower() not in _FORMATS:
         raise ValueError(f"--output must end in .png, .svg or .pdf, got '{options.output}'")
     layout = layout_argument.layout_of(options, options.block_size)
+    partition = layout.partition(options.devices) if options.devices else None
     if options.output:
         with replacing(options.output) as file:
             figure = layout._figure(managed=False)
@@ -100,3 +121,5 @@ def run(options: argparse.Namespace) -> None:
         print(_block_size_advice(layout))
     if advice := _order_advice(layout, options):
         print(advice)
+    if partition is not None:
+        _print_devices(partition)

@@ -32,7 +32,9 @@ def _route(partition: Partition, rank: int, device: torch.device) -> _Route:
     senders = deal.received(rank) // deal.blocks.shape[1]
     counts = np.diff(blocks.indptr), np.bincount(senders, minlength=partition._count)
     with torch.inference_mode(False):  # a later training step keeps them too
-        rows = [torch.tensor(x, device=device) for x in (sent, *np.unique(sent, return_inverse=True))]
+        rows = [
+            torch.tensor(x, device=device) for x in (sent, *np.unique(sent, return_inverse=True))
+        ]
     return _Route(*rows, *((size * x).tolist() for x in counts))
 
 

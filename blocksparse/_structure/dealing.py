@@ -50,7 +50,9 @@ class Deal:
 
     @property
     def _receiving_time(self) -> np.ndarray:
-        return self.received_counts * float(_SCORES_PER_RECEIVED_KEY * self.structure.grid.block_size)
+        return self.received_counts * float(
+            _SCORES_PER_RECEIVED_KEY * self.structure.grid.block_size
+        )
 
     @property
     def time(self) -> float:

@@ -54,6 +54,16 @@ def test_show(command, tmp_path):
     assert "Few" not in out and "<svg" in (tmp_path / "a.svg").read_text()
 
 
+def test_show_shares_a_sequence_among_devices(command, capsys):
+    lines = command("show", "window(64, 0)", "--length", 512, "--devices", 2).splitlines()
+    assert [x.split() for x in lines[-3:-1]] == [["0", "46.7%", "0"], ["1", "53.3%", "64"]]
+    assert "1.067 times the mean" in lines[-1] and lines[-1].endswith("each device 256.")
+    with pytest.raises(SystemExit):
+        command("show", "causal", "--devices", 3)
+    out, error = capsys.readouterr()
+    assert not out and "pad the sequence by 128 tokens" in error
+
+
 def test_show_names_a_better_block_size(command):
     bs.patterns.block_diagonal(16).layout(100).save("file")
     assert "Block size 16 would compute 22% as many" in command("show", "file")

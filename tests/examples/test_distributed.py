@@ -2,22 +2,20 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import blocksparse as bs
-from examples import distributed
 from tools.cases.oracle import assert_close
 from tools.harness.processes import ROOT, run
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("split", ["batch", "sequence"])
-def test_two_workers_give_the_gradients_of_one_process(split, tmp_path):
-    run(sys.executable, distributed.__file__, split, "--steps", 2, "--output", tmp_path / "g.npy")
-    weights = tf.Variable(distributed.initial_weights())
-    with tf.GradientTape() as tape:
-        loss = distributed.loss_of(weights, distributed.whole_input())
-    assert_close(np.load(tmp_path / "g.npy"), tape.gradient(loss, weights))
+def test_two_workers_have_the_losses_of_one(split):
+    pytest.importorskip("torch")
+    lines = run(sys.executable, "examples/distributed.py", split, "--steps", 6).stdout.splitlines()
+    _, of_one, of_two = np.loadtxt(lines[1:]).T
+    assert len(of_one) == 6 and of_one[-1] < of_one[0] - 0.1
+    assert_close(of_two, of_one, 1e-5)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ pytest.importorskip("jax")
 def test_on_four_devices():
     run(
         *(sys.executable, "-m", "pytest", "-q", "tests/backends/jax/on_devices.py"),
+        "tests/sharded/in_jax.py",
         JAX_PLATFORMS="cpu",
         XLA_FLAGS="--xla_force_host_platform_device_count=4",
     )

@@ -1,7 +1,7 @@
 // The float32 sums for the gradients of one key head's keys and values.
 //
-// A block gets a slot at its first use and gives it back after its last, so under a local pattern a
-// few slots serve any length, and the rest of this memory is never touched.
+// A block gets a buffer at its first use and gives it back after its last, so under a local pattern
+// a few buffers serve any length, and the rest of this memory is never touched.
 #pragma once
 
 #include <vector>
@@ -20,10 +20,8 @@ class KeyGradients {
   };
 
   // For sequences that have keys in up to `blocks` blocks.
-  KeyGradients(const AttentionGrad& op, int blocks, Outputs outputs, const Microkernels& kernels,
-               Executor& executor)
+  KeyGradients(const AttentionGrad& op, int blocks, const Microkernels& kernels, Executor& executor)
       : op_(op),
-        outputs_(outputs),
         kernels_(kernels),
         key_stride_(tile_stride(op.dk.size, kernels.lanes)),
         value_stride_(tile_stride(op.dv.size, kernels.lanes)),
@@ -39,7 +37,7 @@ class KeyGradients {
     first_block_ = BlockRange(sequence.keys, op_.forward.block_size()).first;
   }
 
-  bool has(uint32_t block) const { return place_of(block).slot != kNone; }
+  bool has(uint32_t block) const { return place_of(block).buffer != kNone; }
 
   // Readies some whole units of a block's rows. If true, they hold sums to add to; else they hold
   // anything, and the caller must overwrite them.
@@ -60,7 +58,7 @@ class KeyGradients {
 
   // Not to be read, unless the block has them.
   Sums sums(uint32_t block) const {
-    float* first = memory_ + (has(block) ? place_of(block).slot : 0) * area_;
+    float* first = memory_ + (has(block) ? place_of(block).buffer : 0) * area_;
     return {{first, key_stride_}, {first + op_.dk.axis.block_size * key_stride_, value_stride_}};
   }
 
@@ -80,21 +78,21 @@ class KeyGradients {
     const auto store = [&](Tile from, const Dense& to, float factor) {
       float factors[kGroupPositions];
       std::fill_n(factors, kGroupPositions, has(block) ? factor : 0);
-      store_or_add(kernels_, outputs_, from, key_patch(sequence, to, start, present), factors);
+      kernels_.store(from, key_patch(sequence, to, start, present), factors);
     };
     store(sums(block).keys, op_.dk, op_.forward.scale());
     store(sums(block).values, op_.dv, 1);
   }
 
   void close(uint32_t block) {
-    if (has(block)) free_.push_back(std::exchange(place_of(block), {}).slot);
+    if (has(block)) free_.push_back(std::exchange(place_of(block), {}).buffer);
   }
 
  private:
   static constexpr int kNone = -1;
 
   struct Place {
-    int slot = kNone;
+    int buffer = kNone;
     Units begun = 0;  // the units of its rows that hold sums
   };
 
@@ -103,8 +101,8 @@ class KeyGradients {
 
   Place& open(uint32_t block) {
     Place& place = place_of(block);
-    if (place.slot == kNone) {
-      place.slot = free_.empty() ? used_++ : free_.back();
+    if (place.buffer == kNone) {
+      place.buffer = free_.empty() ? used_++ : free_.back();
       if (!free_.empty()) free_.pop_back();
     }
     return place;
@@ -122,7 +120,6 @@ class KeyGradients {
   }
 
   const AttentionGrad& op_;
-  const Outputs outputs_;
   const Microkernels& kernels_;
   int64_t key_stride_, value_stride_, area_;
   float* memory_;

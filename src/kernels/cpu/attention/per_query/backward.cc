@@ -71,8 +71,8 @@ template <class Visit>
 void ChunkBackward::for_each_score(Visit visit) const {
   const ScorePanel& panel = walk_.panel();
   for (int key = 0; key < panel.keys; ++key) {
-    for (int slot = 0; slot < panel.width; ++slot)
-      visit(key * panel.width + slot, walk_.members()[slot]);
+    for (int lane = 0; lane < panel.width; ++lane)
+      visit(key * panel.width + lane, walk_.members()[lane]);
   }
 }
 
@@ -96,9 +96,9 @@ void ChunkBackward::find_corrections() {
 
 void ChunkBackward::weigh(const ScorePanel& panel) {
   float lse_bits[kGroupPositions], means[kGroupPositions];
-  for (int slot = 0; slot < panel.width; ++slot) {
-    const QueryStatistics own = statistics_[walk_.members()[slot]];
-    lse_bits[slot] = own.lse_bits, means[slot] = own.mean;
+  for (int lane = 0; lane < panel.width; ++lane) {
+    const QueryStatistics own = statistics_[walk_.members()[lane]];
+    lse_bits[lane] = own.lse_bits, means[lane] = own.mean;
   }
   kernels_.weigh_backward(panel, {weights_, d_scores_, nullptr, walk_.biases(), lse_bits, means});
 }
@@ -122,13 +122,11 @@ void ChunkBackward::add_panel(KeyGradients::Sums sums) {
 void ChunkBackward::finish(const Chunk& chunk, int head) {
   const Tile dq = dq_.of_head(walk_.records(), chunk, head);
   const int queries = chunk.queries.count;
-  if (grad_.d_scale) {
-    kernels_.row_dots(dq_.as_patch(dq, queries),
-                      q_.as_patch(q_.of_head(walk_.records(), chunk, head), queries), by_query_);
-  }
+  kernels_.row_dots(dq_.as_patch(dq, queries),
+                    q_.as_patch(q_.of_head(walk_.records(), chunk, head), queries), by_query_);
   chunk.for_each_query(head, [&](int query, int member, int64_t index) {
     const bool sees = !statistics_[member].is_blind();
-    if (grad_.d_scale) grad_.d_scale[index] = sees ? by_query_[query] : 0;
+    grad_.d_scale[index] = sees ? by_query_[query] : 0;
     by_query_[query] = sees ? op_.scale() : 0;
   });
   kernels_.store(dq, chunk.patch(grad_.dq, head), by_query_);

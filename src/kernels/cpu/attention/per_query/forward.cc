@@ -1,10 +1,10 @@
-// The forward pass: a task is a chunk. A query meets its blocks in ascending order, whatever the
+// The forward kernel: a task is a chunk. A query meets its blocks in ascending order, whatever the
 // chunks are, so the threads change no bit.
 #include "kernels/cpu/attention/per_query/forward.h"
 
-#include <cmath>
 #include <numeric>
 
+#include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/per_query/products.h"
 #include "kernels/cpu/checks/sequences.h"
@@ -29,7 +29,7 @@ class Worker {
         values_(op.v, Form::kAcross, arithmetic_, kernels.lanes, executor),
         panel_(executor.scratch<float>(op.block_size() * kGroupPositions)),
         factors_(executor.scratch<float>(plan.most_queries())),
-        softmaxes_(executor.scratch<Softmax>(plan.most_members() + 1)) {}
+        softmaxes_(executor.scratch<SoftmaxState<>>(plan.most_members() + 1)) {}
 
   void operator()(int64_t task) {
     const Chunk chunk = plan_.chunk(task / plan_.per_key_head(), task % plan_.per_key_head());
@@ -45,37 +45,32 @@ class Worker {
   }
 
  private:
-  struct Softmax {  // as in RunningSoftmax
-    float top, sum;
-  };
-
   void begin(const Chunk& chunk) {
     walk_.begin(chunk);
     for (int head = 0; head < chunk.heads; ++head)
       arithmetic_.load_along(chunk.patch(op_.q, head), q_.of_head(walk_.records(), chunk, head));
     sums_.clear(walk_.records(), chunk.members());
-    std::fill_n(softmaxes_, walk_.spare() + 1, Softmax{-kInfinity, 0});
+    std::fill_n(softmaxes_, walk_.spare() + 1, SoftmaxState<>{});
   }
 
   void add_panel() {
     const int width = walk_.panel().width;
     const uint32_t* members = walk_.members();
     float top[kGroupPositions], sum[kGroupPositions], rescale[kGroupPositions];
-    for (int slot = 0; slot < width; ++slot) {
-      const Softmax own = softmaxes_[members[slot]];
-      top[slot] = own.top, sum[slot] = own.sum;
+    for (int lane = 0; lane < width; ++lane) {
+      const SoftmaxState<> own = softmaxes_[members[lane]];
+      top[lane] = own.top, sum[lane] = own.sum;
     }
     products_.dots(walk_, keys_.tile(), q_, panel_);
     kernels_.weigh(walk_.panel(), panel_, walk_.biases(), {top, sum, rescale});
-    for (int slot = 0; slot < width; ++slot) softmaxes_[members[slot]] = {top[slot], sum[slot]};
+    for (int lane = 0; lane < width; ++lane) softmaxes_[members[lane]] = {top[lane], sum[lane]};
     products_.sum_over_keys(walk_, panel_, values_.tile(), sums_, rescale);
   }
 
   void finish(const Chunk& chunk, int head) {
     chunk.for_each_query(head, [&](int query, int member, int64_t index) {
-      const Softmax own = softmaxes_[member];
-      factors_[query] = own.sum == 0 ? 0 : 1 / own.sum;
-      op_.lse[index] = (own.top + std::log2(own.sum)) * kLn2;
+      factors_[query] = softmaxes_[member].normalizer();
+      op_.lse[index] = softmaxes_[member].lse();
     });
     kernels_.store(sums_.of_head(walk_.records(), chunk, head), chunk.patch(op_.out, head),
                    factors_);
@@ -90,7 +85,7 @@ class Worker {
   GatheredProducts products_;
   BlockOperand keys_, values_;
   float *panel_, *factors_;
-  Softmax* softmaxes_;  // for each member
+  SoftmaxState<>* softmaxes_;  // for each member
 };
 
 }  // namespace

@@ -11,7 +11,7 @@
 namespace blocksparse::cpu {
 
 // Whether `run_per_query` serves the call. It leaves those that decoding may serve, whose lse the
-// backward pass must find anew.
+// backward kernel must find anew.
 inline bool gathers_queries(const Attention& op) {
   return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
          !op.scores.biases.dense.is_given() &&
@@ -21,7 +21,7 @@ inline bool gathers_queries(const AttentionGrad& grad) {
   return gathers_queries(grad.forward) && !grad.d_relative_bias && !grad.d_alibi_slopes;
 }
 
-// They need no tables. The gradient's `d_scale` may be null.
+// They need no tables.
 void run_per_query(const Attention& op, const InstructionSet& set, Executor& executor);
 void run_per_query(const AttentionGrad& grad, const InstructionSet& set, Executor& executor);
 

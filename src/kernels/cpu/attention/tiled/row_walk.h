@@ -16,18 +16,10 @@ constexpr int kPanelRuns = kPanelKeys / kUnit;
 // All units of the vectors that have one of `units`.
 inline Units in_whole_vectors(Units units, int lanes) {
   Units whole = units;
-  for (int slot = 0; lanes > kUnit && slot < kGroupPositions; slot += lanes) {
-    if (units & units_of(slot, lanes)) whole |= units_of(slot, lanes);
+  for (int lane = 0; lanes > kUnit && lane < kGroupPositions; lane += lanes) {
+    if (units & units_of(lane, lanes)) whole |= units_of(lane, lanes);
   }
   return whole;
-}
-
-// Whether a RowWalk with this `reach` is sure to take all of a tile's keys at once.
-inline bool fits_one_panel(const QueryTile& tile, int64_t reach) {
-  const auto [first, count] = tile.entries;
-  if (count == 0) return true;
-  return int64_t{count} * tile.sequence.op().block_size() <= kPanelKeys &&
-         tile.table.cross(first + count - 1) - tile.table.cross(first) < reach;
 }
 
 class RowWalk {

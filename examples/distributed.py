@@ -27,9 +27,9 @@ def losses_on_one_sequence(steps: int) -> list[float]:
     partition = LAYOUT.partition(dist.get_world_size())
     own = partition.positions[dist.get_rank()]
     # Attention alone mixes tokens. All else works on this worker's rows, given their positions.
-    model = LanguageModel(attend=partial(bs.sharded_attention, partition=partition), positions=own)
+    model = LanguageModel(attend=partial(bs.sharded_attention, partition=partition))
     # The workers have equally many tokens, so the mean of their gradients is that of the whole.
-    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    model = nn.parallel.DistributedDataParallel(model)
     return list(training_losses(model, TRAINING, steps, loss_of=partial(bits_per_byte, rows=own)))
 
 

@@ -14,7 +14,9 @@ from lm_task import CONTEXT, LAYERS, WIDTH
 
 LAYOUT = task.PATTERN.layout(CONTEXT, block_size=task.BLOCK)
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-Rows = slice | np.ndarray
+Rows = slice | np.ndarray  # the positions of the tokens, if a worker holds only some
+ALL = slice(None)
+_ON_ONE_DEVICE = partial(attention, layout=LAYOUT)
 
 
 def _dense(inputs: int, outputs: int) -> nn.Linear:
@@ -26,43 +28,40 @@ def _dense(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RotaryAttention(nn.Module):
-    def __init__(self, dtype: torch.dtype, attend: Attend, positions: torch.Tensor) -> None:
+    def __init__(self, dtype: torch.dtype, attend: Attend) -> None:
         super().__init__()
         self.dtype, self.attend = dtype, attend
         self.query, self.key, self.value, self.output = (_dense(WIDTH, WIDTH) for _ in range(4))
-        angles = positions[:, None, None] * torch.tensor(task.ROTARY_FREQUENCIES)
+        angles = torch.arange(CONTEXT)[:, None, None] * torch.tensor(task.ROTARY_FREQUENCIES)
         self.register_buffer("cos", angles.cos().float(), persistent=False)
         self.register_buffer("sin", angles.sin().float(), persistent=False)
 
-    def _rotated(self, x: torch.Tensor) -> torch.Tensor:
-        (first, second), cos, sin = x.chunk(2, -1), self.cos[: x.shape[1]], self.sin[: x.shape[1]]
+    def _rotated(self, x: torch.Tensor, rows: Rows) -> torch.Tensor:
+        first, second = x.chunk(2, -1)
+        cos, sin = (of_all[rows][: x.shape[1]] for of_all in (self.cos, self.sin))
         return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, rows: Rows) -> torch.Tensor:
         projections = self.query, self.key, self.value
         q, k, v = (project(x).unflatten(-1, (task.HEADS, -1)) for project in projections)
-        q, k, v = (each.to(self.dtype) for each in (self._rotated(q), self._rotated(k), v))
+        q, k, v = (
+            each.to(self.dtype) for each in (self._rotated(q, rows), self._rotated(k, rows), v)
+        )
         return self.output(self.attend(q, k, v).flatten(2).to(x.dtype))
 
 
 class LanguageModel(nn.Module):
     def __init__(
-        self,
-        attention_type: torch.dtype = torch.float32,
-        attend: Attend | None = None,
-        positions: np.ndarray | None = None,
+        self, attention_type: torch.dtype = torch.float32, attend: Attend = _ON_ONE_DEVICE
     ) -> None:
-        """A worker that holds only some of the tokens gives their positions, and how to attend."""
         super().__init__()
-        attend = attend or partial(attention, layout=LAYOUT)
-        own = torch.arange(CONTEXT) if positions is None else torch.tensor(positions)
         self.embed = nn.Embedding(256, WIDTH)
         nn.init.normal_(self.embed.weight, std=task.EMBEDDING_STDDEV)
         self.norms = nn.ModuleList(
             nn.LayerNorm(WIDTH, task.NORM_EPSILON) for _ in range(2 * LAYERS + 1)
         )
         self.attentions = nn.ModuleList(
-            RotaryAttention(attention_type, attend, own) for _ in range(LAYERS)
+            RotaryAttention(attention_type, attend) for _ in range(LAYERS)
         )
         self.mixers = nn.ModuleList(
             nn.Sequential(
@@ -72,18 +71,18 @@ class LanguageModel(nn.Module):
         )
         self.head = _dense(WIDTH, 256)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, rows: Rows = ALL) -> torch.Tensor:
         x = self.embed(tokens)
         for n, (attend, mixer) in enumerate(zip(self.attentions, self.mixers, strict=True)):
-            x = x + attend(self.norms[2 * n](x))
+            x = x + attend(self.norms[2 * n](x), rows)
             x = x + mixer(self.norms[2 * n + 1](x))
         return self.head(self.norms[-1](x))
 
 
-def bits_per_byte(model: nn.Module, windows: np.ndarray, rows: Rows = slice(None)) -> torch.Tensor:
+def bits_per_byte(model: nn.Module, windows: np.ndarray, rows: Rows = ALL) -> torch.Tensor:
     """The loss of predicting each byte of `[batch, length + 1]` from those before it."""
     tokens = torch.tensor(windows, dtype=torch.int64, device=next(model.parameters()).device)
-    logits, targets = model(tokens[:, :-1][:, rows]), tokens[:, 1:][:, rows]
+    logits, targets = model(tokens[:, :-1][:, rows], rows), tokens[:, 1:][:, rows]
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) / math.log(2)
 
 

@@ -97,6 +97,20 @@ class _Receive(torch.autograd.Function):
         return None, None
 
 
+class _ConcatenateOnHugePages(torch.autograd.Function):
+    """NumPy asks for them, and PyTorch does not. Faults on small ones take a tenth of a step."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, received: Tensor) -> Tensor:
+        ctx.counts = own.shape[1], received.shape[1]
+        memory = np.empty((len(own), sum(ctx.counts), *own.shape[2:]), f"i{own.element_size()}")
+        return torch.cat([own, received], 1, out=torch.from_numpy(memory).view(own.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient.split(ctx.counts, 1)
+
+
 def _description(name: str, x: Tensor) -> str:
     has_gradient = x.requires_grad and torch.is_grad_enabled()
     kind = str(x.dtype).removeprefix("torch.")
@@ -126,6 +140,8 @@ class Processes(Devices):
         return sent, lambda: _Receive.apply(transfer, sent)
 
     def concatenate(self, own: Tensor, received: Tensor) -> Tensor:
+        if own.is_cpu and own.numel():
+            return _ConcatenateOnHugePages.apply(own, received)
         return torch.cat([own, received], 1)
 
     def run(self, convert: Convert, compute: Compute) -> Sequence[Tensor]:

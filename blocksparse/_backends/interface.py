@@ -216,11 +216,20 @@ class Backend(ABC):
         if self.type_name(x).startswith(("bool", "int", "uint")):
             raise TypeError(
                 f"{name} must have a float type, got {self.type_name(x)}. It is added to the "
-                "scores: for a mask, pass `where(mask, 0.0, -inf)`, or use Layout.from_mask or "
-                "key_mask, which also skip the work"
+                "scores: pass a mask of bools as `mask`"
             )
         _checks.float_type(name, self.type_name(x))
         return self.cast(x, self.type_name(x))
+
+    def bools(self, name: str, value: Any) -> Tensor:
+        """A mask that may be as large as the scores, so that its values cannot be checked."""
+        x = self.tensor(name, _checks.without_numpy_masks(name, value, hide=True))
+        if self.type_name(x) != "bool":
+            raise TypeError(
+                f"{name} must be bool, true where a key is visible, got {self.type_name(x)}. Pass "
+                f"an additive mask as `bias`, and one of ones and zeros as `{name} != 0`"
+            )
+        return self.cast(x, "bool")
 
     def real_for_each_head(self, name: str, value: Any, lse: Tensor) -> Tensor:
         """As `real`, of shape `[heads]`, for a value that no op checks."""

@@ -9,13 +9,16 @@ from blocksparse._layout import Layout
 
 Tensor = Any  # a framework's tensor, or anything that it converts to one
 
-# The fused op's forms under a layout, and under a selection.
+# The fused op's forms under a layout, under a selection, and with neither.
 IN_SAMPLES = "BlocksparseAttention"
 PACKED = "BlocksparsePackedAttention"
 PAGED = "BlocksparsePagedAttention"
 SELECTED = "BlocksparseSelectedAttention"
 SELECTED_PACKED = "BlocksparseSelectedPackedAttention"
 SELECTED_PAGED = "BlocksparseSelectedPagedAttention"
+DENSE = "BlocksparseDenseAttention"
+DENSE_PACKED = "BlocksparseDensePackedAttention"
+DENSE_PAGED = "BlocksparseDensePagedAttention"
 
 TOP_BLOCKS = "BlocksparseTopBlocks"
 PACKED_TOP_BLOCKS = "BlocksparsePackedTopBlocks"

@@ -1,6 +1,7 @@
 """Checks of the fused op's arguments that the op cannot make itself, or not as helpfully."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from blocksparse._backends.interface import Backend, Tensor
 from blocksparse._checks import finite_number
 from blocksparse._fused.places import BOUNDS
 from blocksparse._fused.selection import Selection
+from blocksparse._kernels import FORMAT_VERSION
 from blocksparse._layout import Layout
 from blocksparse._structure.from_arrays import ELEMENT_MASK_ADVICE
 
@@ -24,7 +26,10 @@ def check_selection(layout: Any) -> None:
     if isinstance(layout, str):
         way_out = "patterns.parse(text).layout(length)"
     elif hasattr(layout, "shape") or isinstance(layout, list):
-        way_out = "Layout.from_mask(mask), Layout(blocks, block_size) or Selection(ids, block_size)"
+        way_out = (
+            "a mask as `mask=`, or Layout.from_mask(mask), Layout(blocks, block_size) or "
+            "Selection(ids, block_size)"
+        )
     elif isinstance(getattr(layout, "layout", None), Layout):
         way_out = "its attribute `layout`"
     else:
@@ -59,6 +64,32 @@ def warn_of_likely_mistakes(
             f"q and k have as many positions as the layout has blocks{ELEMENT_MASK_ADVICE}",
             stacklevel=3,
         )
+
+
+def _length(to: Backend, x: Tensor) -> Any:
+    """None if it is not known, or if the shape is one that the op will refuse."""
+    shape = to.shape(x)
+    return shape[1] if shape is not None and len(shape) == 4 else None
+
+
+def check_equal_lengths(to: Backend, inputs: Mapping[str, Tensor]) -> None:
+    """For `causal` without `q_offset`. The op itself checks this only under a square layout."""
+    q_len, k_len = _length(to, inputs["q"]), _length(to, inputs["k"])
+    if q_len is not None and k_len is not None and q_len != k_len:
+        raise ValueError(
+            f"q_offset is required for {q_len} queries and {k_len} keys under a causal rule: "
+            "give the position of the first query, even if it is 0"
+        )
+
+
+def dense_attributes(to: Backend, inputs: Mapping[str, Tensor], causal: bool) -> dict[str, int]:
+    """Of a call without a layout. Its blocks are the largest that divide a page."""
+    block_size = 64
+    if "page_table" in inputs:
+        page_size = _length(to, inputs["k"])
+        while block_size > 8 and (page_size is None or page_size % block_size != 0):
+            block_size //= 2
+    return {"version": FORMAT_VERSION, "block_size": block_size, "causal": 1 if causal else 0}
 
 
 def rates(softcap: Any, dropout: Any) -> dict[str, float]:

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
 from blocksparse._backends.join import join
 from blocksparse._backends.ops import (
+    DENSE,
+    DENSE_PACKED,
+    DENSE_PAGED,
     IN_SAMPLES,
     PACKED,
     PAGED,
@@ -15,11 +19,12 @@ from blocksparse._backends.ops import (
 )
 from blocksparse._fused import arguments, known_places, passes, places
 from blocksparse._fused.selection import Selection, as_attributes
-from blocksparse._fused.tables import attention_inputs
+from blocksparse._fused.tables import attention_inputs, causal_inputs
 from blocksparse._layout import Layout
 
 _NO_RATES = {"softcap": 0.0, "dropout": 0.0}
 _UNDER_A_SELECTION = {IN_SAMPLES: SELECTED, PACKED: SELECTED_PACKED, PAGED: SELECTED_PAGED}
+_WITHOUT_A_LAYOUT = {IN_SAMPLES: DENSE, PACKED: DENSE_PACKED, PAGED: DENSE_PAGED}
 
 
 def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., Tensor]:
@@ -30,8 +35,10 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        layout: Layout | Selection,
+        layout: Layout | Selection | None = None,
         *,
+        causal: bool = False,
+        mask: Tensor = None,
         scale: Tensor = None,
         key_mask: Tensor = None,
         segment_ids: Tensor = None,
@@ -58,7 +65,12 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             k: `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
             v: `[batch, k_len, kv_heads, dv]`.
             layout: at least as long as the inputs; shorter ones use its top-left corner. Or a
-                `Selection`; with `cu_seqlens`, its ids count from each sequence's start.
+                `Selection`; with `cu_seqlens`, its ids count from each sequence's start. With
+                None, all is visible.
+            causal: also hide the keys that come after a query. It needs `q_offset` if `q` and `k`
+                differ in length.
+            mask: bool `[batch or 1, heads or 1, q_len or 1, k_len]`, true where a row of `q` may
+                see a row of `k`. The blocks that it hides wholly are not computed.
             scale: of the scores; `d ** -0.5` by default. A tensor gets a gradient.
             key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
             segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
@@ -76,7 +88,8 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             alibi_slopes: `[heads]`; `slope * abs(i - j)` is then taken off the score.
             relative_bias: `[heads or 1, 2 * R + 1]`; the entry `clip(j - i, -R, R) + R` is added.
             bias: `[batch or 1, heads or 1, q_len or 1, k_len]`, float32 or the type of `q`. It is
-                added too, and read in live blocks only. `-inf` hides a position.
+                added too, and read in live blocks only. `-inf` hides a position, and a block
+                of `-inf` is not computed.
             sink_logits: `[heads]`: one more score in each softmax, unscaled, with a value of 0.
                 It gets a gradient, as do the slopes and both biases.
             dropout: the share of weights to drop, after the softmax.
@@ -87,8 +100,10 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             `[batch, q_len, heads, dv]`, with 0 for a query that sees no key.
         """
         fixed = layout if isinstance(layout, Layout) else None
-        if fixed is None:
+        if fixed is None and layout is not None:
             arguments.check_selection(layout)
+        if type(causal) is not bool:
+            causal = _checks.flag("causal", causal)
         attributes = _NO_RATES
         if softcap is not None or type(dropout) is not float or dropout != 0:
             attributes = arguments.rates(softcap, dropout)
@@ -101,7 +116,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             or k_lengths is not None
         ):
             op, placed = places.choose_op(
-                q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids, bias
+                q_offset, k_offset, cu_seqlens, page_table, k_lengths, segment_ids, bias, mask
             )
         to = choose(q, k, v)
         inputs = to.dense_inputs(q, k, v)
@@ -126,20 +141,32 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             inputs["relative_bias"] = to.real("relative_bias", relative_bias)
         if bias is not None:
             inputs["bias"] = to.bias("bias", bias)
+        if mask is not None:
+            inputs["mask"] = to.bools("mask", mask)
         if seed is not None and attributes["dropout"] > 0:
             inputs["seed"] = to.vector("seed", seed)
 
         wanted = 2 if return_lse or sink_logits is not None else 1
-        if not isinstance(layout, Layout):
+        if layout is None:
+            attributes = {**arguments.dense_attributes(to, inputs, causal), **attributes}
+            results = to.run(_WITHOUT_A_LAYOUT[op], inputs, attributes, arguments.LABELS, wanted)
+        elif not isinstance(layout, Layout):
             inputs["blocks"] = to.block_ids("blocks", layout.blocks)
-            attributes = {**as_attributes(layout._settings), **attributes}
+            settings = layout.block_size, causal or layout.causal, layout.per_query
+            attributes = {**as_attributes(settings), **attributes}
             results = to.run(_UNDER_A_SELECTION[op], inputs, attributes, arguments.LABELS, wanted)
-        elif layout._passes and not placed:
-            results = passes.run(to, layout, inputs, attributes, arguments.LABELS, wanted)
         else:
-            results = to.run_layout(
-                op, inputs, attributes, layout, attention_inputs, arguments.LABELS, wanted
-            )
+            if causal and not placed:
+                arguments.check_equal_lengths(to, inputs)
+            tables = causal_inputs if causal else attention_inputs
+            if layout._passes and not placed and mask is None:
+                results = passes.run(
+                    to, layout, tables, inputs, attributes, arguments.LABELS, wanted
+                )
+            else:
+                results = to.run_layout(
+                    op, inputs, attributes, layout, tables, arguments.LABELS, wanted
+                )
         if sink_logits is not None:
             sink_logits = to.real_for_each_head("sink_logits", sink_logits, results[1])
             results = join(to, [results], sink_logits)

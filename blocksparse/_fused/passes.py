@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from blocksparse._backends.interface import Backend, Tensor
+from blocksparse._backends.interface import Backend, Tables, Tensor
 from blocksparse._backends.join import join
 from blocksparse._backends.ops import IN_SAMPLES
-from blocksparse._fused.tables import attention_inputs
 from blocksparse._layout import Layout
 from blocksparse._structure.passes import FURTHER_PASS_KEYS
 
@@ -69,6 +68,7 @@ def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[L
 def run(
     to: Backend,
     layout: Layout,
+    tables: Tables,
     inputs: Mapping[str, Tensor],
     attributes: Mapping[str, float],
     labels: Mapping[str, str],
@@ -77,10 +77,10 @@ def run(
     """As `Backend.run_layout`, for a layout that has passes."""
 
     def run_one(one: Layout, inputs: Mapping[str, Tensor], wanted: int) -> Sequence[Tensor]:
-        return to.run_layout(IN_SAMPLES, inputs, attributes, one, attention_inputs, labels, wanted)
+        return to.run_layout(IN_SAMPLES, inputs, attributes, one, tables, labels, wanted)
 
     def run_all(inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        return to.run_passes(IN_SAMPLES, inputs, attributes, parts, attention_inputs, labels)
+        return to.run_passes(IN_SAMPLES, inputs, attributes, parts, tables, labels)
 
     parts = choose(to, layout, inputs)
     if len(parts) == 1:

@@ -32,10 +32,11 @@ def choose_op(
     q_offset: Tensor,
     k_offset: Tensor,
     cu_seqlens: Tensor,
-    page_table: Tensor,
-    k_lengths: Tensor,
-    segment_ids: Tensor,
-    bias: Tensor,
+    page_table: Tensor = None,
+    k_lengths: Tensor = None,
+    segment_ids: Tensor = None,
+    bias: Tensor = None,
+    mask: Tensor = None,
 ) -> tuple[str, dict[str, Any]]:
     """The form of the fused op and, by its names, the options given besides `q_offset`."""
     if page_table is not None:
@@ -49,6 +50,8 @@ def choose_op(
             raise ValueError("segment_ids cannot be given with page_table")
         if bias is not None:
             raise ValueError("bias cannot be given with page_table; relative_bias can")
+        if mask is not None:
+            raise ValueError("mask cannot be given with page_table; key_mask and causal can")
         return PAGED, {"page_table": page_table, "k_lengths": k_lengths}
     if k_lengths is not None:
         raise ValueError("k_lengths needs page_table; without pages, hide keys with key_mask")

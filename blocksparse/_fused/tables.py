@@ -4,7 +4,8 @@ import numpy as np
 
 from blocksparse._layout import Layout
 from blocksparse._structure import bits
-from blocksparse._structure.structure import FULL
+from blocksparse._structure.causal import causal_part
+from blocksparse._structure.structure import FULL, Structure
 
 _GROUP_POSITIONS = 64
 _SPARE = 2**32 - 1
@@ -60,8 +61,8 @@ def _stack(tables: list[np.ndarray]) -> np.ndarray:
     return stacked
 
 
-def _build(layout: Layout) -> dict[str, np.ndarray]:
-    structure, grid = layout._structure, layout._grid
+def _build(layout: Layout, structure: Structure) -> dict[str, np.ndarray]:
+    grid = structure.grid
     at, members = structure.coordinates(), _GROUP_POSITIONS // grid.block_size
     ends = structure.head_starts[1:-1]
     heads = list(
@@ -85,4 +86,11 @@ def _build(layout: Layout) -> dict[str, np.ndarray]:
 
 def attention_inputs(layout: Layout) -> dict[str, np.ndarray]:
     """The tables, element masks and orders as the fused op takes them, by input name."""
-    return layout._once("attention_inputs", lambda: _build(layout))
+    return layout._once("attention_inputs", lambda: _build(layout, layout._structure))
+
+
+def causal_inputs(layout: Layout) -> dict[str, np.ndarray]:
+    """The same, without the keys that come after their query."""
+    return layout._once(
+        "causal_inputs", lambda: _build(layout, causal_part(layout._structure, layout._orders))
+    )

@@ -67,7 +67,7 @@ def top_blocks(
         inputs.update(arguments.segment_inputs(to, segment_ids))
     placed: dict[str, Tensor] = {}
     if k_offset is not None or cu_seqlens is not None:
-        placed = places.choose_op(q_offset, k_offset, cu_seqlens, None, None, None, None)[1]
+        placed = places.choose_op(q_offset, k_offset, cu_seqlens)[1]
         inputs.update(places.as_inputs(to, placed))
     if q_offset is not None:
         placed["q_offset"], inputs["q_offset"] = q_offset, to.vector("q_offset", q_offset)

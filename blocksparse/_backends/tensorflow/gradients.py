@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v2 as tf
 
-from blocksparse._backends.ops import CHOOSING_OPS, OPS, PAGED, SELECTED_PAGED
+from blocksparse._backends.ops import CHOOSING_OPS, OPS
 from blocksparse._backends.tensorflow.calls import call
 from blocksparse._backends.tensorflow.chain import Chain
 
@@ -139,9 +139,9 @@ def _refuse(op: Any, *_: Any) -> None:
 for _op in OPS.values():
     if _op.gradient_ops:
         tf.RegisterGradient(_op.name)(_by_gradient_ops)
+    if "page_table" in _op.inputs:
+        tf.RegisterGradient(_op.name)(_refuse)
     for _name in _op.gradient_ops:
         tf.RegisterGradient(_name)(_refuse)
-tf.RegisterGradient(PAGED)(_refuse)
-tf.RegisterGradient(SELECTED_PAGED)(_refuse)
 for _name in CHOOSING_OPS:
     tf.no_gradient(_name)

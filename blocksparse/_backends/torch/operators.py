@@ -18,6 +18,9 @@ from torch.autograd.forward_ad import unpack_dual
 from blocksparse import _kernels
 from blocksparse._backends.ops import (
     CHOOSING_OPS,
+    DENSE,
+    DENSE_PACKED,
+    DENSE_PAGED,
     IN_SAMPLES,
     OPS,
     PACKED,
@@ -168,6 +171,15 @@ _OPERATORS = {
         "selected_packed_attention_tables_grad": f"{SELECTED_PACKED}TablesGrad",
         "selected_packed_attention_bias_grad": f"{SELECTED_PACKED}BiasGrad",
         "selected_paged_attention": SELECTED_PAGED,
+        "dense_attention": DENSE,
+        "dense_attention_grad": f"{DENSE}Grad",
+        "dense_attention_tables_grad": f"{DENSE}TablesGrad",
+        "dense_attention_bias_grad": f"{DENSE}BiasGrad",
+        "dense_packed_attention": DENSE_PACKED,
+        "dense_packed_attention_grad": f"{DENSE_PACKED}Grad",
+        "dense_packed_attention_tables_grad": f"{DENSE_PACKED}TablesGrad",
+        "dense_packed_attention_bias_grad": f"{DENSE_PACKED}BiasGrad",
+        "dense_paged_attention": DENSE_PAGED,
         "top_blocks": TOP_BLOCKS,
         "packed_top_blocks": PACKED_TOP_BLOCKS,
     }.items()

@@ -10,8 +10,8 @@
 #include "kernels/cpu/attention/per_query/forward.h"
 #include "kernels/cpu/attention/tiled/reordering.h"
 #include "kernels/cpu/chain/chain.h"
+#include "kernels/cpu/masks/tables.h"
 #include "kernels/cpu/runtime/huge_pages.h"
-#include "kernels/cpu/selection/tables.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -22,7 +22,7 @@ void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
                   Options... options) {
   std::optional<Reordering> reordering;
   if (forward.is_reordered()) reordering.emplace(forward);
-  if (forward.selection.is_given) make_selection_tables(forward, true, executor);
+  make_tables(forward, true, executor);
   run(op, set, executor, options...);
 }
 
@@ -39,10 +39,11 @@ void run_best(const Parameters& op, const Call&, const InstructionSet& set, Exec
 
 void run_best(Attention op, const Call&, const InstructionSet& set, Executor& executor) {
   shorten_keys(op);
+  fold_mask_of_keys(op, executor);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
   if (op.is_reordered() || !is_decoding(op))
     return run_in_tiles(op, op, set, executor, Outputs::kFresh);
-  if (op.selection.is_given) make_selection_tables(op, false, executor);
+  make_tables(op, false, executor);
   decode(op, set, executor);
 }
 
@@ -50,6 +51,7 @@ void run_best(const AttentionGrad& whole, const Call& call, const InstructionSet
               Executor& executor) {
   AttentionGrad grad = wanted_of(whole, call);
   shorten_keys(grad.forward);
+  fold_mask_of_keys(grad.forward, executor);
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
   run_in_tiles(grad, grad.forward, set, executor, Outputs::kFresh,
                StatisticsSource{nullptr, false, call.has_own_out});
@@ -57,6 +59,7 @@ void run_best(const AttentionGrad& whole, const Call& call, const InstructionSet
 
 void run_best(BiasGrad grad, const Call&, const InstructionSet& set, Executor& executor) {
   shorten_keys(grad.forward);
+  fold_mask_of_keys(grad.forward, executor);
   run_in_tiles(grad, grad.forward, set, executor);
 }
 

@@ -22,6 +22,8 @@ struct Attention {
   GroupTable row_groups, column_groups;  // the longest first
   MaskBits masks;
   Selection selection;  // if given, the device has to make those tables and masks
+  TableSharing sharing;
+  bool has_own_tables;  // the device has made them, so they need no check
   Side q_side, k_side;
   Pages pages;
   Order q_order, k_order;   // both or neither; never with offsets, bounds or pages
@@ -33,6 +35,7 @@ struct Attention {
   ScoreOptions scores;
   const uint8_t* key_mask;                 // [batch, k_len], or [pages, page_size]
   const int64_t *q_segments, *k_segments;  // [batch, q_len] and [batch, k_len]
+  DenseBias mask;                          // of bools; a device narrows the tables by it
   const int64_t* seed;
   const int64_t *batch_indices, *heads_indices;  // in a larger call, of which this is a piece
   int64_t seed_count, constant_seed;             // which counts if `seed` is null
@@ -49,6 +52,19 @@ struct Attention {
   }
   // Whether a row may belong to no sequence. Its results are 0, and its lse is -inf.
   BS_INLINE bool may_have_padding() const { return is_packed() || has_k_offset(); }
+
+  // Whether a device is to narrow the tables. An order's blocks are no rectangles of the bias.
+  BS_INLINE bool may_hide_blocks() const {
+    return mask.is_given() || (scores.biases.dense.is_given() && !is_reordered());
+  }
+  // How the narrowed tables are shared.
+  BS_INLINE TableSharing narrowed_sharing() const {
+    const DenseBias& bias = scores.biases.dense;
+    const int64_t heads = mask.head_stride || bias.head_stride ? q.heads : sharing.heads;
+    return {
+        heads, q.heads / heads,
+        sharing.varies_by_sequence || !places_alike() || mask.sample_stride || bias.sample_stride};
+  }
 
   BS_INLINE Placement placement(int64_t sequence) const {
     if (rows_are_positions) return {{0, q_side.rows, 0}, {0, k_side.rows, 0}, true};

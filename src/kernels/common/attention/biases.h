@@ -22,7 +22,8 @@ struct RelativeBias {
   }
 };
 
-// [batch or 1, heads or 1, q_len or 1, k_len], by the rows of q and k. Also its gradient.
+// [batch or 1, heads or 1, q_len or 1, k_len], by the rows of q and k. Also its gradient,
+// and the mask.
 struct DenseBias {
   Elements elements;  // without data if there is none
   int64_t samples, heads, rows, columns;
@@ -36,7 +37,20 @@ struct DenseBias {
   BS_INLINE int64_t row_index(int64_t sample, int64_t head, int64_t row) const {
     return sample * sample_stride + head * head_stride + row * row_stride;
   }
+  BS_INLINE Elements row(int64_t sample, int64_t head, int64_t row) const {
+    return elements + row_index(sample, head, row);
+  }
+  BS_INLINE bool goes_by_keys_alone() const {
+    return is_given() && head_stride == 0 && row_stride == 0;
+  }
 };
+
+// 32 bits of a bias that is -inf throughout.
+BS_INLINE constexpr uint32_t hiding_bits(DType dtype) {
+  return dtype == DType::kFloat32    ? 0xff800000
+         : dtype == DType::kBFloat16 ? 0xff80ff80
+                                     : 0xfc00fc00;
+}
 
 struct Biases {
   RelativeBias relative;

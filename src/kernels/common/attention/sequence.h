@@ -39,8 +39,7 @@ class Sequence : public Placement {
 
   BS_INLINE GroupTable table(const GroupTable& of_all_heads) const {
     if (of_all_heads.heads == 1) return of_all_heads;
-    const Selection& selection = op_->selection;
-    return of_all_heads.of_head(selection.is_given ? selection.table_number(sample, head) : head);
+    return of_all_heads.of_head(op_->sharing.number(index, head));
   }
 
   // In a tensor that has a row for each query, or for each key. Of a pool, in its first page.
@@ -89,6 +88,15 @@ class Sequence : public Placement {
   // The position of the first key that comes after the last query. Under a causal rule no query
   // sees those, and they may hold anything, as the unwritten end of a cache does.
   BS_INLINE int first_late_key() const { return queries.end() + q_shift - k_shift; }
+
+  // A query sees no key from its own position plus this on. A layout has its causality built in.
+  BS_INLINE int causal_lead() const {
+    return op_->selection.is_causal ? q_shift - k_shift + 1 : 2 * kMaxLength;
+  }
+  // The keys that causality leaves to some query below the position `end`.
+  BS_INLINE Extent keys_for_queries_below(int end) const {
+    return {keys.first, clamp(end - 1 + causal_lead() - keys.first, 0, keys.count), keys.origin};
+  }
 
   BS_INLINE bool has_segments() const { return op_->q_segments; }
   BS_INLINE int64_t query_segment(int row) const {

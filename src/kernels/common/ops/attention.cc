@@ -10,7 +10,7 @@ namespace {
 // Where the sequences lie decides the names of some axes, and some inputs.
 struct Arrangement {
   std::string queries, keys, sequences;  // the axes before the heads, and that of the offsets
-  std::string bias;                      // its axes
+  std::string bias;                      // its axes, and those of the mask
   std::vector<Operand> required;
   std::vector<std::string> without;
 };
@@ -50,7 +50,8 @@ Op forward_op(const char* name, const Arrangement& at, const Sparsity& sparsity)
         option("k_offset", DType::kInt64, at.sequences + "?"),
         option("relative_bias", DType::kFloat32, "heads? distances"),
         Operand("bias", "B", at.bias.c_str(), true).with_strides(),
-        option("q_order", DType::kUInt32, "_"), option("k_order", DType::kUInt32, "_")}) {
+        option("q_order", DType::kUInt32, "_"), option("k_order", DType::kUInt32, "_"),
+        option("mask", DType::kBool, at.bias).with_strides()}) {
     if (!has(at.without, input.name) && !has(sparsity.without, input.name)) inputs.push_back(input);
   }
   std::vector<Attribute> attributes{{"version", AttributeKind::kInt},
@@ -154,6 +155,7 @@ std::vector<Op> attention_ops() {
   const Sparsity selection{{{"blocks", DType::kUInt32, "batch? block_rows block_heads? count"}},
                            {"mask_bits", "q_order", "k_order"},
                            {{"causal", AttributeKind::kInt}, {"per_query", AttributeKind::kInt}}};
+  const Sparsity dense{{}, selection.without, {{"causal", AttributeKind::kInt}}};
   Sparsity packed_selection = selection;
   packed_selection.required = {{"blocks", DType::kUInt32, "pack block_rows block_heads? count"}};
 
@@ -173,7 +175,7 @@ std::vector<Op> attention_ops() {
       "batch",
       "",
       {{"page_table", DType::kInt64, "batch table_len"}, {"k_lengths", DType::kInt64, "batch"}},
-      {"q_segments", "k_segments", "k_offset", "bias", "q_order", "k_order"}};
+      {"q_segments", "k_segments", "k_offset", "bias", "mask", "q_order", "k_order"}};
 
   std::vector<Op> ops;
   add_with_gradients(forward_op("BlocksparseAttention", in_samples, layout), ops);
@@ -185,6 +187,9 @@ std::vector<Op> attention_ops() {
   add_with_gradients(forward_op("BlocksparseSelectedPackedAttention", packed, packed_selection),
                      ops);
   ops.push_back(top_blocks_op("BlocksparsePackedTopBlocks", packed));
+  add_with_gradients(forward_op("BlocksparseDenseAttention", in_samples, dense), ops);
+  add_with_gradients(forward_op("BlocksparseDensePackedAttention", packed, dense), ops);
+  ops.push_back(forward_op("BlocksparseDensePagedAttention", paged, dense));
   return ops;
 }
 

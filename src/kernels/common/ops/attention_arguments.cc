@@ -21,10 +21,9 @@ int64_t check_samples(const Call& call, const Attention& op, const Shape& q, con
     return k[0];
   }
   if (!has_layout(call)) {
-    require(
-        call.has("q_offset") || !call.flag("causal") || may_be(q[1], k[1], k[1]),
-        "q_offset is required for ", q[1], " queries and ", k[1],
-        " keys under a causal selection: give the position of the first query, even if it is 0");
+    require(call.has("q_offset") || !call.flag("causal") || may_be(q[1], k[1], k[1]),
+            "q_offset is required for ", q[1], " queries and ", k[1],
+            " keys under a causal rule: give the position of the first query, even if it is 0");
     return k[0];
   }
   require(k[1] <= op.keys.length, "k may be at most as long as the layout's ", op.keys.length,
@@ -170,7 +169,8 @@ Attention sequences_of(const Call& call, const char* values) {
 // Checks all that the fused ops share.
 Attention parameters_of(const Call& call) {
   Attention op = sequences_of(call, "v");
-  has_layout(call) ? read_layout(call, op) : read_selection(call, op);
+  (has_layout(call) ? read_layout : call.has("blocks") ? read_selection : select_all)(call, op);
+  op.mask = mask_of(call, op);
   check_rates(call);
   op.default_scale = call.number_or<float>("scale", 1 / std::sqrt(static_cast<double>(op.k.size)));
   // Over a larger cap a score would be denormal, which processors may flush. This one changes no

@@ -21,29 +21,37 @@ RelativeBias relative_bias_of(const Call& call, int64_t heads) {
           static_cast<int>(shape[1] / 2)};
 }
 
-DenseBias dense_bias_of(const Call& call, const Attention& op) {
-  if (!call.has("bias")) return {};
-  const Tensor& bias = call.input("bias");
-  const DType of_q = call.input("q").dtype;
-  if (bias.dtype != DType::kFloat32 && bias.dtype != of_q) {
-    fail(ErrorCode::kBadType, "bias must be float32 or, like q, ", dtype_name(of_q), ", got ",
-         dtype_name(bias.dtype));
-  }
-  const Shape& shape = bias.shape;
+// For an input that has an element for each score.
+DenseBias by_scores(const Call& call, const char* input, const Attention& op) {
+  const Shape& shape = call.input(input).shape;
   const Shape whole{op.batch, op.q.heads, op.q.axis.length, op.k.axis.length};
   if (!(may_be(shape[0], 1, whole[0]) && may_be(shape[1], 1, whole[1]) &&
         may_be(shape[2], 1, whole[2]) && may_be(shape[3], whole[3], whole[3]))) {
-    fail(ErrorCode::kBadValue,
-         "bias must have shape [batch or 1, heads or 1, q_len or 1, k_len] = ", to_string(whole),
+    fail(ErrorCode::kBadValue, input,
+         " must have shape [batch or 1, heads or 1, q_len or 1, k_len] = ", to_string(whole),
          ", got ", to_string(shape));
   }
-  return dense_bias_in(bias);
+  return dense_bias_in(call.input(input));
+}
+
+DenseBias dense_bias_of(const Call& call, const Attention& op) {
+  if (!call.has("bias")) return {};
+  const DType of_bias = call.input("bias").dtype, of_q = call.input("q").dtype;
+  if (of_bias != DType::kFloat32 && of_bias != of_q) {
+    fail(ErrorCode::kBadType, "bias must be float32 or, like q, ", dtype_name(of_q), ", got ",
+         dtype_name(of_bias));
+  }
+  return by_scores(call, "bias", op);
 }
 
 }  // namespace
 
 Biases biases_of(const Call& call, const Attention& op) {
   return {relative_bias_of(call, op.q.heads), dense_bias_of(call, op)};
+}
+
+DenseBias mask_of(const Call& call, const Attention& op) {
+  return call.has("mask") ? by_scores(call, "mask", op) : DenseBias{};
 }
 
 DenseBias dense_bias_in(const Tensor& tensor) {

@@ -7,6 +7,7 @@
 namespace blocksparse {
 
 Biases biases_of(const Call& call, const Attention& op);
+DenseBias mask_of(const Call& call, const Attention& op);
 
 // The dense bias, or its gradient.
 DenseBias dense_bias_in(const Tensor& tensor);

@@ -31,8 +31,7 @@ class Document {
   BS_INLINE Document(const Sequence& sequence, int row)
       : sequence_(sequence),
         size_(sequence.op().block_size()),
-        end_(sequence.op().selection.is_causal ? row + 1 + sequence.q_shift - sequence.k_shift
-                                               : 2 * kMaxLength),
+        end_(row + sequence.causal_lead()),
         segment_(sequence.has_segments() ? sequence.query_segment(row) : 0) {}
 
   // Of the real keys of a block that has some. Without segments, the range is {0, 0}.

@@ -54,6 +54,21 @@ struct GroupTable {
   }
 };
 
+// Which of the "heads" of a GroupTable serves a head of a sequence.
+struct TableSharing {
+  int64_t heads;    // tables of one sequence
+  int64_t sharers;  // adjacent query heads that have the same one
+  bool varies_by_sequence;
+
+  BS_INLINE int64_t tables(int64_t sequences) const {
+    return (varies_by_sequence ? sequences : 1) * heads;
+  }
+  BS_INLINE int64_t number(int64_t sequence, int64_t query_head) const {
+    return (varies_by_sequence ? sequence : 0) * heads +
+           static_cast<uint32_t>(query_head) / static_cast<uint32_t>(sharers);
+  }
+};
+
 // A group spans this many positions, whatever the block size.
 constexpr int kGroupPositions = 64;
 

@@ -12,6 +12,13 @@ BS_INLINE uint64_t first_bits(int64_t count) {
   return count <= 0 ? 0 : count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
 }
 
+// A bit for each of eight bytes: is it not 0?
+BS_INLINE uint32_t flags_of_bytes(uint64_t bytes) {
+  constexpr uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f;
+  const uint64_t top_bits = (((bytes & kLowBits) + kLowBits) | bytes) & ~kLowBits;
+  return top_bits * 0x0002040810204081 >> 56;  // shifted copies, which meet in the top byte
+}
+
 // The distinct element masks of a layout.
 struct MaskBits {
   const uint8_t* bytes;  // [count, block_size, block_size / 8], least significant bit first

@@ -55,8 +55,8 @@ double check_sequence(const Attention& op, int64_t index) {
     const Sequence sequence(op, index, head);
     const Extent queries = sequence.queries;
     for (int row = queries.first / size; queries.count > 0 && row * size < queries.end(); ++row) {
-      blocks += op.selection.is_given ? sequence.table(op.rows).span(row).count
-                                      : check_record(op, op.rows, "rows", head, row);
+      blocks += op.has_own_tables ? sequence.table(op.rows).span(row).count
+                                  : check_record(op, op.rows, "rows", head, row);
       if (op.is_paged()) check_pages(sequence, row);
     }
   }

@@ -1,8 +1,11 @@
 #include "kernels/cpu/selection/tables.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "kernels/common/attention/packing.h"
+#include "kernels/common/core/error.h"
+#include "kernels/cpu/masks/merge_rows.h"
 #include "kernels/cpu/runtime/parallel.h"
 
 namespace blocksparse::cpu {
@@ -25,7 +28,7 @@ struct Draft {
   Draft(const Attention& op, int members, Executor& executor) {
     const int groups = ceil_div(op.queries.blocks, members);
     room = std::min<int64_t>(op.selection.count * choosers_per_row(op) * members, op.keys.blocks);
-    const int64_t tables = op.selection.tables(op.batch), records = groups * (1 + room);
+    const int64_t tables = op.sharing.tables(op.sequences), records = groups * (1 + room);
     table = {executor.scratch<uint32_t>(tables * records * (2 + members)), tables, records, groups,
              members};
   }
@@ -90,7 +93,6 @@ class Worker {
   void make_row(int64_t table, int row) const {
     const int size = op_.block_size();
     uint64_t everyone = 0;
-    int seen_by_all = INT32_MAX;  // a block that goes past it is cut for some query
     uint32_t* end = choices_;
     for (int query = row * size; query < (row + 1) * size;) {
       const int64_t sequence = sequence_of_query(op_, table / op_.selection.heads, query);
@@ -99,8 +101,6 @@ class Worker {
       const Extent queries = placement.queries.within(query, (row + 1) * size - query);
       if (queries.count == 0) break;
       everyone |= first_bits(queries.count) << (queries.first & (size - 1));
-      const int last = last_key(placement, queries.first);
-      if (last < placement.keys.end() - 1) seen_by_all = std::min(seen_by_all, last);
       end = list_choices(table, placement, queries, end);
       query = queries.end();
     }
@@ -112,11 +112,11 @@ class Worker {
       uint64_t choosers = 0;
       for (; choice != end && *choice >> kQueryBits == block; ++choice)
         choosers |= uint64_t{1} << *choice % kMostBlockSize;
-      const bool is_cut = seen_by_all < static_cast<int>(block + 1) * size - 1;
-      if (choosers_) choosers_[table * rows_.table.records + at] = choosers;
+      const uint32_t id = table * rows_.table.records + at;
+      if (choosers_) choosers_[id] = choosers;
       entry[0] = block;
       entry[1] = 1;
-      entry[2] = is_cut || (choosers_ && choosers != everyone) ? at : kFullBlock;
+      entry[2] = choosers_ && choosers != everyone ? id : kFullBlock;
     }
     uint32_t* record = rows_.record(table, row);
     record[0] = first;
@@ -124,7 +124,7 @@ class Worker {
     record[2] = row;
   }
 
-  // Merges the rows from `first` to `end`. The flags say only which members have a block.
+  // Merges the rows from `first` to `end`.
   void make_group(int64_t table, int group, int first, int end) const {
     const GroupTable rows = rows_.table.of_head(table);
     const int members = groups_->table.members;
@@ -134,23 +134,8 @@ class Worker {
       left[m] = first + m < end ? rows.span(first + m) : LineTable::Span{};
       record[2 + m] = first + m < end ? first + m : kSpare;
     }
-    const auto next_of = [&](int m) { return left[m].count ? rows.cross(left[m].offset) : kSpare; };
-    uint32_t count = 0, *entry = groups_->record(table, groups_->first_entry(group));
-    for (;; ++count, entry += 2 + members) {
-      uint32_t block = kSpare, flags = 0;
-      for (int m = 0; m < members; ++m) block = std::min(block, next_of(m));
-      if (block == kSpare) break;
-      for (int m = 0; m < members; ++m) {
-        const uint32_t has = next_of(m) == block;
-        entry[2 + m] = left[m].count ? rows.mask_id(left[m].offset, 0) * has : kFullBlock;
-        flags |= has << m;
-        left[m] = {left[m].offset + has, left[m].count - has};
-      }
-      entry[0] = block;
-      entry[1] = flags;
-    }
     record[0] = groups_->first_entry(group);
-    record[1] = count;
+    record[1] = merge_rows(rows, left, members, groups_->record(table, record[0]));
   }
 
   const Attention& op_;
@@ -169,6 +154,8 @@ void make_selection_tables(Attention& op, bool wants_groups, Executor& executor)
   std::optional<Draft> groups;
   if (wants_groups && members > 1 && op.queries.blocks > 1) groups.emplace(op, members, executor);
   const int64_t tables = rows.table.heads;
+  require(tables * rows.table.records < kSpare, "the selection is too large: its tables need ",
+          tables * rows.table.records, " records");
   uint64_t* choosers =
       selection.is_per_query ? executor.scratch<uint64_t>(tables * rows.table.records) : nullptr;
 
@@ -178,7 +165,8 @@ void make_selection_tables(Attention& op, bool wants_groups, Executor& executor)
                [&] { return Worker(op, rows, groups ? &*groups : nullptr, choosers, executor); });
   op.rows = rows.table;
   if (groups) op.row_groups = groups->table;
-  op.masks.bytes = reinterpret_cast<const uint8_t*>(choosers);
+  op.selection.choosers = choosers;
+  op.has_own_tables = true;
 }
 
 }  // namespace blocksparse::cpu

@@ -168,7 +168,7 @@ struct ColumnKernel {
 template <bool kIsPacked>
 void add_masks(Attention& op, const Stream& stream) {
   const int size = op.keys.block_size;
-  const int64_t tables = op.selection.is_causal ? op.selection.tables(op.batch) : 0;
+  const int64_t tables = op.selection.is_causal ? op.sharing.tables(op.sequences) : 0;
   const int64_t count = kPatterns - 1 + diagonal_masks(kIsPacked) * tables * op.q.axis.blocks;
   require(count < kSpare, "the selection is too large for a GPU: it needs ", count, " masks");
   op.masks = {stream.workspace<uint8_t>(count * size * size / 8), count, size};
@@ -181,7 +181,7 @@ void add_masks(Attention& op, const Stream& stream) {
 
 GroupTable new_table(const Attention& op, int groups, int members, int64_t entries,
                      const Stream& stream) {
-  const int64_t tables = op.selection.tables(op.batch), records = groups + entries;
+  const int64_t tables = op.sharing.tables(op.sequences), records = groups + entries;
   return {stream.workspace<uint32_t>(tables * records * (2 + members)), tables, records, groups,
           members};
 }

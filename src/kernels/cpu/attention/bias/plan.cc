@@ -21,7 +21,7 @@ BiasPlan::BiasPlan(const BiasGrad& grad, int64_t size, double work, int threads)
   const Attention& op = grad.forward;
   // Packed sequences share no column. Under different offsets or ids, the tiles of two samples are
   // not cut at the same rows.
-  const bool tiles_vary = op.q_side.offsets.varies || op.selection.varies_by_sample;
+  const bool tiles_vary = op.q_side.offsets.varies || op.sharing.varies_by_sequence;
   const bool sums_samples = grad.d_bias.samples < op.batch;
   const bool sums_tiles = grad.d_bias.rows == 1 || (sums_samples && tiles_vary);
   const auto owner = [&](const Place& place) {

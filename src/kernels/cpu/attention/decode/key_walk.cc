@@ -16,7 +16,7 @@ KeyWalk::KeyWalk(const Attention& op, int most_queries)
 
 void KeyWalk::start(const Sequence& sequence) {
   const int size = op_.block_size();
-  const Extent queries = sequence.queries, keys = sequence.keys;
+  const Extent queries = sequence.queries, keys = sequence.keys_for_queries_below(queries.end());
   sequence_ = &sequence;
   viewers_ = unlisted_ = 0;
   lines_.clear();
@@ -25,9 +25,7 @@ void KeyWalk::start(const Sequence& sequence) {
     const GroupTable table = own.table(op_.rows);
     for (int row = queries.first / size; row * size < queries.end(); ++row) {
       const auto [offset, count] = table.span(row);
-      Line line{
-          table,   SelectionMasks(own), offset, offset + count, queries.within(row * size, size),
-          viewers_};
+      Line line{table, offset, offset + count, queries.within(row * size, size), viewers_};
       line.keep(keys.first / size, ceil_div(keys.end(), size));
       lines_.push_back(line);
       viewers_ += line.queries.count;
@@ -98,6 +96,7 @@ void KeyWalk::see_block(uint32_t block) {
   const int size = op_.block_size();
   block_start_ = block * size;
   const uint64_t real = sequence.real_keys(block_start_, size);
+  const BlockMasks masks(sequence);
   for (Line& line : lines_) {
     uint64_t* seen = &seen_[line.first_viewer];
     if (line.left() == 0 || line.table.cross(line.next) != block) {
@@ -112,9 +111,7 @@ void KeyWalk::see_block(uint32_t block) {
           (n == 0 || sequence.query_segment(row) != sequence.query_segment(row - 1))) {
         allowed = real & keys_in_segment(sequence.query_segment(row));
       }
-      seen[n] =
-          allowed & (op_.selection.is_given ? line.selected.word(mask_id, position, block_start_)
-                                            : op_.masks.word(mask_id, position, 0, size));
+      seen[n] = allowed & masks.word(mask_id, position, block_start_);
       unlisted_ |= seen[n];
     }
   }

@@ -5,8 +5,8 @@
 
 #include "kernels/common/attention/sequence.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
+#include "kernels/cpu/masks/block_masks.h"
 #include "kernels/cpu/selection/table_sharing.h"
-#include "kernels/cpu/selection/tables.h"
 
 namespace blocksparse::cpu {
 
@@ -43,7 +43,6 @@ class KeyWalk {
   // What is left of one row of the layout.
   struct Line {
     GroupTable table;
-    SelectionMasks selected;
     uint32_t next, end;
     Extent queries;
     int first_viewer;

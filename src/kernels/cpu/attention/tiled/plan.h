@@ -41,6 +41,7 @@ struct BlockRange {
       : first(extent.first / block_size),
         end(extent.count == 0 ? first : ceil_div(extent.end(), block_size)) {}
   int count() const { return end - first; }
+  bool contains(int64_t block) const { return first <= block && block < end; }
 };
 
 // The most blocks in which one sequence has keys.

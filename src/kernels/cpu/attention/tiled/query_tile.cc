@@ -29,7 +29,9 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
     is_contiguous &= lane == lane_count && queries.first == members[0].queries.first + lane;
     lane_count = lane + queries.count;
   }
-  const BlockRange keys(sequence.keys, size);
+  // A causal rule comes only with members that ascend.
+  const int end = member_count == 0 ? 0 : members[member_count - 1].queries.end();
+  const BlockRange keys(sequence.keys_for_queries_below(end), size);
   entries.offset = table.lower_bound(table.span(source.record), keys.first);
   entries.count = table.lower_bound(table.span(source.record), keys.end) - entries.offset;
   if (member_count == 0) entries.count = 0;

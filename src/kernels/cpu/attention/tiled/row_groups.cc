@@ -10,7 +10,7 @@ namespace blocksparse::cpu {
 RowGroups::RowGroups(const Attention& op)
     : op_(op),
       group_of_row_(op.queries.blocks, kSpare),
-      is_checked_(op.row_groups.groups, op.selection.is_given) {
+      is_checked_(op.row_groups.groups, op.has_own_tables) {
   const GroupTable table = op.row_groups.of_head(0);
   for (int group = 0; group < table.groups; ++group) {
     for (int member = 0; member < table.members; ++member) {

@@ -19,7 +19,7 @@ class RowGroups {
  private:
   const Attention& op_;
   std::vector<uint32_t> group_of_row_;
-  std::vector<bool> is_checked_;  // those of a selection need no check
+  std::vector<bool> is_checked_;  // those made for this call need no check
 };
 
 }  // namespace blocksparse::cpu

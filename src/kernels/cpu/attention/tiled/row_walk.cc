@@ -1,12 +1,12 @@
 #include "kernels/cpu/attention/tiled/row_walk.h"
-#include "kernels/cpu/selection/tables.h"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <numeric>
 #include <optional>
 #include <utility>
+
+#include "kernels/cpu/masks/block_masks.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -21,13 +21,6 @@ auto with_word(int block_size, Visit visit) {
          : block_size == 32 ? visit(uint32_t{})
          : block_size == 16 ? visit(uint16_t{})
                             : visit(uint8_t{});
-}
-
-// As MaskBits::word for a whole block, for `count` queries from `query` on.
-template <class Word>
-void read_mask(const MaskBits& masks, uint32_t id, int query, int count, Word* words) {
-  id == kFullBlock ? std::memset(words, 0xff, count * sizeof(Word))
-                   : std::memcpy(words, masks.byte(id, query, 0), count * sizeof(Word));
 }
 
 // The units that have one of the `filled` lanes.
@@ -95,12 +88,14 @@ bool RowWalk::has(const QueryTile::Member& member, uint32_t entry) const {
 }
 
 void RowWalk::add_block(uint32_t entry, int key) {
+  const BlockMasks masks(tile_.sequence);
   Units having = 0;
   bool has_mask = false;
   for (int m = 0; m < tile_.member_count; ++m) {
     if (!has(tile_.members[m], entry)) continue;
     having |= member_units_[m];
-    has_mask |= tile_.table.mask_id(entry, tile_.members[m].in_group) != kFullBlock;
+    has_mask |= !masks.is_full(tile_.table.mask_id(entry, tile_.members[m].in_group),
+                               tile_.members[m].queries.first, key);
   }
   const uint64_t real = having ? real_keys_in_block(tile_.sequence, key) : 0;
   if (real == 0) return;
@@ -160,12 +155,7 @@ template <class Word>
 RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
   constexpr int kParts = (8 * sizeof(Word) + kWordKeys - 1) / kWordKeys;
   const Sequence& sequence = tile_.sequence;
-  const MaskBits masks = sequence.op().masks;
-  const auto read = [&](uint32_t id, int query, int count, Word* seen) {
-    if (!sequence.op().selection.is_given) return read_mask(masks, id, query, count, seen);
-    const SelectionMasks selected(sequence);
-    for (int r = 0; r < count; ++r) seen[r] = selected.word(id, query + r, key);
-  };
+  const BlockMasks masks(sequence);
   const bool has_segments = sequence.has_segments();
   const int width = panel_.width;
   uint32_t* words = free_words_;
@@ -186,7 +176,7 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
       const uint8_t filled = tile_.filled >> lane;
       Word seen[kUnit] = {}, some = 0, every = ~Word{0};
       if (filled == 0xff && !has_segments) {
-        read(id, queries.first + first, kUnit, seen);
+        masks.read(id, queries.first + first, kUnit, key, seen);
         for (Word& word : seen) every &= word &= real;
       } else {
         for_each_bit(filled, [&](int r) {
@@ -195,7 +185,7 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
             const int64_t own = sequence.query_segment(queries.row_of(position));
             if (std::exchange(segment, own) != own) allowed = real & keys_in_segment(key, own);
           }
-          read(id, queries.first + first + r, 1, seen + r);
+          masks.read(id, queries.first + first + r, 1, key, seen + r);
           every &= seen[r] &= allowed;
         });
       }

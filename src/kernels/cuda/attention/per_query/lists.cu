@@ -58,7 +58,7 @@ struct MarkKernel {
     const uint32_t chooser = chunk.count.quotient(n), row = chooser * chunk.sharers.value();
     if (chooser >= chunk.choosers()) return;
     const Sequence sequence = chunk.sequence(op, task.head).sharer(chunk.head_step_of(row));
-    const Choices<false> choices(op, op.selection.table_number(sequence.sample, sequence.head));
+    const Choices<false> choices(op, op.sharing.number(sequence.index, sequence.head));
     const Choice choice = choices.at(chunk.query_of(row) * count + chunk.count.remainder(n));
     const bool counts =
         choice.exists() && bitmap.mark(task.head * op.keys.blocks + choice.block, chooser);

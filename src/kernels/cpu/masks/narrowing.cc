@@ -1,0 +1,293 @@
+#include "kernels/cpu/masks/narrowing.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/common/core/error.h"
+#include "kernels/cpu/attention/tiled/plan.h"
+#include "kernels/cpu/attention/tiled/row_groups.h"
+#include "kernels/cpu/checks/sequences.h"
+#include "kernels/cpu/masks/block_masks.h"
+#include "kernels/cpu/masks/merge_rows.h"
+#include "kernels/cpu/masks/pack_flags.h"
+#include "kernels/cpu/runtime/parallel.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// Tables of very different sizes in one GroupTable. The group records of them all come first, and
+// then the entries, so a table's offsets reach past the group records of the later ones.
+class Draft {
+ public:
+  Draft(int64_t tables, int groups, int members, int64_t entries, Executor& executor) {
+    const int64_t records = tables * groups + entries;
+    require(records < kSpare, "the mask is too large: its tables need ", records, " records");
+    table_ = {executor.scratch<uint32_t>(records * (2 + members)), tables, groups, groups, members};
+  }
+
+  const GroupTable& table() const { return table_; }
+
+  uint32_t* record(int64_t number, uint32_t at) const {
+    return const_cast<uint32_t*>(table_.of_head(number).record(at));
+  }
+  // The offset, in one table, of the entry that has this place among those of all.
+  uint32_t offset(int64_t number, int64_t place) const {
+    return (table_.heads - number) * table_.groups + place;
+  }
+
+ private:
+  GroupTable table_;
+};
+
+// A row or a group of a new table, which has room for its entries from `place` on.
+struct Task {
+  int64_t table;
+  int record;
+  int64_t place;
+};
+
+class Narrowing {
+ public:
+  Narrowing(const Attention& op, Executor& executor)
+      : op_(op),
+        executor_(executor),
+        bias_(op.scores.biases.dense),
+        sharing_(op.narrowed_sharing()),
+        tables_(sharing_.tables(op.sequences)),
+        rows_are_alike_(op.selection.is_all && op.mask.row_stride == 0 && bias_.row_stride == 0),
+        rows_(plan_rows()) {
+    const int size = op.block_size();
+    if (op.mask.is_given()) bits_ = executor.scratch<uint8_t>(room_ * size * size / 8);
+  }
+
+  // False if the tables stay as they are.
+  bool narrow_rows() const {
+    const double scores =
+        1.0 * room_ * op_.block_size() * std::min(op_.block_size(), op_.q_side.rows);
+    const bool reads_all = op_.mask.is_given();  // a bias is mostly judged by one element
+    constexpr double kWorkPerScore = 2, kWorkPerBlock = 1024;
+    parallel_for(
+        executor_, tasks_.size(), reads_all ? kWorkPerScore * scores : kWorkPerBlock * room_, [&] {
+          uint64_t* words =
+              reads_all ? executor_.scratch<uint64_t>(kStretch * op_.block_size()) : nullptr;
+          return [this, words](int64_t task) { narrow_row(tasks_[task], words); };
+        });
+    int64_t kept = 0;
+    for (const Task& task : tasks_) {
+      const uint32_t* first = rows_.record(task.table, task.record);
+      kept += first[1];
+      if (!rows_are_alike_) continue;
+      for (int row = task.record + 1; row < rows_of(task.table).end; ++row)
+        std::copy_n(first, 2, rows_.record(task.table, row));
+    }
+    return reads_all || kept < room_;
+  }
+
+  // The groups keep their members.
+  GroupTable merge_groups() const {
+    if (!op_.has_own_tables) RowGroups{op_};  // which checks the members
+    const GroupTable old = op_.row_groups.of_head(0);
+    std::vector<Task> tasks;
+    int64_t room = 0;
+    for (int64_t table = 0; table < tables_; ++table) {
+      const BlockRange rows = rows_of(table);
+      for (int group = 0; group < old.groups; ++group) {
+        int64_t entries = 0;
+        bool is_read = table == 0;  // for the members of all groups
+        for (int m = 0; m < old.members; ++m) {
+          entries += span_of(table, rows, old.line(group, m)).count;
+          is_read |= rows.contains(old.line(group, m));
+        }
+        if (is_read) tasks.push_back({table, group, room});
+        room += std::min<int64_t>(entries, op_.keys.blocks);
+      }
+    }
+    const Draft groups(tables_, old.groups, old.members, room, executor_);
+    const auto merge = [&](int64_t number) {
+      const auto [table, group, place] = tasks[number];
+      const BlockRange rows = rows_of(table);
+      uint32_t* record = groups.record(table, group);
+      LineTable::Span spans[kGroupPositions / 8];
+      for (int m = 0; m < old.members; ++m)
+        spans[m] = span_of(table, rows, record[2 + m] = old.line(group, m));
+      record[0] = groups.offset(table, place);
+      record[1] = merge_rows(rows_.table().of_head(table), spans, old.members,
+                             groups.record(table, record[0]));
+    };
+    constexpr double kWorkPerEntry = 256;
+    parallel_for(executor_, tasks.size(), kWorkPerEntry * room, [&] { return merge; });
+    return groups.table();
+  }
+
+  void put_into(Attention& op) const {
+    op.rows = rows_.table();
+    op.sharing = sharing_;
+    op.has_own_tables = true;
+    if (!op.mask.is_given()) return;
+    op.masks = {bits_, room_, op.block_size()};
+    op.selection.choosers = nullptr;
+  }
+
+ private:
+  // So many blocks of a row are read together, query by query, which follows the mask's memory.
+  static constexpr uint32_t kStretch = 64;
+
+  Sequence sequence_of(int64_t table) const {
+    return {op_, table / sharing_.heads, table % sharing_.heads * sharing_.sharers};
+  }
+  BlockRange rows_of(int64_t table) const { return {sequence_of(table).queries, op_.block_size()}; }
+
+  // In the new table, which has only these `rows`.
+  LineTable::Span span_of(int64_t table, BlockRange rows, uint32_t row) const {
+    return rows.contains(row) ? rows_.table().of_head(table).span(row) : LineTable::Span{};
+  }
+
+  // Where the rows are alike, one stands for them all, with a query in each position.
+  Extent queries_of(const Sequence& sequence, int row) const {
+    const int size = op_.block_size();
+    return rows_are_alike_ ? Extent{row * size, size, 0}
+                           : sequence.queries.within(row * size, size);
+  }
+
+  // The entries of the old table in which a query of the row may see a key.
+  LineTable::Span candidates(const Sequence& sequence, int row) const {
+    const int end = (rows_are_alike_ ? sequence.queries : queries_of(sequence, row)).end();
+    const BlockRange keys(sequence.keys_for_queries_below(end), op_.block_size());
+    const GroupTable old = sequence.table(op_.rows);
+    const uint32_t first = old.lower_bound(old.span(row), keys.first);
+    return {first, old.lower_bound(old.span(row), keys.end) - first};
+  }
+
+  Draft plan_rows() {
+    int end = 0;
+    for (int64_t table = 0; table < tables_; ++table) {
+      const Sequence sequence = sequence_of(table);
+      const BlockRange rows = rows_of(table);
+      end = std::max(end, rows.end);
+      for (int row = rows.first; row < rows.end; ++row) {
+        tasks_.push_back({table, row, room_});
+        room_ += candidates(sequence, row).count;
+        if (rows_are_alike_) break;
+      }
+    }
+    return {tables_, end, 1, room_, executor_};
+  }
+
+  // Fills words[n * block_size + query's place] for `entries`.
+  void read_mask(const Sequence& sequence, const Extent& queries, LineTable::Span entries,
+                 uint64_t* words) const {
+    const GroupTable old = sequence.table(op_.rows);
+    const int size = op_.block_size();
+    struct {
+      int column, count, shift;
+    } parts[kStretch];
+    for (uint32_t n = 0; n < entries.count; ++n) {
+      const int start = old.cross(entries.offset + n) * size;
+      const Extent keys = sequence.keys.within(start, size);
+      parts[n] = {keys.row_of(keys.first), keys.count, keys.first - start};
+    }
+    for (int query = queries.first; query < queries.end(); ++query) {
+      const auto* row = static_cast<const uint8_t*>(
+          op_.mask.row(sequence.sample, sequence.head, queries.row_of(query)).data);
+      uint64_t* word = words + (query & (size - 1));
+      for (uint32_t n = 0; n < entries.count; ++n, word += size) {
+        const auto [column, count, shift] = parts[n];
+        *word =
+            count == 64 ? pack_flags(row + column, 64) : pack_flags(row + column, count) << shift;
+      }
+    }
+  }
+
+  bool bias_hides(const Sequence& sequence, const Extent& queries, const Extent& keys) const {
+    if (!bias_.is_given()) return false;
+    const int end = bias_.row_stride == 0 ? queries.first + 1 : queries.end();
+    for (int query = queries.first; query < end; ++query) {
+      const Elements row = bias_.row(sequence.sample, sequence.head, queries.row_of(query));
+      if (!is_all_hiding(row + keys.row_of(keys.first), keys.count)) return false;
+    }
+    return true;
+  }
+
+  // Eight bytes at a time, since a hidden block is read whole.
+  static bool is_all_hiding(Elements bias, int count) {
+    const uint64_t hiding = hiding_bits(bias.dtype) * (uint64_t{1} << 32 | 1);
+    const char* bytes = static_cast<const char*>(bias.data);
+    const int length = count * size_of(bias.dtype);
+    uint64_t others = 0, eight;
+    int n = 0;
+    for (; n + 8 <= length; n += 8) {
+      std::memcpy(&eight, bytes + n, 8);
+      others |= eight ^ hiding;
+    }
+    return others == 0 && (n == length || std::memcmp(bytes + n, &hiding, length - n) == 0);
+  }
+
+  void narrow_row(const Task& task, uint64_t* words) const {
+    const Sequence sequence = sequence_of(task.table);
+    const GroupTable old = sequence.table(op_.rows);
+    const BlockMasks old_masks(sequence);
+    const Extent queries = queries_of(sequence, task.record);
+    const auto [first, count] = candidates(sequence, task.record);
+    const int size = op_.block_size(), first_place = queries.first & (size - 1);
+    uint32_t* record = rows_.record(task.table, task.record);
+    record[0] = rows_.offset(task.table, task.place);
+    record[1] = 0;
+    uint32_t next_id = task.place + 1;
+
+    for (uint32_t n = 0; n < count; ++n) {
+      const uint32_t block = old.cross(first + n);
+      const Extent keys = sequence.keys.within(block * size, size);
+      uint32_t id = old.mask_id(first + n, 0);
+      if (op_.mask.is_given()) {
+        if (n % kStretch == 0)
+          read_mask(sequence, queries, {first + n, std::min(kStretch, count - n)}, words);
+        uint64_t* own = words + n % kStretch * size + first_place;
+        for (int r = 0; id != kFullBlock && r < queries.count; ++r)
+          own[r] &= old_masks.stored_word(id, queries.first + r);
+        uint64_t some = 0, every = ~uint64_t{0};
+        for (int r = 0; r < queries.count; ++r) some |= own[r], every &= own[r];
+        const uint64_t present = first_bits(keys.count) << (keys.first & (size - 1));
+        if (some == 0) continue;
+        id = every == present ? kFullBlock : next_id++;
+        if (id != kFullBlock) store_bits(id, queries, own);
+      }
+      if (bias_hides(sequence, queries, keys)) continue;
+      uint32_t* entry = rows_.record(task.table, record[0] + record[1]++);
+      entry[0] = block;
+      entry[1] = 1;
+      entry[2] = id;
+    }
+  }
+
+  void store_bits(uint32_t id, const Extent& queries, const uint64_t* words) const {
+    const int size = op_.block_size();
+    auto* to = const_cast<uint8_t*>(MaskBits{bits_, room_, size}.byte(id, queries.first, 0));
+    if (size == 64) return void(std::memcpy(to, words, queries.count * sizeof *words));
+    for (int r = 0; r < queries.count; ++r) std::memcpy(to + r * size / 8, words + r, size / 8);
+  }
+
+  const Attention& op_;
+  Executor& executor_;
+  const DenseBias& bias_;
+  const TableSharing sharing_;
+  const int64_t tables_;
+  const bool rows_are_alike_;
+  std::vector<Task> tasks_;
+  int64_t room_ = 0;  // for so many entries, and for as many masks
+  const Draft rows_;
+  uint8_t* bits_ = nullptr;
+};
+
+}  // namespace
+
+void narrow_tables(Attention& op, bool wants_groups, Executor& executor) {
+  check_sequences(op);
+  const Narrowing narrowing(op, executor);
+  if (!narrowing.narrow_rows()) return;
+  op.row_groups =
+      wants_groups && op.row_groups.members > 1 ? narrowing.merge_groups() : GroupTable{};
+  narrowing.put_into(op);
+}
+
+}  // namespace blocksparse::cpu

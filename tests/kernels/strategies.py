@@ -6,8 +6,9 @@ from tools.cases.attention import AttentionCase
 from tools.cases.biases import BROADCASTS, Biases
 from tools.cases.chain import ChainCase
 from tools.cases.inputs import BLOCK_SIZES, TYPES
+from tools.cases.masks import Mask
 from tools.cases.placements import Packed, Paged, Shifted
-from tools.cases.selection import ID_KINDS, SelectionCase
+from tools.cases.selection import ID_KINDS, DenseCase, SelectionCase
 from tools.cases.strides import ORDERS
 
 head_sizes = st.integers(1, 80) | st.sampled_from([64, 96, 128, 256])
@@ -159,3 +160,26 @@ def selection_cases(draw):
         shared_ids=draw(st.booleans()),
         ids=draw(st.sampled_from(ID_KINDS)),
     )
+
+
+masks = st.builds(
+    Mask, broadcast=st.sampled_from(BROADCASTS), memory=st.sampled_from([None, *ORDERS])
+)
+
+
+@st.composite
+def dense_cases(draw):
+    case = draw(attention_cases() | shifted_cases() | packed_cases() | paged_cases())
+    size = draw(st.sampled_from([64, case.block_size]))
+    small = {"block_size": size, "d": 1 + case.d % 40, "dv": 1 + case.dv % 40}
+    return DenseCase(**vars(case) | small, causal=draw(st.booleans()))
+
+
+@st.composite
+def masked_cases(draw):
+    """With a mask, with a bias that hides whole blocks, or with both."""
+    layouts = attention_cases() | shifted_cases() | packed_cases()
+    case = draw(draw(st.sampled_from([dense_cases(), layouts, selection_cases()])))
+    mask, hiding = draw(masks), replace(draw(biases), patchy=True)
+    mask, hiding = draw(st.sampled_from([(mask, None), (mask, hiding), (None, hiding)]))
+    return replace(case, d=1 + case.d % 40, dv=1 + case.dv % 40, mask=mask, biases=hiding)

@@ -8,7 +8,7 @@ import blocksparse as bs
 from blocksparse import _kernels
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._fused.tables import attention_inputs
-from tools.cases import oracle, strides
+from tools.cases import masks, oracle, strides
 from tools.cases.biases import Biases, Lookups
 from tools.cases.inputs import normal, random_mask
 from tools.cases.placements import NO_ROW, Packed, Paged, Samples, Shifted, gathered, scattered
@@ -39,17 +39,32 @@ class Selected:
         return {"version": _kernels.FORMAT_VERSION, "block_size": self.block_size, **flags}
 
 
+@dataclass(frozen=True)
+class Dense:
+    """No layout, as the raw ops take that."""
+
+    block_size: int = 64
+    causal: bool = False
+
+    @property
+    def attributes(self):
+        sizes = {"block_size": self.block_size, "causal": int(self.causal)}
+        return {"version": _kernels.FORMAT_VERSION, **sizes}
+
+
 def fused(
     run, layout, q, k, v, d_out=None, d_lse=None, softcap=0.0, dropout=0.0, learned=False, **options
 ):
     """[out, lse], and with `d_out` also [dq, dk, dv, d_scale].
 
-    `layout` may be `Selected`. If `learned`, then also [d_relative_bias, d_alibi_slopes], and
+    `layout` may be `Selected` or `Dense`. If `learned`, then also [d_relative_bias, d_alibi_slopes], and
     d_bias if there is a `bias`.
     """
     kind = "Paged" if "page_table" in options else "Packed" if "q_bounds" in options else ""
     if isinstance(layout, Selected):
         kind, tables, attributes = f"Selected{kind}", layout.inputs, layout.attributes
+    elif isinstance(layout, Dense):
+        kind, tables, attributes = f"Dense{kind}", {}, layout.attributes
     else:
         tables, attributes = attention_inputs(layout), layout_attributes(layout)
     inputs = {"q": q, "k": k, "v": v, **tables, **options}
@@ -117,6 +132,7 @@ class AttentionCase:
     memory: str | None = None  # one of strides.ORDERS, or "mixed" for a random one for each input
     pattern: bs.patterns.Pattern | None = None  # in place of a random mask
     biases: Biases | None = None
+    mask: masks.Mask | None = None
 
     @property
     def heads(self):
@@ -157,6 +173,8 @@ class AttentionCase:
             options["seed"] = np.array([self.seed, -5])
         if self.biases:
             options |= self.biases.inputs(self, placed, rng)
+        if self.mask:
+            options |= self.mask.inputs(self, placed, rng)
         return options
 
     def _visible(self, placed, allowed, options):
@@ -165,6 +183,8 @@ class AttentionCase:
         real_keys = gathered(options.get("key_mask", np.ones(placed.k_shape, bool)), keys)
         visible = allowed & real_keys[:, None, None]
         visible = visible & (queries != NO_ROW)[:, None, :, None]
+        if "mask" in options:
+            visible = visible & masks.of_sequences(options["mask"], placed, self.heads)
         if "q_segments" in options:
             of_queries = gathered(options["q_segments"], queries)[:, None, :, None]
             visible = visible & (of_queries == gathered(options["k_segments"], keys)[:, None, None])

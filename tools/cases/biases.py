@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tools.cases import oracle, strides
+from tools.cases import masks, oracle, strides
 
 BROADCASTS = [(), (0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)]
 
@@ -18,6 +18,7 @@ class Biases:
     broadcast: tuple[int, ...] | None = None  # the axes of size 1 of `bias`, if there is one
     narrow: bool = False  # `bias` has the type of q
     memory: str | None = None  # of `bias`: one of strides.ORDERS
+    patchy: bool = False  # whole blocks of `bias` are -inf
 
     def inputs(self, case, placed, rng):
         inputs = {}
@@ -25,11 +26,12 @@ class Biases:
             shape = 1 if self.shared_table else case.heads, 2 * self.reach + 1
             inputs["relative_bias"] = rng.standard_normal(shape, np.float32)
         if self.broadcast is not None and "page_table" not in placed.options:
-            full = placed.q_shape[0], case.heads, placed.q_shape[1], placed.k_shape[1]
-            shape = [1 if axis in self.broadcast else n for axis, n in enumerate(full)]
+            shape = masks.score_shape(case, placed, self.broadcast)
             bias = rng.standard_normal(shape, np.float32)
             bias[rng.random(shape) < 0.1] = -np.inf
             bias[:, :, 3::11] = -np.inf
+            if self.patchy:
+                bias[~masks.patchy(rng, shape, 2 * case.block_size)] = -np.inf
             bias = bias.astype(case.dtype if self.narrow else "float32")
             inputs["bias"] = strides.repeated(bias, self._shared_axes)
         return inputs

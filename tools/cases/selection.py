@@ -1,11 +1,11 @@
-"""An AttentionCase whose blocks come from a selection."""
+"""An AttentionCase whose blocks come from a selection, or that has them all."""
 
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from tools.cases.attention import AttentionCase, Selected
+from tools.cases.attention import AttentionCase, Dense, Selected
 from tools.cases.placements import NO_ROW, Packed, Shifted
 
 # "wild" ids repeat and may name no block, "ascending" ones are as top_blocks gives them, and
@@ -76,6 +76,16 @@ class SelectionCase(AttentionCase):
         needs_offset = self.causal and placed.q_shape[1] != placed.k_shape[1]
         first = {"q_offset": np.zeros(1, np.int64)} if needs_offset else {}
         return first | super()._options(rng, placed)
+
+
+@dataclass(frozen=True)
+class DenseCase(SelectionCase):
+    """Without a layout. Of a selection's fields, only `causal` counts."""
+
+    def _sparsity(self, placed):
+        i, j = placed.positions[:, None, :, None], placed.key_positions[:, None, None]
+        allowed = (j <= i) | (not self.causal)
+        return Dense(self.block_size, self.causal), allowed, np.ones(placed.keys.shape, bool)
 
 
 PerQuery = partial(SelectionCase, per_query=True, causal=True)

@@ -1,4 +1,4 @@
-"""Arrays [samples, rows, heads, size] that are not contiguous. Their gaps hold NaN."""
+"""Arrays [samples, rows, heads, size] that are not contiguous. Their gaps hold NaN, or 1."""
 
 import numpy as np
 
@@ -25,7 +25,9 @@ def stored(x, order):
         "unaligned": ((0, 0, 0, 1), (0, 0, 0, 2)),
     }.get(order, ((0, 0, 0, 0), (0, 0, 0, 0)))
     shape = np.add(x.shape, before) + after
-    whole = np.full(shape[list(axes)], np.nan, x.dtype).transpose(axes)
+    whole = np.full(shape[list(axes)], 1 if x.dtype.kind == "u" else np.nan, x.dtype).transpose(
+        axes
+    )
     part = whole[tuple(slice(start, start + n) for start, n in zip(before, x.shape, strict=True))]
     part[...] = x
     return part

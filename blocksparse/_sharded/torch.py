@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from blocksparse._backends.interface import Backend
 from blocksparse._fused.arguments import LABELS
 from blocksparse._layout.partition import Partition
-from blocksparse._sharded.devices import Arrival, Compute, Convert, Devices
+from blocksparse._sharded.devices import Arrival, Compute, Convert, Devices, Pieces
 
 
 class _Route(NamedTuple):
@@ -111,6 +111,16 @@ class _ConcatenateOnHugePages(torch.autograd.Function):
         return gradient.split(ctx.counts, 1)
 
 
+def _local(pieces: Pieces) -> Pieces:
+    for name, x in pieces.items():
+        if hasattr(x, "to_local"):
+            raise TypeError(
+                f"{LABELS.get(name, name)} must be this device's own rows, got a DTensor; pass "
+                "its to_local(), or give DTensors to attention"
+            )
+    return pieces
+
+
 def _description(name: str, x: Tensor) -> str:
     has_gradient = x.requires_grad and torch.is_grad_enabled()
     kind = str(x.dtype).removeprefix("torch.")
@@ -148,7 +158,7 @@ class Processes(Devices):
         if torch.compiler.is_dynamo_compiling():  # a graph cannot wait for the others' answers
             return torch.compiler.disable(self.run)(convert, compute)
         try:
-            pieces = self.checked(convert())
+            pieces = self.checked(_local(convert()))
         except (TypeError, ValueError) as error:
             self._tell_all(str(error), "")
             raise

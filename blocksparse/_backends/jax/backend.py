@@ -12,17 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.jax import library, meshes, primitive, private
-from blocksparse._backends.jax.call import Arrays, Call
+from blocksparse._backends.jax.call import Arrays, Call, halves
 from blocksparse._backends.ops import OPS
 from blocksparse._layout import Layout
-
-
-def _halves(x: Any) -> Any:
-    """int64 values as int32 [..., 2], since JAX has no int64 by default."""
-    if isinstance(x, np.ndarray):
-        return np.asarray(x, np.int64, order="C")[..., None].view(np.int32)
-    high = x >> 32 if x.dtype.itemsize == 8 else jnp.where(x < 0, -1, 0)
-    return jnp.stack([x.astype(jnp.int32), high.astype(jnp.int32)], axis=-1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -67,7 +59,7 @@ _differentiable.defvjp(_forward, _backward, symbolic_zeros=private.HAS_SHARD_MAP
 def _compiled(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -> Any:
     call.check(inputs, dict(labels))
     lengths = call.index_lengths(inputs)
-    inputs = {**inputs, **{name: _halves(jnp.arange(n)) for name, n in lengths.items()}}
+    inputs = {**inputs, **{name: halves(jnp.arange(n)) for name, n in lengths.items()}}
     call = replace(call, inputs=_in_order(call.op, inputs))
     bind = _differentiable if call.described.gradient_ops else primitive.bind
     return bind(call, meshes.varying_alike(inputs))
@@ -116,7 +108,7 @@ class Jax(Backend):
         return np.asarray(value)  # JAX would cut int64 and float64 short
 
     def cast(self, x: Any, dtype: str) -> Any:
-        if dtype == "int64":  # which JAX may lack; `_halves` widens them for the op
+        if dtype == "int64":  # which JAX may lack; `halves` widens them for the op
             return x.astype("int32") if x.dtype.itemsize < 4 else x
         return x.astype(dtype)
 
@@ -152,7 +144,7 @@ class Jax(Backend):
     ) -> Sequence[Any]:
         operands = OPS[op].inputs
         inputs = {
-            name: _halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
+            name: halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
         }
         library.load()
         # The precision is read now: a local setting has ended when the gradient is traced.

@@ -5,26 +5,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from blocksparse import _kernels
 from blocksparse._backends.ops import OPS, Op
+from blocksparse._backends.pieces import (
+    BATCH,
+    HEADS,
+    QUERIES,
+    UNNAMED,
+    Axes,
+    cut_as,
+    unless_broadcast,
+)
 
-BATCH = "batch"
-UNNAMED = "_"
-# Key heads serve runs of query heads, so both are cut into the same number of pieces.
-_CUT_WITH = {"kv_heads": "heads", "block_heads": "heads"}
 _TABLE_TYPES = ("uint8", "uint32")
 
-Axes = tuple[str, ...]
 Arrays = Mapping[str, Any]  # by an op's names for them; anything with a shape and a dtype
 
 
-def _unless_broadcast(axes: Sequence[str], shape: Sequence[Any]) -> Axes:
-    return tuple(
-        UNNAMED if axis.endswith("?") and size == 1 else axis.rstrip("?")
-        for axis, size in zip(axes, shape, strict=True)
-    )
+def halves(x: Any) -> Any:
+    """int64 values as int32 [..., 2], since JAX has no int64 by default."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x, np.int64, order="C")[..., None].view(np.int32)
+    high = x >> 32 if x.dtype.itemsize == 8 else jnp.where(x < 0, -1, 0)
+    return jnp.stack([x.astype(jnp.int32), high.astype(jnp.int32)], axis=-1)
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,14 @@ class Call:
         return tuple(f"mapped{at}" for at, names in levels if name is None or name in names)
 
     def _names_of(self, axes: Sequence[str], shape: Sequence[Any], inputs: Arrays) -> Axes:
-        """Block ids go by the heads of q or by those of k, and so are sharded as those are."""
-        of_ids = {True: "heads", False: "kv_heads"}
-        return tuple(
-            of_ids[size == inputs["q"].shape[-2]] if axis == "block_heads" else axis
-            for axis, size in zip(_unless_broadcast(axes, shape), shape, strict=True)
-        )
+        """Block ids are sharded like the heads of q or of k, and like the rows of q."""
+
+        def name_of(axis: str, size: Any) -> str:
+            if axis == "block_heads":
+                return HEADS if size == inputs["q"].shape[-2] else "kv_heads"
+            return QUERIES if axis == "block_rows" and size == inputs["q"].shape[-3] else axis
+
+        return tuple(map(name_of, unless_broadcast(axes, shape), shape))
 
     def input_axes(self, inputs: Arrays) -> dict[str, Axes]:
         """A name for each axis of each array. One that is broadcast has none."""
@@ -85,7 +93,7 @@ class Call:
             own[name] = (x.dtype.name, x.shape[len(leading) :])
         before = [sizes[axis] for axis in self.leading_axes()]
         return [
-            jax.ShapeDtypeStruct((*before, *shape), jax.numpy.dtype(dtype))
+            jax.ShapeDtypeStruct((*before, *shape), jnp.dtype(dtype))
             for dtype, shape in self.described.output_specs(own, dict(self.attributes))
         ]
 
@@ -104,21 +112,7 @@ class Call:
         """
         outputs = self.described.outputs.values()
         in_all = set.intersection(*({cut_as(a.rstrip("?")) for a in x.axes} for x in outputs))
-        return {BATCH, "heads"} & in_all | set(self.leading_axes())
-
-    def summed_axes(self, inputs: Arrays) -> list[dict[int, str]]:
-        """For each output, the separable axes along which it is broadcast, by their places."""
-        separable, leading = self.separable_axes(), self.leading_axes()
-        return [
-            {
-                at: axis.rstrip("?")
-                for at, axis in enumerate((*leading, *x.axes))
-                if named[at] == UNNAMED and axis.rstrip("?") in separable
-            }
-            for x, named in zip(
-                self.described.outputs.values(), self.output_axes(inputs), strict=True
-            )
-        ]
+        return {BATCH, HEADS} & in_all | set(self.leading_axes())
 
     def index_lengths(self, inputs: Arrays) -> dict[str, Any]:
         """The inputs that must count along an axis for it to be separable, with their lengths.
@@ -145,7 +139,3 @@ def views(inputs: Arrays) -> dict[str, tuple[str, list[int], int]]:
         return ("int64", shape[:-1], 0) if x.dtype == np.int32 else (x.dtype.name, shape, 0)
 
     return {name: view(x) for name, x in inputs.items()}
-
-
-def cut_as(axis: str) -> str:
-    return _CUT_WITH.get(axis, axis)

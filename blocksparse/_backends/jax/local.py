@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from blocksparse._backends.jax import library
-from blocksparse._backends.jax.call import BATCH, Arrays, Call
+from blocksparse._backends.jax.call import Arrays, Call
+from blocksparse._backends.pieces import BATCH
 
 # Folding copies an input that `vmap` shares. Past this many bytes, a loop is the lesser cost.
 _MOST_COPIED = 2**28
@@ -47,8 +48,8 @@ def _should_fold(call: Call, inputs: Arrays) -> bool:
     mapped, axes = call.mapped[0], call.input_axes(inputs)
     if BATCH not in call.separable_axes() or any(_batch_axis(call, x) is None for x in mapped):
         return False
-    if any(BATCH in summed.values() for summed in call.summed_axes(inputs)):
-        return False  # the sum would mix the mapped elements
+    if any(BATCH not in own for own in call.output_axes(inputs)):
+        return False  # a sum over the batch would mix the mapped elements
     shared = [x for name, x in inputs.items() if name not in mapped and BATCH in axes[name]]
     count = inputs[mapped[0]].shape[0]
     copied = count * sum(math.prod(x.shape) * x.dtype.itemsize for x in shared)

@@ -7,7 +7,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from blocksparse._backends.jax import private
-from blocksparse._backends.jax.call import UNNAMED, Arrays, Axes, Call
+from blocksparse._backends.jax.call import Arrays, Call
+from blocksparse._backends.pieces import UNNAMED, Axes
 
 
 def varying_alike(inputs: Arrays) -> dict[str, Any]:

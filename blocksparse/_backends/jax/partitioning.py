@@ -1,9 +1,11 @@
 """Tells XLA how to divide a call among the devices over which `jit` has sharded its operands.
 
-It reads XLA's own tilings and needs no mesh. JAX's usual way, by a mesh, would refuse any program
-that names two meshes or only an abstract one, even where nothing of ours is sharded.
+It reads XLA's own tilings and needs none of the program's meshes. JAX's usual way, by those, would
+refuse any program that names two meshes or only an abstract one, even where nothing of ours is
+sharded.
 """
 
+import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -16,8 +18,12 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 
+from blocksparse._backends import pieces
 from blocksparse._backends.jax import library, local, private
-from blocksparse._backends.jax.call import UNNAMED, Axes, Call, cut_as
+from blocksparse._backends.jax.call import Arrays, Call, halves
+from blocksparse._backends.pieces import QUERIES, UNNAMED, Axes, cut_as
+
+_DEVICES = "devices"  # the axis of our own mesh, along which they have their numbers in the program
 
 
 class _Grid(NamedTuple):
@@ -38,12 +44,31 @@ class _Grid(NamedTuple):
         ids = np.moveaxis(self.ids, places, range(len(places))).ravel().tolist()
         return private.tiled_sharding(devices, counts, len(devices) // math.prod(counts), ids)
 
+    def own_piece(self, axis: str) -> jax.Array:
+        """Which one along that axis the device has."""
+        of_devices = np.indices(self.ids.shape, np.int32)[self.axes.index(axis)].ravel()
+        return jnp.asarray(of_devices[self.ids.ravel().argsort()])[jax.lax.axis_index(_DEVICES)]
+
+    def sum_of_terms(self, x: jax.Array, axes: Axes) -> jax.Array:
+        """An output that lacks an axis along which the call is cut has a term in each piece."""
+        lacking = [at for at, axis in enumerate(self.axes) if axis not in map(cut_as, axes)]
+        if not lacking:
+            return x
+        terms = math.prod(self.ids.shape[at] for at in lacking)
+        groups = np.moveaxis(self.ids, lacking, range(-len(lacking), 0)).reshape(-1, terms)
+        total = jax.lax.psum(x.astype(jnp.float32), _DEVICES, axis_index_groups=groups.tolist())
+        return total.astype(x.dtype)
+
 
 def _grid(call: Call, operands: Sequence[Any], devices: int) -> _Grid:
     """Follows the operand that is cut into most pieces, so far as all the others can be too."""
     inputs = call.named(operands)
     axes = call.input_axes(inputs)
     most_pieces = dict.fromkeys(call.separable_axes(), 0)
+    if not any("q_bounds" in names for names in call.mapped):
+        most_pieces[QUERIES] = pieces.query_units(
+            operands[0].shape[-3], inputs, dict(call.attributes)
+        )
     for name, x in inputs.items():
         for axis, size in zip(map(cut_as, axes[name]), x.shape, strict=True):
             if axis in most_pieces:
@@ -76,34 +101,45 @@ def _propagation_rule(call: Call, operands: Sequence[Any], output_axes: list[Axe
     )
 
 
+def _int32(x: jax.Array) -> jax.Array:
+    """From `halves`. A value that does not fit stays far from any position."""
+    low, high = x[..., 0], x[..., 1]
+    return jnp.where(high == low >> 31, low, jnp.where(high < 0, -pieces.FAR, pieces.FAR))
+
+
+def _run_piece(call: Call, grid: _Grid, inputs: Arrays) -> list[jax.Array]:
+    if QUERIES in grid.axes and "q_offset" in call.described.inputs:
+        count = inputs["q"].shape[-3]
+        q_len = count * grid.ids.shape[grid.axes.index(QUERIES)]
+        whole = {name: _int32(inputs[name]) for name in ("q_offset", "q_bounds") if name in inputs}
+        start = count * grid.own_piece(QUERIES)[None]
+        places = pieces.places_of_queries(jnp, whole, q_len, start, count)
+        inputs = {**inputs, **{name: halves(x) for name, x in places.items()}}
+        call = dataclasses.replace(
+            call, inputs=tuple(x for x in call.described.inputs if x in inputs)
+        )
+    return local.run(call, *(inputs[name] for name in call.inputs))
+
+
 def _partitioned(call: Call, devices: Sequence[Any], *operands: Any) -> Sequence[jax.Array]:
-    # Without a mesh, a device cannot add its term of an output to the others'. So such an output
-    # keeps the axis, with each term at the start of its piece among zeros, and XLA sums it.
-    summed = call.summed_axes(call.named(operands))
-    output_axes = [
-        tuple(kept.get(at, axis) for at, axis in enumerate(axes))
-        for kept, axes in zip(summed, call.output_axes(call.named(operands)), strict=True)
-    ]
+    output_axes = call.output_axes(call.named(operands))
 
-    def run(_fingerprint: Any, *pieces: Any) -> tuple[jax.Array, ...]:
-        sizes = call.sizes(call.named(pieces))
-
-        def among_zeros(x: jax.Array, kept: dict[int, str]) -> jax.Array:
-            widths = [(0, sizes[kept[at]] - 1 if at in kept else 0) for at in range(x.ndim)]
-            return jnp.pad(x, widths) if kept else x
-
-        return tuple(map(among_zeros, local.run(call, *pieces), summed))
-
-    def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, Callable[..., Any], Any, Any]:
+    def partition(_mesh: Any, arguments: Any, _: Any) -> tuple[Any, Callable[..., Any], Any, Any]:
         grid = _grid(call, arguments[1:], len(devices))
+
+        def run(_fingerprint: Any, *own: Any) -> tuple[jax.Array, ...]:
+            return tuple(
+                map(grid.sum_of_terms, _run_piece(call, grid, call.named(own)), output_axes)
+            )
+
         input_axes = [(UNNAMED,), *call.input_axes(call.named(arguments[1:])).values()]
         outputs, inputs = (
             tuple(grid.sharding(axes, devices) for axes in arrays)
             for arrays in (output_axes, input_axes)
         )
-        return mesh, run, outputs, inputs
+        return jax.sharding.Mesh(np.array(devices), (_DEVICES,)), run, outputs, inputs
 
-    function = custom_partitioning(run)
+    function = custom_partitioning(lambda _fingerprint, *whole: tuple(local.run(call, *whole)))
     function.def_partition(
         partition=partition,
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
@@ -114,8 +150,7 @@ def _partitioned(call: Call, devices: Sequence[Any], *operands: Any) -> Sequence
     # its key. Calls that differ in an attribute, or in their workspace, must still be different
     # programs.
     identity = call, call.is_for_own_gpus and library.workspace_rules()
-    outputs = function(np.array([zlib.crc32(repr(identity).encode())], np.uint32), *operands)
-    return [x.sum(tuple(kept), keepdims=True) for x, kept in zip(outputs, summed, strict=True)]
+    return function(np.array([zlib.crc32(repr(identity).encode())], np.uint32), *operands)
 
 
 def lower(context: Any, operands: Sequence[Any], call: Call, devices: Sequence[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -121,9 +122,13 @@ _on_gpu = functools.cache(_Eager)
 
 
 def backend_for(x: Any, *_: Any) -> PyTorch:
-    if not tracers.is_intercepted() and (type(x) is Tensor or isinstance(x, torch.nn.Parameter)):
+    if not tracers.is_intercepted() and (type(x) is Tensor or type(x) is torch.nn.Parameter):
         if x.is_cpu:
             return _ON_CPU
         if x.is_cuda:
             return _on_gpu(x.device)
+    if isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        from blocksparse._backends.torch.dtensor import Distributed
+
+        return Distributed(x)
     return PyTorch(getattr(x, "device", None))

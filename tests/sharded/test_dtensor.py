@@ -1,0 +1,128 @@
+"""`attention`, `top_blocks` and `merge` on `DTensor`, over four local processes."""
+
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import blocksparse as bs
+
+torch = pytest.importorskip("torch")
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor  # noqa: E402
+from torch.distributed.tensor.debug import CommDebugMode  # noqa: E402
+
+from blocksparse._backends.torch import operators  # noqa: E402
+from tests.fused import placed  # noqa: E402
+from tests.sharded.calls import CALLS  # noqa: E402
+
+pytestmark = pytest.mark.slow
+BATCH, LENGTH, HEADS, SIZE = range(4)
+
+
+@functools.cache
+def mesh():
+    return torch.distributed.init_device_mesh("cpu", (2, 2))
+
+
+def spread(x, axes=(None, None)):
+    placements = [Replicate() if at is None else Shard(at) for at in axes]
+    return distribute_tensor(torch.tensor(x), mesh(), placements)
+
+
+def whole(x):
+    return (x.full_tensor() if isinstance(x, DTensor) else x).detach().numpy()
+
+
+def results(name, axes, option=torch.tensor, is_compiled=False):
+    """Also the shape of q in each of this device's calls, and its number of collectives."""
+    call, shapes, run = CALLS[name](), set(), operators.call
+
+    def noted(op, inputs, *others):
+        shapes.update([tuple(inputs["q"].shape[:3])] if "q" in inputs else [])
+        return run(op, inputs, *others)
+
+    def spread_keys(x):  # two key heads do not go into four pieces, and a pool has no batch
+        is_whole = axes == (HEADS, HEADS) or (name == "paged" and HEADS not in axes)
+        return spread(x) if is_whole else spread(x, axes)
+
+    q, k, v, *options = call.floats
+    floats = [spread(q, axes), spread_keys(k), spread_keys(v), *map(option, options)]
+    floats = [x.requires_grad_(bool(call.upstream)) for x in floats]
+    others = placed.mapped(option, call.others)
+    if is_compiled:
+        outputs = torch.compile(call.attend, fullgraph=True, backend="aot_eager")(floats, others)
+        moves = None
+    else:
+        with mock.patch.object(operators, "call", noted), CommDebugMode() as counter:
+            outputs = call.attend(floats, others)
+        moves = counter.get_total_counts()
+    assert outputs[0].placements == spread(q, [None if x == SIZE else x for x in axes]).placements
+    upstream = [*map(spread, call.upstream)]
+    gradients = torch.autograd.grad(outputs, floats, upstream) if upstream else ()
+    call.check([whole(x) for x in (*outputs, *gradients)])
+    return shapes, moves
+
+
+def pieces(of_devices):
+    return [shape for shapes, _ in of_devices for shape in shapes]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_batch_and_heads_stay_where_they_are(on_four_workers, name):
+    batch, rows, _, _ = CALLS[name]().floats[0].shape
+    got = on_four_workers(results, name, (BATCH if batch > 1 else None, HEADS))
+    assert got == [({(1, rows, 2)}, 0)] * 4
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_sharded_length_splits_the_queries(on_four_workers, name):
+    call = CALLS[name]()
+    counts = [rows for _, rows, _ in pieces(on_four_workers(results, name, (LENGTH,) * 2, spread))]
+    rows = call.floats[0].shape[1]
+    assert len(counts) == 4 and sum(counts) == (rows if call.splits_queries else 4 * rows)
+
+
+@pytest.mark.parametrize("name", ["every option", "learned", "chosen", "given ids"])
+def test_devices_may_share_a_key_head(on_four_workers, name):
+    assert {heads for _, _, heads in pieces(on_four_workers(results, name, (HEADS, HEADS)))} == {1}
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("every option", (LENGTH, BATCH)),
+        ("every option", (BATCH, BATCH)),  # two devices have no sample
+        ("learned", (HEADS, LENGTH)),
+        ("learned", (None, SIZE)),
+        ("packed", (BATCH, LENGTH)),
+        ("chosen for key heads and blocks", (HEADS, HEADS)),
+    ],
+)
+def test_other_placements(on_four_workers, name, axes):
+    on_four_workers(results, name, axes)
+
+
+def test_under_the_compiler(on_four_workers):
+    on_four_workers(results, "chosen in a pack", (LENGTH, HEADS), spread, True)
+
+
+def errors():
+    x, layout = spread(np.zeros((1, 64, 2, 8), "float32"), (LENGTH, LENGTH)), placed.LAYOUT
+    longer = bs.patterns.causal().layout(80, block_size=8)
+    with pytest.raises(ValueError, match="at most as long as the layout's 40 queries, got 64"):
+        bs.attention(x, x, x, layout)
+    with pytest.raises(ValueError, match=r"q_offset must be .*16.* got 17"):
+        bs.attention(x, x, x, longer, q_offset=spread([17]))
+    with pytest.raises(ValueError, match="cu_seqlens must ascend"):
+        bounds = distribute_tensor(torch.tensor([0, 30, 20, 64]), mesh(), [Shard(0), Replicate()])
+        bs.attention(x, x, x, longer, cu_seqlens=(bounds, [0, 20, 40, 64]), q_offset=0)
+    with pytest.raises(ValueError, match="key_mask must be on the mesh of q"):
+        line = torch.distributed.init_device_mesh("cpu", (4,))
+        bs.attention(x, x, x, key_mask=distribute_tensor(torch.ones(1, 64) > 0, line))
+    with pytest.raises(TypeError, match="q must be this device's own rows, got a DTensor"):
+        bs.sharded_attention(x, x, x, bs.patterns.causal().layout(256).partition(4))
+
+
+def test_errors_come_on_every_device(on_four_workers):
+    on_four_workers(errors)

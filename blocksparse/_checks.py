@@ -45,6 +45,13 @@ def finite_number(name: str, value: Any) -> float:
     return float(number)
 
 
+def tolerance_of(value: Any) -> float:
+    """A share of the softmax weight, which stays below 1 in float32."""
+    if not 0 <= finite_number("tolerance", value) < 1:
+        raise ValueError(f"tolerance must be at least 0 and below 1, got {value}")
+    return min(float(value), 1 - 2.0**-24)
+
+
 def block_size_of(value: Any) -> int:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"block_size must be 8, 16, 32 or 64, got {value!r}")

@@ -16,8 +16,13 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # By machine, then by file under src/kernels/cpu/isa. Every machine also has `generic`.
 INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
-    "x86_64": {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16"]},
-    "aarch64": {"neon": []},
+    "x86_64": {
+        "avx2": _AVX2,
+        "avx512": _AVX512,
+        "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+        "avx512_bf16": [*_AVX512, "-mavx512bf16"],
+    },
+    "aarch64": {"neon": [], "neon_dot": ["-march=armv8.2-a+dotprod"]},
 }
 
 FLAGS = [

@@ -14,8 +14,10 @@ from buildtools.sources import INSTRUCTION_SETS, compile_command, host_compiler
 _VECTORS = {
     "generic": (16, 16),
     "neon": (16, 32),
+    "neon_dot": (16, 32),
     "avx2": (32, 16),
     "avx512": (64, 32),
+    "avx512_vnni": (64, 32),
     "avx512_bf16": (64, 32),
 }
 

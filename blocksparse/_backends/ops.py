@@ -29,6 +29,10 @@ NO_GRADIENT_THROUGH_PAGES = (
     "attention with page_table is forward only. To train, gather each sample's pages into k and v "
     "of [batch, k_len, kv_heads, size]; otherwise stop the gradients of its inputs."
 )
+NO_GRADIENT_UNDER_TOLERANCE = (
+    "attention with a tolerance is forward only. To train, pass tolerance=0; otherwise stop the "
+    "gradients of its inputs."
+)
 
 
 class Operand(NamedTuple):
@@ -87,6 +91,8 @@ class Op(NamedTuple):
         `run` calls one of them. `sum_like(terms, x)` sums over the axes along which `x` would be
         broadcast, and casts to its type.
         """
+        if "tolerance" in inputs:
+            raise NotImplementedError(NO_GRADIENT_UNDER_TOLERANCE)
         if not self.gradient_ops:
             raise NotImplementedError(self.why_no_derivative)
         gradients = dict[str, Tensor]()

@@ -13,6 +13,7 @@ from blocksparse._backends.ops import (
     SELECTED_PACKED,
     SELECTED_PAGED,
 )
+from blocksparse._checks import tolerance_of
 from blocksparse._fused import arguments, known_places, passes, places
 from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs
@@ -32,6 +33,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         v: Tensor,
         layout: Layout | Selection,
         *,
+        tolerance: float = 0.0,
         scale: Tensor = None,
         key_mask: Tensor = None,
         segment_ids: Tensor = None,
@@ -59,6 +61,8 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             v: `[batch, k_len, kv_heads, dv]`.
             layout: at least as long as the inputs; shorter ones use its top-left corner. Or a
                 `Selection`; with `cu_seqlens`, its ids count from each sequence's start.
+            tolerance: from 0 up to but not 1. Each query may leave out keys that together hold at
+                most this share of its softmax weight. Forward only, and not with dropout.
             scale: of the scores; `d ** -0.5` by default. A tensor gets a gradient.
             key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
             segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
@@ -109,6 +113,8 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), fixed)
         if scale is not None:
             inputs["scale"] = to.scalar("scale", scale)
+        if (type(tolerance) is not float or tolerance != 0) and tolerance_of(tolerance) > 0:
+            inputs["tolerance"] = to.scalar("tolerance", tolerance_of(tolerance))
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "kernels/common/core/error.h"
+#include "kernels/cpu/attention/tolerance/left_out.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/runtime/thread_executor.h"
 #include "kernels/cuda/attention/kinds.h"
@@ -119,6 +120,7 @@ PYBIND11_MODULE(_kernels, module) {
     cuda::hopper_override = allowed ? cuda::Override::kAllow : cuda::Override::kForbid;
   });
   module.def("hopper_launches", [] { return cuda::hopper_launches.load(); });
+  module.def("keys_left_out", [] { return cpu::keys_left_out.load(); });
   module.def("falls_back", gpu::falls_back, "device"_a);
   module.def("instruction_sets", instruction_sets);
   module.def("default_instruction_set", [] { return cpu::default_instruction_set().name; });

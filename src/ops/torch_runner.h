@@ -111,8 +111,9 @@ class TorchRunner {
     float real;
 
     Tensor holding(std::string_view name, py::handle value) {
-      require(name == "scale" || name == "q_offset" || name == "k_offset" || name == "seed", name,
-              " must be a tensor");
+      require(name == "scale" || name == "q_offset" || name == "k_offset" || name == "seed" ||
+                  name == "tolerance",
+              name, " must be a tensor");
       if (PyFloat_CheckExact(value.ptr())) {
         real = PyFloat_AS_DOUBLE(value.ptr());
         return {DType::kFloat32, {}, &real, {}, true};

@@ -13,9 +13,11 @@ def test_the_best_is_the_default():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     needs = {
-        "avx512_bf16": {*avx512, "avx512_bf16"},
+        "avx512_bf16": {*avx512, "avx512_vnni", "avx512_bf16"},
+        "avx512_vnni": {*avx512, "avx512_vnni"},
         "avx512": avx512,
         "avx2": {"avx2", "fma", "f16c"},
+        "neon_dot": {"asimddp"},
         "neon": {"asimd"},
         "generic": set(),
     }

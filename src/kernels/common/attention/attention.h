@@ -30,6 +30,8 @@ struct Attention {
   // Null or 0 where an option is off.
   float default_scale, dropout_rate;  // that scale counts unless one is given in memory
   const float* given_scale;
+  float constant_tolerance;  // likewise
+  const float* given_tolerance;
   ScoreOptions scores;
   const uint8_t* key_mask;                 // [batch, k_len], or [pages, page_size]
   const int64_t *q_segments, *k_segments;  // [batch, q_len] and [batch, k_len]
@@ -39,6 +41,10 @@ struct Attention {
 
   BS_INLINE int block_size() const { return queries.block_size; }
   BS_INLINE float scale() const { return given_scale ? *given_scale : default_scale; }
+  // The share of its weight that a query may leave out. A device is free to leave out less.
+  BS_INLINE float tolerance() const {
+    return given_tolerance ? *given_tolerance : constant_tolerance;
+  }
 
   BS_INLINE bool is_packed() const { return q_side.bounds; }
   BS_INLINE bool is_paged() const { return pages.size != 0; }

@@ -50,7 +50,8 @@ Op forward_op(const char* name, const Arrangement& at, const Sparsity& sparsity)
         option("k_offset", DType::kInt64, at.sequences + "?"),
         option("relative_bias", DType::kFloat32, "heads? distances"),
         Operand("bias", "B", at.bias.c_str(), true).with_strides(),
-        option("q_order", DType::kUInt32, "_"), option("k_order", DType::kUInt32, "_")}) {
+        option("q_order", DType::kUInt32, "_"), option("k_order", DType::kUInt32, "_"),
+        option("tolerance", DType::kFloat32, "")}) {
     if (!has(at.without, input.name) && !has(sparsity.without, input.name)) inputs.push_back(input);
   }
   std::vector<Attribute> attributes{{"version", AttributeKind::kInt},
@@ -77,6 +78,9 @@ Operand like(Operand operand, const char* name) {
 // outputs come with further ops.
 void add_with_gradients(Op forward, std::vector<Op>& ops) {
   std::vector<Operand> inputs = forward.inputs;
+  // It is forward only.
+  inputs.erase(std::find_if(inputs.begin(), inputs.end(),
+                            [](const Operand& input) { return input.name == "tolerance"; }));
   const Operand &out = forward.outputs[0], &lse = forward.outputs[1];
   inputs.insert(inputs.begin() + 3,
                 {out, lse, like(out, "d_out").with_strides(), like(lse, "d_lse")});

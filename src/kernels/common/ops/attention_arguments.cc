@@ -62,6 +62,7 @@ void check_rates(const Call& call) {
           "softcap must be positive and finite, got ", softcap);
   require(0 <= dropout && dropout < 1, "dropout must be at least 0 and below 1, got ", dropout);
   require(dropout == 0 || call.has("seed"), "dropout needs a seed, which you change at each step");
+  require(dropout == 0 || !call.has("tolerance"), "tolerance cannot be combined with dropout");
 }
 
 void check_options(const Call& call, const Shape& q, const Shape& k, int64_t sequences) {
@@ -180,6 +181,8 @@ Attention parameters_of(const Call& call) {
                biases_of(call, op)};
   op.dropout_rate = call.real("dropout");
   op.given_scale = call.data<float>("scale");
+  op.constant_tolerance = call.number_or<float>("tolerance", 0);
+  op.given_tolerance = call.data<float>("tolerance");
   op.seed = call.data<int64_t>("seed");
   op.constant_seed = call.number_or<int64_t>("seed", 0);
   op.batch_indices = call.data<int64_t>("batch_indices");

@@ -4,6 +4,7 @@
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/tiled/bundle.h"
 #include "kernels/cpu/attention/tiled/forward.h"
+#include "kernels/cpu/attention/tolerance/forward.h"
 #include "kernels/cpu/checks/sequences.h"
 #include "kernels/cpu/runtime/parallel.h"
 
@@ -35,12 +36,14 @@ class Tasks {
 class Worker {
  public:
   Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
-         Outputs outputs, const Microkernels& kernels, Executor& executor)
+         Outputs outputs, bool screens, const InstructionSet& set, Executor& executor)
       : op_(op),
         plan_(plan),
         tasks_(tasks),
-        forward_(op, outputs, kernels, executor),
-        bundle_(forward_, tiles_per_task, executor) {}
+        forward_(op, outputs, *set.kernels, executor),
+        bundle_(forward_, tiles_per_task, executor) {
+    if (screens) screened_.emplace(op, set, forward_, executor);
+  }
 
   void operator()(int64_t number) {
     const HeadTask task = tasks_.numbered(number);
@@ -51,9 +54,11 @@ class Worker {
       const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
       backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);
     }
-    bundle_.run(forward_, task.part * bundle_.capacity(), tiles, [&](int64_t step) {
+    const auto tile_at = [&](int64_t step) {
       return QueryTile(sequence, plan_, backwards_ ? tiles - 1 - step : step);
-    });
+    };
+    if (screened_ && screened_->run(tile_at(task.part), forward_)) return;
+    bundle_.run(forward_, task.part * bundle_.capacity(), tiles, tile_at);
   }
 
  private:
@@ -62,6 +67,7 @@ class Worker {
   const Tasks& tasks_;
   TileForward forward_;
   Bundle<TileForward> bundle_;
+  std::optional<ScreenedForward> screened_;  // a bundle then has one tile
   // Of the head that it last worked on.
   int64_t first_task_ = -1;
   bool backwards_ = false;
@@ -76,13 +82,15 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor, Out
   const double work = blocks * op.block_size() * queries * (op.k.size + op.v.size);
   const TilePlan plan(op);
   constexpr int kLeastTasksPerThread = 8;
+  const bool screens = may_screen(op);
   const int tiles_per_task =
-      clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
-            bundle_size(op, plan, blocks, TileForward::footprint(op)));
+      screens ? 1
+              : clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
+                      bundle_size(op, plan, blocks, TileForward::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
   parallel_for(executor, tasks.count(), work, [&] {
-    return Worker(op, plan, tasks, tiles_per_task, outputs, *set.kernels, executor);
+    return Worker(op, plan, tasks, tiles_per_task, outputs, screens, set, executor);
   });
 }
 

@@ -66,6 +66,8 @@ double check_sequence(const Attention& op, int64_t index) {
 }  // namespace
 
 void check_places(const Attention& op) {
+  require(0 <= op.tolerance() && op.tolerance() < 1,
+          "tolerance must be at least 0 and below 1, got ", op.tolerance());
   if (op.is_packed()) {
     for (const Side* side : {&op.q_side, &op.k_side})
       require(side->bounds[0] == 0, "cu_seqlens must start with 0, got ", side->bounds[0]);

@@ -8,6 +8,6 @@ BS_INLINE HalfWords to_bfloat16(Floats x) { return round_to_bfloat16(x); }
 
 }  // namespace
 
-constexpr Microkernels kAvx512 = all_microkernels();
+constexpr Microkernels kAvx512 = all_microkernels(&kScreenWith<PairedBytes>);
 
 }  // namespace blocksparse::cpu

@@ -1,4 +1,4 @@
-// What the two AVX-512 instruction sets share.
+// What the AVX-512 instruction sets share.
 #pragma once
 
 #include <immintrin.h>
@@ -19,6 +19,18 @@ BS_INLINE Floats from_float16(HalfWords x) {
 BS_INLINE HalfWords to_float16(Floats x) {
   return bit_cast<HalfWords>(_mm512_maskz_cvtps_ph(kEveryLane, x, _MM_FROUND_TO_NEAREST_INT));
 }
+BS_INLINE uint32_t bits_of(Integers x) { return _mm512_movepi32_mask(bit_cast<__m512i>(x)); }
+
+// The sum of two products saturates at 16 bits, so the queries' digits have only 7.
+struct PairedBytes {
+  static constexpr int kPacking = 4, kLevels = 63, kKeyOffset = 128;
+
+  static BS_INLINE Floats add(Floats sum, Floats keys, Floats queries) {
+    const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(keys), bit_cast<__m512i>(queries));
+    const __m512i fours = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+    return bit_cast<Floats>(bit_cast<Integers>(sum) + bit_cast<Integers>(fours));
+  }
+};
 
 }  // namespace
 }  // namespace blocksparse::cpu

@@ -24,11 +24,15 @@ struct DotPairs {
   }
 };
 
-constexpr Arithmetic kPairs{2, load_pairs_along, load_pairs_across, load_pairs_transposed,
-                            multiply<DotPairs>};
+constexpr Arithmetic kPairs{2,
+                            load_pairs_along,
+                            load_pairs_across,
+                            load_pairs_transposed,
+                            multiply<DotPairs>,
+                            add_kept_run<DotPairs, BFloat16>};
 
 }  // namespace
 
-constexpr Microkernels kAvx512Bf16 = all_microkernels(kPairs);
+constexpr Microkernels kAvx512Bf16 = all_microkernels(&kScreenWith<PairedBytes>, kPairs);
 
 }  // namespace blocksparse::cpu

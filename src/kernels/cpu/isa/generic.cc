@@ -30,9 +30,10 @@ BS_INLINE HalfWords to_float16(Floats x) {
 }
 
 BS_INLINE HalfWords to_bfloat16(Floats x) { return round_to_bfloat16(x); }
+BS_INLINE uint32_t bits_of(Integers x) { return (x[0] & 1) | (x[1] & 2) | (x[2] & 4) | (x[3] & 8); }
 
 }  // namespace
 
-constexpr Microkernels kGeneric = all_microkernels();
+constexpr Microkernels kGeneric = all_microkernels(&kScreenWith<FloatDigits>);
 
 }  // namespace blocksparse::cpu

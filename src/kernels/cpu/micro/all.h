@@ -3,8 +3,10 @@
 
 #include "kernels/cpu/micro/biases.h"
 #include "kernels/cpu/micro/decoding.h"
+#include "kernels/cpu/micro/kept_runs.h"
 #include "kernels/cpu/micro/multiply.h"
 #include "kernels/cpu/micro/rows.h"
+#include "kernels/cpu/micro/screen.h"
 #include "kernels/cpu/micro/softmax.h"
 #include "kernels/cpu/micro/tiles.h"
 #include "kernels/cpu/micro/weights.h"
@@ -12,11 +14,16 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr Arithmetic kFloats{1, load_tile, load_tile, load_transposed_tile,
-                             multiply<FusedMultiply>};
+constexpr Arithmetic kFloats{1,
+                             load_tile,
+                             load_tile,
+                             load_transposed_tile,
+                             multiply<FusedMultiply>,
+                             add_kept_run<FusedMultiply, float>};
 
 // A constant, so that no code of this instruction set runs while the library loads.
-constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
+constexpr Microkernels all_microkernels(const ScreenKernels* screen,
+                                        Arithmetic bfloat16 = kFloats) {
   return {kLanes,
           kFloats,
           bfloat16,
@@ -32,7 +39,8 @@ constexpr Microkernels all_microkernels(Arithmetic bfloat16 = kFloats) {
           look_up_relative,
           sum_by_lag,
           sum_times_distance,
-          kDecoding};
+          kDecoding,
+          screen};
 }
 
 }  // namespace

@@ -82,6 +82,11 @@ struct BlockRow {
   float scale;
 };
 
+// In attention/tolerance/microkernels.h.
+struct KeptRun;
+struct KeptTotals;
+struct ScreenKernels;
+
 // A way to multiply: in float32, or in pairs of bfloat16 that are neighbours along the depth.
 struct Arithmetic {
   // Makes an operand, and fills each row's last vector up with zeros.
@@ -92,6 +97,7 @@ struct Arithmetic {
   Load load_across;      // for a depth that runs from row to row
   Load load_transposed;  // as load_along, and then transposed; picks no rows
   void (*multiply)(const Product& product);
+  void (*add_kept_run)(const KeptRun& run, const KeptTotals& totals);
 
   BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
 };
@@ -199,6 +205,7 @@ struct Microkernels {
   double (*sum_times_distance)(const ScorePanel& panel, const float* terms);
 
   DecodingKernels decoding;
+  const ScreenKernels* screen;
 };
 
 extern const Microkernels kGeneric, kAvx2, kAvx512, kAvx512Bf16, kNeon;

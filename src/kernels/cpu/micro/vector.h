@@ -1,7 +1,7 @@
 // The vector type over which every microkernel is written.
 //
 // A file under isa/ defines BS_VECTOR_BYTES and BS_VECTOR_REGISTERS, includes micro/all.h, and
-// defines the three conversions declared here. All of micro/ has internal linkage.
+// defines the four functions declared here. All of micro/ has internal linkage.
 #pragma once
 
 #include <cstring>
@@ -29,6 +29,8 @@ using Lanes = std::make_integer_sequence<int, kLanes>;
 BS_INLINE Floats from_float16(HalfWords x);
 BS_INLINE HalfWords to_float16(Floats x);
 BS_INLINE HalfWords to_bfloat16(Floats x);
+// A bit for each lane of a comparison's result.
+BS_INLINE uint32_t bits_of(Integers x);
 
 template <class To, class From>
 BS_INLINE To bit_cast(From x) {

@@ -1,9 +1,12 @@
 #include "kernels/cpu/runtime/instruction_set.h"
 
+#include <sys/auxv.h>
+
 #include <cstdlib>
 #include <string>
 
 #include "kernels/common/core/error.h"
+#include "kernels/cpu/attention/tolerance/microkernels.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -21,9 +24,14 @@ std::vector<InstructionSet> detect() {
     return found;
   }
   found.push_back({"avx512", &kAvx512, &kAvx2});
-  if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", &kAvx512Bf16, &kAvx2});
+  if (!__builtin_cpu_supports("avx512vnni")) return found;
+  found.push_back({"avx512_vnni", &kAvx512, &kAvx2, &kVnniScreen});
+  if (__builtin_cpu_supports("avx512bf16"))
+    found.push_back({"avx512_bf16", &kAvx512Bf16, &kAvx2, &kVnniScreen});
 #elif defined(__aarch64__)
   found.push_back({"neon", &kNeon, &kNeon});
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    found.push_back({"neon_dot", &kNeon, &kNeon, &kSdotScreen});
 #endif
   return found;
 }

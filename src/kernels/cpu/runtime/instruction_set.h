@@ -11,7 +11,8 @@ namespace blocksparse::cpu {
 struct InstructionSet {
   const char* name;
   const Microkernels* kernels;
-  const Microkernels* narrow_kernels;  // at most 8 lanes
+  const Microkernels* narrow_kernels;             // at most 8 lanes
+  const ScreenKernels* screen = kernels->screen;  // with as many lanes as `kernels`
 
   // For rows of `width` floats.
   const Microkernels& for_width(int64_t width) const {

@@ -14,7 +14,7 @@ namespace blocksparse::cpu {
 // backward kernel must find anew.
 inline bool gathers_queries(const Attention& op) {
   return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
-         !op.scores.biases.dense.is_given() &&
+         op.tolerance() == 0 && !op.scores.biases.dense.is_given() &&
          most_rows(op, &Placement::queries) > kMostDecodedQueries;
 }
 inline bool gathers_queries(const AttentionGrad& grad) {

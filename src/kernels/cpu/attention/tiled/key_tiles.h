@@ -64,7 +64,6 @@ class KeyTiles {
     }
   }
 
- private:
   // Under a local pattern, a few places serve in turn, and stay in the processor's cache. Heads
   // that share their keys do better to keep them all.
   static int64_t useful_blocks(const Attention& op) {
@@ -72,6 +71,7 @@ class KeyTiles {
     return op.heads_per_key_head > 1 ? all : std::min(all, widest_row(op) + per_tile - 1);
   }
 
+ private:
   // One block of queries uses a tile for the few heads that share it, and must not pay for more.
   // Chosen blocks may lie anywhere, and a tile is faster to fetch from memory than to make again.
   // So if they are used often, the workers together may take as much as the source in float32.

@@ -1,0 +1,20 @@
+// The screen of `tolerance`, with the dot products of bytes that came with Armv8.2.
+#include "kernels/cpu/isa/neon.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+struct DotBytes {
+  static constexpr int kPacking = 4, kLevels = 127, kKeyOffset = 0;
+
+  static BS_INLINE Floats add(Floats sum, Floats keys, Floats queries) {
+    return bit_cast<Floats>(vdotq_s32(bit_cast<int32x4_t>(sum), bit_cast<int8x16_t>(keys),
+                                      bit_cast<int8x16_t>(queries)));
+  }
+};
+
+}  // namespace
+
+constexpr ScreenKernels kSdotScreen = kScreenWith<DotBytes>;
+
+}  // namespace blocksparse::cpu

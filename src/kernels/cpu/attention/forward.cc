@@ -36,11 +36,11 @@ class Tasks {
 class Worker {
  public:
   Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
-         Outputs outputs, bool screens, const InstructionSet& set, Executor& executor)
+         bool screens, const InstructionSet& set, Executor& executor)
       : op_(op),
         plan_(plan),
         tasks_(tasks),
-        forward_(op, outputs, *set.kernels, executor),
+        forward_(op, *set.kernels, executor),
         bundle_(forward_, tiles_per_task, executor) {
     if (screens) screened_.emplace(op, set, forward_, executor);
   }
@@ -75,7 +75,7 @@ class Worker {
 
 }  // namespace
 
-void run(const Attention& op, const InstructionSet& set, Executor& executor, Outputs outputs) {
+void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   const double blocks = check_sequences(op);
   // Even one query costs as much as its keys take to load.
   const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
@@ -89,9 +89,8 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor, Out
                       bundle_size(op, plan, blocks, TileForward::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);
-  parallel_for(executor, tasks.count(), work, [&] {
-    return Worker(op, plan, tasks, tiles_per_task, outputs, screens, set, executor);
-  });
+  parallel_for(executor, tasks.count(), work,
+               [&] { return Worker(op, plan, tasks, tiles_per_task, screens, set, executor); });
 }
 
 }  // namespace blocksparse::cpu

@@ -4,19 +4,17 @@ import contextlib
 import json
 import math
 import subprocess
-from pathlib import Path
 
 import numpy as np
 
 from blocksparse._backends.ops import OPS
-from buildtools.objects import Unit, combine, compile_all
-from buildtools.package import OBJECTS
+from buildtools.cmake import built
 from tools.cases.strides import memory_of
 
 
-def build(command, units):
-    objects = compile_all([*units, Unit(Path(__file__).with_name("runner.cc"), command)], OBJECTS)
-    return combine("runner", [*command, "-o"], objects)
+def build(target="runner", **environment):
+    with built(target, **environment) as folder:
+        return folder / "tools" / target
 
 
 class Runner:
@@ -29,10 +27,9 @@ class Runner:
         assert line, f"the runner ended with status {self.process.wait()}"
         return line
 
-    def __call__(self, op, inputs, attributes, isa=None, threads=2, nth_pass=0):
-        """Passes count from 1, and each is joined with those before it."""
+    def __call__(self, op, inputs, attributes, isa=None, threads=2):
         send = self.process.stdin.write
-        words = [op, isa or self.instruction_sets[-1], threads, nth_pass, len(attributes)]
+        words = [op, isa or self.instruction_sets[-1], threads, len(attributes)]
         words += [f"{name} {type(x).__name__} {x}" for name, x in attributes.items()]
         send(" ".join(map(str, [*words, len(inputs), ""])).encode())
         for name, x in inputs.items():

@@ -17,6 +17,7 @@ from blocksparse._backends.ops import (
     SELECTED_PACKED,
     SELECTED_PAGED,
 )
+from blocksparse._checks import tolerance_of
 from blocksparse._fused import arguments, known_places, passes, places
 from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs, causal_inputs
@@ -39,6 +40,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
         *,
         causal: bool = False,
         mask: Tensor = None,
+        tolerance: float = 0.0,
         scale: Tensor = None,
         key_mask: Tensor = None,
         segment_ids: Tensor = None,
@@ -71,6 +73,8 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
                 differ in length.
             mask: bool `[batch or 1, heads or 1, q_len or 1, k_len]`, true where a row of `q` may
                 see a row of `k`. The blocks that it hides wholly are not computed.
+            tolerance: from 0 up to but not 1. Each query may leave out keys that together hold at
+                most this share of its softmax weight. Forward only, and not with dropout.
             scale: of the scores; `d ** -0.5` by default. A tensor gets a gradient.
             key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
             segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
@@ -124,6 +128,8 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), fixed)
         if scale is not None:
             inputs["scale"] = to.scalar("scale", scale)
+        if (type(tolerance) is not float or tolerance != 0) and tolerance_of(tolerance) > 0:
+            inputs["tolerance"] = to.scalar("tolerance", tolerance_of(tolerance))
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)

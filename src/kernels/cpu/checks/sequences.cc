@@ -28,6 +28,8 @@ double check_sequence(const Attention& op, int64_t index) {
 }  // namespace
 
 void check_places(const Attention& op) {
+  require(0 <= op.tolerance() && op.tolerance() < 1,
+          "tolerance must be at least 0 and below 1, got ", op.tolerance());
   const bool has_layout = !op.selection.is_given;
   check_side(op.q_side, op.sequences, {false, has_layout, op.has_k_offset()});
   check_side(op.k_side, op.sequences, {true, has_layout, op.has_k_offset()});

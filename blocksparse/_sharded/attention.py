@@ -104,6 +104,7 @@ def sharded_attention(
     partition: Partition,
     *,
     group: Any = None,
+    tolerance: float = 0.0,
     scale: Tensor = None,
     key_mask: Tensor = None,
     segment_ids: Tensor = None,
@@ -148,7 +149,8 @@ def sharded_attention(
         _check_ranks(devices, pieces)
         return pieces
 
-    options = {"scale": scale, "softcap": softcap}
+    # If each part leaves out at most the share `tolerance` of its weight, so does the whole.
+    options = {"tolerance": tolerance, "scale": scale, "softcap": softcap}
     results = devices.run(convert, lambda pieces: _attend(devices, pieces, sink_logits, options))
     if poison is not None:
         results = [to.poisoned(x, poison) for x in results[: 2 if return_lse else 1]]

@@ -66,7 +66,7 @@ class Deal:
         return bool(saved > FURTHER_PASS_KEYS * self.structure.grid.q_len / len(self.blocks))
 
     def structure_of(self, device: int, keys: Keys) -> Structure:
-        """Its queries against those keys. All devices get the lengths of the one that needs most."""
+        """Its queries against those keys. Its lengths are those of the device that needs most."""
         whole, grid, own = self.structure, self.structure.grid, self.blocks[device]
         received = self.blocks.ravel()[self.received(device)]
         most = int(self.received_counts.max())

@@ -53,7 +53,9 @@ def _learned(layout, **shapes):
 def _placed(case):
     *floats, d_out = case.arrays
     upstream = [d_out] if case.has_gradient else []
-    return Call(lambda x, y: [placed.attend(*x, y)], floats, case.options, upstream, case.expected())
+    return Call(
+        lambda x, y: [placed.attend(*x, y)], floats, case.options, upstream, case.expected()
+    )
 
 
 def _under(visible, attend, others, arrays):
@@ -120,14 +122,16 @@ def _tolerant():
     """So small a tolerance leaves every key of such inputs in."""
     q, k, v, _ = normal(1, *(x.shape for x in selected.arrays()))
     want = oracle.attention(q, k, v, _, np.tri(60, dtype=bool), 8**-0.5)[:1]
-    return Call(lambda x, _: [bs.attention(*x, causal=True, tolerance=1e-7)], [q, k, v], {}, [], want)
+    return Call(
+        lambda x, _: [bs.attention(*x, causal=True, tolerance=1e-7)], [q, k, v], {}, [], want
+    )
 
 
 CALLS = {
     "every option": _with_options,
     "learned": lambda: _learned(learned.PLAIN),
     "a bias that all queries share": lambda: _learned(learned.PLAIN, bias=(2, 1, 1, 96)),
-    "reordered": lambda: _learned(learned.REORDERED, bias=None),
+    "reordered": lambda: _learned(learned.REORDERED, bias=None, relative_bias=None),
     "packed": lambda: _placed(placed.PACKED),
     "paged": lambda: _placed(placed.PAGED),
     "padded, with a layout for each head": _padded_for_each_head,

@@ -43,8 +43,9 @@ def results(name, axes, option=torch.tensor, is_compiled=False):
         return run(op, inputs, *others)
 
     def spread_keys(x):  # two key heads do not go into four pieces, and a pool has no batch
-        is_whole = axes == (HEADS, HEADS) or (name == "paged" and HEADS not in axes)
-        return spread(x) if is_whole else spread(x, axes)
+        if name == "paged":
+            return spread(x, [at if at == HEADS else None for at in axes])
+        return spread(x) if axes == (HEADS, HEADS) else spread(x, axes)
 
     q, k, v, *options = call.floats
     floats = [spread(q, axes), spread_keys(k), spread_keys(v), *map(option, options)]
@@ -92,7 +93,7 @@ def test_devices_may_share_a_key_head(on_four_workers, name):
     ("name", "axes"),
     [
         ("every option", (LENGTH, BATCH)),
-        ("every option", (BATCH, BATCH)),  # two devices have no sample
+        ("masked", (BATCH, BATCH)),  # two devices have no sample
         ("learned", (HEADS, LENGTH)),
         ("learned", (None, SIZE)),
         ("packed", (BATCH, LENGTH)),

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import blocksparse as bs
+from blocksparse import _kernels
 from tests.sharded.problems import Problem, special_masks
+from tools.cases.inputs import normal
 from tools.cases.oracle import assert_same_bits
 
 torch = pytest.importorskip("torch")
@@ -80,6 +82,22 @@ def test_bfloat16_and_checkpoints(on_four_workers, name):
 def test_inside_a_compiled_function(on_four_workers):
     problem = Problem(1, 2)
     problem.check(on_four_workers(results, problem, torch.float32, compiled)[2:])
+
+
+def tolerant_results():
+    """Most queries have one key that holds nearly all their weight."""
+    layout, x = bs.patterns.causal().layout(4096), 3 * torch.tensor(normal(0, (1, 4096, 1, 32))[0])
+    partition = layout.partition(4)
+    own, before = partition.positions[dist.get_rank()], _kernels.keys_left_out()
+    _, lse = bs.sharded_attention(*[x[:, own]] * 3, partition, tolerance=0.1, return_lse=True)
+    scores = x[0, own, 0].double() @ x[0, :, 0].double().T * 32**-0.5
+    scores[torch.tensor(own[:, None] < np.arange(4096))] = -torch.inf
+    return (scores.logsumexp(1) - lse[0, :, 0]).numpy(), _kernels.keys_left_out() - before
+
+
+def test_a_tolerance_holds_for_the_whole_sequence(on_four_workers):
+    for lost, left_out in on_four_workers(tolerant_results):
+        assert lost.min() > -1e-4 and lost.max() < -np.log(0.9) and left_out > 0
 
 
 def events(layout):

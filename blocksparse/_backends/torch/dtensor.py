@@ -1,4 +1,4 @@
-"""The ops on `DTensor`: each device runs its piece of a call, which follows the placements of `q`."""
+"""The ops on `DTensor`: each device runs its piece of a call, by the placements of `q`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -138,6 +138,21 @@ class Distributed(PyTorch):
                 own[f"{axis}_indices"] = torch.arange(cut.start, end, device=self._device)
         return own
 
+    def _whole(self, piece: torch.Tensor, cuts: Mapping[str, _Cut]) -> DTensor:
+        """Of an output. Each has the first three axes of `q`, or evenly fewer rows or heads."""
+        axes, shape = (BATCH, QUERIES, HEADS), list(piece.shape)
+        for axis, cut in cuts.items():
+            at = axes.index(axis)
+            shape[at] = cut.size if shape[at] == cut.count else shape[at] * cut.pieces
+        return DTensor.from_local(
+            piece,
+            self._mesh,
+            self._placements(axes, cuts, None),
+            run_check=False,
+            shape=torch.Size(shape),
+            stride=tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))]),
+        )
+
     def run(
         self,
         op: str,
@@ -152,15 +167,8 @@ class Distributed(PyTorch):
         cuts = _cuts(described, inputs, attributes)
         own = self._piece_of_call(described, inputs, cuts)
         results = super().run(op, own, attributes, labels, wanted)
-        # All outputs have the batch, the queries and the heads first, and keep what q has of those.
-        computed = self._placements((BATCH, QUERIES, HEADS), cuts, None)
         kept = [x if type(x) is Shard and x.dim < 3 else Replicate() for x in first.placements]
-        specs = described.output_specs({n: ("", x.shape) for n, x in inputs.items()}, attributes)
-        outputs = []
-        for x, (_, shape) in zip(results, specs, strict=True):
-            strides = tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])
-            x = DTensor.from_local(
-                x, self._mesh, computed, run_check=False, shape=torch.Size(shape), stride=strides
-            )
-            outputs.append(x if kept == computed else x.redistribute(placements=kept))
-        return outputs
+        outputs = [self._whole(x, cuts) for x in results]
+        return [
+            x if list(x.placements) == kept else x.redistribute(placements=kept) for x in outputs
+        ]

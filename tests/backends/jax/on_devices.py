@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from blocksparse import Selection, patterns, top_blocks
 from blocksparse.jax import attention
 from tests.fused import learned, placed, selected
+from tests.sharded.calls import CALLS
 from tools.cases import oracle
 from tools.cases.attention import kept_by_dropout
 from tools.cases.inputs import normal
@@ -108,15 +109,53 @@ def test_a_batch_and_heads_stay_sharded(spec, kv_heads, piece):
     ("problem", "spec", "piece"),
     [
         (Problem(kv_heads=1), BOTH, "2,24,4,8"),
-        (Problem(), P("data", "model"), "2,24,4,8"),
         (Problem(), P(None, None, "data", "model"), "4,24,2,8"),
     ],
-    ids=["one key head", "length", "head size"],
+    ids=["one key head", "head size"],
 )
 def test_what_cannot_be_cut_is_gathered(problem, spec, piece):
     got, shapes, _ = run(problem.results, *problem.placed(spec))
     assert_close(got, problem.expected())
     assert shapes == {piece}
+
+
+def test_a_sharded_length_splits_the_queries():
+    problem = Problem(dropout=0.3)
+    arrays = problem.placed(P("model", "data"))
+    got, shapes, _ = run(problem.results, *arrays)
+    assert_close(got, problem.expected())
+    assert shapes == {"2,12,4,8"}
+    assert got[0].sharding.is_equivalent_to(arrays[0].sharding, 4)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_kind_of_call_with_a_sharded_length(name):
+    call = CALLS[name]()
+    rows = call.floats[0].shape[1]
+    sharding = NamedSharding(MESH, P(None, "model", "data"))
+
+    def results(floats, others):
+        floats = [*jax.lax.with_sharding_constraint(floats[:3], sharding), *floats[3:]]
+        if not call.upstream:
+            return call.attend(floats, others)
+        outputs, pull = jax.vjp(lambda x: call.attend(x, others), floats)
+        return [*outputs, *pull(call.upstream)[0]]
+
+    got, shapes, _ = run(results, call.floats, call.others)
+    call.check(got)
+    piece = rows // 2 if call.splits_queries and rows % 2 == 0 else rows
+    assert f"{len(call.floats[0])},{piece},2,6" in shapes
+
+
+@has_explicit_axes
+def test_a_sharded_length_on_explicit_axes_and_under_vmap():
+    problem, mesh = Problem(), explicit_mesh()
+    sharding = NamedSharding(mesh, P(None, None, ("data", "model")))
+    arrays = [jax.device_put(np.stack([x, x]), sharding) for x in problem.arrays]
+    with jax.set_mesh(mesh):
+        got, shapes, _ = run(jax.vmap(problem.results), *arrays)
+    assert_close(got, [np.stack([x, x]) for x in problem.expected()])
+    assert shapes == {"8,6,4,8"} and jax.typeof(got[2]) == jax.typeof(arrays[1])
 
 
 def test_a_batch_that_the_devices_do_not_divide():

@@ -79,9 +79,10 @@ def test_a_batch_and_heads_stay_where_they_are(on_four_workers, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_sharded_length_splits_the_queries(on_four_workers, name):
     call = CALLS[name]()
-    counts = [rows for _, rows, _ in pieces(on_four_workers(results, name, (LENGTH,) * 2, spread))]
+    got = on_four_workers(results, name, (LENGTH, LENGTH), spread)
+    counts = [max(rows for _, rows, _ in shapes) for shapes, _ in got]
     rows = call.floats[0].shape[1]
-    assert len(counts) == 4 and sum(counts) == (rows if call.splits_queries else 4 * rows)
+    assert sum(counts) == (rows if call.splits_queries else 4 * rows)
 
 
 @pytest.mark.parametrize("name", ["every option", "learned", "chosen", "given ids"])

@@ -47,11 +47,16 @@ def with_explicit_axes(function: Callable[..., Any], call: Call, inputs: Arrays)
         return function(*inputs.values())
     input_axes = call.input_axes(inputs)
 
+    def spec_of(name: str) -> dict[str, Any]:
+        return dict(zip(input_axes[name], getattr(shardings[name], "spec", ()), strict=False))
+
     def sharding_of(axes: Axes) -> NamedSharding:
         named = set(axes) - {UNNAMED}
         like = max(inputs, key=lambda name: len(named.intersection(input_axes[name])))
-        spec = getattr(shardings[like], "spec", ())
-        by_axis = dict(zip(input_axes[like], spec, strict=False))
+        by_axis = spec_of(like)
+        # Ids may have the rows of q and the heads of k.
+        if "k" in inputs and spec_of("k").get("kv_heads") == by_axis.get("heads"):
+            by_axis.setdefault("kv_heads", by_axis.get("heads"))
         return NamedSharding(mesh, PartitionSpec(*map(by_axis.get, axes)))
 
     outputs = [sharding_of(axes) for axes in call.output_axes(inputs)]

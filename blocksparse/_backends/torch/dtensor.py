@@ -167,8 +167,6 @@ class Distributed(PyTorch):
         cuts = _cuts(described, inputs, attributes)
         own = self._piece_of_call(described, inputs, cuts)
         results = super().run(op, own, attributes, labels, wanted)
+        # An axis that could not be cut is sharded again, which moves nothing.
         kept = [x if type(x) is Shard and x.dim < 3 else Replicate() for x in first.placements]
-        outputs = [self._whole(x, cuts) for x in results]
-        return [
-            x if list(x.placements) == kept else x.redistribute(placements=kept) for x in outputs
-        ]
+        return [self._whole(x, cuts).redistribute(placements=kept) for x in results]

@@ -69,7 +69,7 @@ def _check_ranks(devices: Devices, pieces: Pieces) -> None:
 def _attend(
     devices: Devices, pieces: Pieces, sink_logits: Tensor, options: Mapping[str, Any]
 ) -> Sequence[Tensor]:
-    def attend_to(keys: Keys, of_keys: Pieces, sink_logits: Tensor) -> Sequence[Tensor]:
+    def attend_to(keys: Keys, of_keys: Pieces, sink_logits: Tensor) -> tuple[Tensor, Tensor]:
         has_segments = "k_segments" in of_keys
         return devices.attention(
             keys,

@@ -85,7 +85,7 @@ def _stacked(of_devices: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.nda
         shape = np.max([x.shape for x in given.values()], axis=0)
         stacks[name] = np.zeros((len(of_devices), *shape), like.dtype)
         for at, x in given.items():
-            stacks[name][(at, *map(slice, x.shape))] = x
+            stacks[name][at][tuple(slice(n) for n in x.shape)] = x
     return stacks
 
 

@@ -165,9 +165,9 @@ class Processes(Devices):
         layout = f"a layout with the digest {self.partition._layout._digest.hex()[:16]}"
         call = ", ".join([*(_description(*x) for x in pieces.items()), layout])
         errors, calls = zip(*self._tell_all("", call), strict=True)
-        for rank, error in enumerate(errors):
-            if error:
-                raise ValueError(f"on device {rank}, {error}")
+        for rank, message in enumerate(errors):
+            if message:
+                raise ValueError(f"on device {rank}, {message}")
         for rank, other in enumerate(calls):
             if other != calls[0]:
                 raise ValueError(

@@ -22,7 +22,7 @@ class _Cut(NamedTuple):
     pieces: int
     size: int
     start: int  # of this device's piece
-    count: int
+    length: int
 
 
 def _cut(mesh: Any, mesh_axes: Sequence[int], size: int) -> _Cut:
@@ -119,7 +119,7 @@ class Distributed(PyTorch):
             x = x.to_local(grad_placements=self._placements(tuple(sharded), cuts, Partial()))
         for at, cut in sliced:
             size = x.shape[at]
-            x = x.narrow(at, cut.start * size // cut.size, -(-cut.count * size // cut.size))
+            x = x.narrow(at, cut.start * size // cut.size, -(-cut.length * size // cut.size))
         return x
 
     def _piece_of_call(
@@ -132,9 +132,9 @@ class Distributed(PyTorch):
         for axis, cut in cuts.items():
             if axis == QUERIES and "q_offset" in op.inputs:
                 start = torch.full((1,), cut.start, device=self._device)
-                own |= pieces.places_of_queries(torch, own, cut.size, start, cut.count)
+                own |= pieces.places_of_queries(torch, own, cut.size, start, cut.length)
             elif "seed" in own:  # dropout goes by the numbers of samples and heads
-                end = cut.start + cut.count
+                end = cut.start + cut.length
                 own[f"{axis}_indices"] = torch.arange(cut.start, end, device=self._device)
         return own
 
@@ -143,7 +143,7 @@ class Distributed(PyTorch):
         axes, shape = (BATCH, QUERIES, HEADS), list(piece.shape)
         for axis, cut in cuts.items():
             at = axes.index(axis)
-            shape[at] = cut.size if shape[at] == cut.count else shape[at] * cut.pieces
+            shape[at] = cut.size if shape[at] == cut.length else shape[at] * cut.pieces
         return DTensor.from_local(
             piece,
             self._mesh,

@@ -74,8 +74,12 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def too_many_blocks(got: str, advice: str = "") -> ValueError:
-    return ValueError(
+class TooManyBlocks(ValueError):
+    """A layout is past a limit on its live blocks."""
+
+
+def too_many_blocks(got: str, advice: str = "") -> TooManyBlocks:
+    return TooManyBlocks(
         f"a layout may have at most {MAX_BLOCKS:,} live blocks, got {got}; "
         f"use a larger block_size or a sparser layout{advice}"
     )
@@ -88,7 +92,7 @@ def check_live_blocks(count: int, advice: str = "") -> None:
 
 def check_fullest_head(heads: int, live_blocks: int) -> None:
     if heads * live_blocks > MAX_LINES:
-        raise ValueError(
+        raise TooManyBlocks(
             f"a layout's heads times the live blocks of its fullest head may be at most "
             f"{MAX_LINES:,}, got {heads * live_blocks:,} or more"
         )

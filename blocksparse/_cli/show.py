@@ -82,20 +82,26 @@ def run(options: argparse.Namespace) -> None:
         with replacing(options.output) as file:
             figure = layout._figure(managed=False)
             figure.savefig(file, format=options.output.suffix[1:].lower(), dpi=200)
-    grid, live, computed = layout._grid, len(layout._structure.key_blocks), layout.num_computed
-    packed, dense = live * grid.block_size**2, grid.heads * grid.q_len * grid.k_len
+    grid, plain, computed = layout._grid, layout._plain.if_it_fits(), layout.num_computed
+    dense, passes = grid.heads * grid.q_len * grid.k_len, len(layout._passes)
+    count = f"{passes} pass{'es' * (passes > 1)}"
     visible = layout.num_visible / max(computed, 1)
     scores = "float32 scores for " + ("a head" if grid.heads == 1 else f"{grid.heads} heads")
     print(layout, end="\n\n")
-    print(f"live blocks  {live:,} of {grid.heads * grid.q_blocks * grid.k_blocks:,}")
-    print(f"density      {_percent(layout.density)}")
-    if passes := len(layout._passes):
-        count = f"{passes} pass{'es' * (passes > 1)}"
-        saving = _percent(computed / Layout._of(layout._structure).num_computed)
-        print(f"reordered    {saving} of the plain order's scores, in {count}")
+    if plain is None:
+        print(f"reordered    in {count}; the plain order has too many live blocks")
+    else:
+        blocks = grid.heads * grid.q_blocks * grid.k_blocks
+        print(f"live blocks  {len(plain.key_blocks):,} of {blocks:,}")
+        print(f"density      {_percent(layout.density)}")
+        if passes:
+            saving = _percent(computed / Layout._of(plain).num_computed)
+            print(f"reordered    {saving} of the plain order's scores, in {count}")
     print(f"computed     {computed:,} scores, {_percent(computed / dense)} of dense")
     print(f"visible      {_percent(visible)} of the computed scores")
-    print(f"memory       {in_bytes(4 * packed)} of {scores}; dense {in_bytes(4 * dense)}")
+    if plain is not None:
+        packed = len(plain.key_blocks) * grid.block_size**2
+        print(f"memory       {in_bytes(4 * packed)} of {scores}; dense {in_bytes(4 * dense)}")
     if computed and visible < _FEW:
         print(_block_size_advice(layout))
     if advice := _order_advice(layout, options):

@@ -27,6 +27,8 @@ def query_panels(structure: Structure, head: int, token_grid: TokenGrid) -> list
     count, before, last = int(keys.sum()), int(keys[:prefix].sum()), len(shape) - 1
     heading = f"query {tuple(at) if last else at[0]}\nsees {count:,} key{'s' * (count != 1)}"
     heading += f", {before:,} in the prefix" if before else ""
+    after = int(keys[prefix + seen.size :].sum())
+    heading += f", {after:,} in the suffix" if after else ""
 
     def panel(plane: np.ndarray, label: str, row: int) -> Panel:
         more = {"labels": (label, f"axis {last}"), "ring": (row, at[last])}

@@ -51,7 +51,7 @@ def warn_of_likely_mistakes(
             "scaled_dot_product_attention, pass x.swapaxes(1, 2).",
             stacklevel=3,
         )
-    if layout is None or grid is None:
+    if layout is None or grid is None or layout._passes:
         return
     counts_blocks = q_len == grid.q_blocks and k_len == grid.k_blocks
     if counts_blocks and len(layout._structure.masks) == 0 and layout.density < 1:

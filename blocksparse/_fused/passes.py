@@ -40,10 +40,12 @@ def _scores_up_to_each_step(layout: Layout) -> np.ndarray:
 def _least_lengths(layout: Layout) -> tuple[int, int]:
     """From which the passes pay. A shorter input leaves a few tokens in each of many blocks."""
     q_len, k_len = layout._lengths
-    queries = np.arange(1, _STEPS + 1) * q_len / _STEPS
-    joins = (len(layout._passes) - 1) * FURTHER_PASS_KEYS * queries
-    cost = sum(map(_scores_up_to_each_step, layout._passes), joins)
-    steps = int(np.flatnonzero(cost > _scores_up_to_each_step(layout)).max(initial=-1)) + 1
+    steps = 0
+    if layout._plain.if_it_fits() is not None:
+        queries = np.arange(1, _STEPS + 1) * q_len / _STEPS
+        joins = (len(layout._passes) - 1) * FURTHER_PASS_KEYS * queries
+        cost = sum(map(_scores_up_to_each_step, layout._passes), joins)
+        steps = int(np.flatnonzero(cost > _scores_up_to_each_step(layout)).max(initial=-1)) + 1
     # Unless the layout is square, fewer queries may come with keys that none of their plain blocks
     # has, such as the empty end of a cache. The passes would read those.
     return steps * q_len // _STEPS if q_len == k_len else q_len, steps * k_len // _STEPS
@@ -54,16 +56,23 @@ def _is_too_large_to_join(table: Tensor) -> Tensor:
     return (abs(table) > _LARGEST_JOINABLE_BIAS) & (table > float("-inf"))
 
 
+def _is_shorter(to: Backend, inputs: Mapping[str, Tensor], lengths: tuple[int, int]) -> bool:
+    for name, length in (("q", lengths[0]), ("k", lengths[1])):
+        shape = to.shape(inputs[name])
+        if shape is not None and len(shape) == 4 and to.is_known_below(shape[1], length):
+            return True
+    return False
+
+
 def choose(to: Backend, layout: Layout, inputs: Mapping[str, Tensor]) -> tuple[Layout, ...]:
     """What to run. Lengths that are not known yet count as long."""
     if "bias" in inputs and len(layout._passes) > 1:
         return (layout,)  # a row's lse could not tell the passes' shares under a bias like -1e9
-    least_q, least_k = to.derived(layout, _least_lengths)
-    for name, least in (("q", least_q), ("k", least_k)):
-        shape = to.shape(inputs[name])
-        if shape is not None and len(shape) == 4 and to.is_known_below(shape[1], least):
-            return (layout,)
-    return layout._passes
+    # Whole inputs are told first, since `_least_lengths` builds the plain form.
+    if not _is_shorter(to, inputs, layout._lengths):
+        return layout._passes
+    is_too_short = _is_shorter(to, inputs, to.derived(layout, _least_lengths))
+    return (layout,) if is_too_short else layout._passes
 
 
 def run(

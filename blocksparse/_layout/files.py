@@ -14,19 +14,20 @@ from blocksparse._layout import npz, stored_blocks, stored_passes
 from blocksparse._layout.replacing import replacing
 from blocksparse._structure.from_arrays import from_blocks
 from blocksparse._structure.passes import Pass, TokenGrid
-from blocksparse._structure.structure import Grid, Structure
+from blocksparse._structure.plain import Plain
+from blocksparse._structure.structure import Grid
 
 Metadata = dict[str, str | bytes | np.ndarray]
 FilePath = str | os.PathLike[str]
 
-# A plain layout keeps the first version, so that older releases read it.
-_PLAIN_VERSION, _REORDERED_VERSION = 1, 2
+# A file has the first version that can hold it, so that older releases read what they can.
+_PLAIN_VERSION, _REORDERED_VERSION, _NEWEST_VERSION = 1, 2, 3
 _VERSION_ARRAY = "blocksparse_layout_version"
 _MOST_BYTES = 2**30  # of all metadata, or of one array in a file from NumPy or SciPy
 
 
 class Contents(NamedTuple):
-    structure: Structure
+    plain: Plain
     metadata: Mapping[str, Any]
     passes: Sequence[Pass] = ()
     token_grid: TokenGrid | None = None  # stored only with passes
@@ -89,15 +90,24 @@ def _decode_metadata(archive: npz.Archive) -> Metadata:
     return metadata
 
 
+def _version_for(contents: Contents) -> int:
+    plain, _, passes, token_grid = contents
+    if not passes:
+        return _PLAIN_VERSION
+    if plain.if_it_fits() is None or stored_passes.has_suffix(plain.grid, token_grid):
+        return _NEWEST_VERSION
+    return _REORDERED_VERSION
+
+
 def write(file: IO[bytes], contents: Contents) -> None:
-    structure, metadata, passes, token_grid = contents
-    grid = structure.grid
+    plain, metadata, passes, token_grid = contents
+    grid, structure = plain.grid, plain.if_it_fits()
     arrays = {
-        _VERSION_ARRAY: np.array(_REORDERED_VERSION if passes else _PLAIN_VERSION),
+        _VERSION_ARRAY: np.array(_version_for(contents)),
         "block_size": np.array(grid.block_size),
         "shape": np.array([grid.heads, grid.q_len, grid.k_len]),
-        **stored_blocks.arrays_of(structure),
-        **(stored_passes.arrays_of(structure, passes, token_grid) if passes else {}),
+        **({} if structure is None else stored_blocks.arrays_of(structure)),
+        **(stored_passes.arrays_of(plain, passes, token_grid) if passes else {}),
     }
     npz.write(file, arrays | _encode_metadata(metadata))
 
@@ -109,20 +119,23 @@ def save(path: FilePath, contents: Contents) -> None:
 
 def _read_own(archive: npz.Archive, block_size: int | None) -> Contents:
     version = int(archive.integers(_VERSION_ARRAY, (), 2**62))
-    if version not in (_PLAIN_VERSION, _REORDERED_VERSION):
-        advice = "; upgrade from this project's source" if version > _REORDERED_VERSION else ""
+    if not _PLAIN_VERSION <= version <= _NEWEST_VERSION:
+        advice = "; upgrade from this project's source" if version > _NEWEST_VERSION else ""
         raise ValueError(
-            f"it has format version {version}, and this release reads {_PLAIN_VERSION} and "
-            f"{_REORDERED_VERSION}{advice}"
+            f"it has format version {version}, and this release reads {_PLAIN_VERSION} to "
+            f"{_NEWEST_VERSION}{advice}"
         )
     size = block_size_of(int(archive.integers("block_size", (), 2**62)))
     if block_size not in (None, size):
         raise ValueError(f"its block size is {size}, not {block_size}")
     grid = Grid(size, *archive.integers("shape", (3,), 2**62).tolist())
-    structure, metadata = stored_blocks.read(archive, grid), _decode_metadata(archive)
+    has_plain = version < _NEWEST_VERSION or "row_starts" in archive.names
+    plain = Plain.of(stored_blocks.read(archive, grid)) if has_plain else Plain(grid, None)
+    metadata = _decode_metadata(archive)
     if version == _PLAIN_VERSION:
-        return Contents(structure, metadata)
-    return Contents(structure, metadata, *stored_passes.read(archive, structure))
+        return Contents(plain, metadata)
+    allows_suffix = version > _REORDERED_VERSION
+    return Contents(plain, metadata, *stored_passes.read(archive, plain, allows_suffix))
 
 
 def _read_sparse(archive: npz.Archive, file: IO[bytes]) -> Any:
@@ -158,7 +171,7 @@ def read(file: IO[bytes], block_size: int | None) -> Contents:
         )
     if block_size is None:
         raise ValueError("it holds only an array of blocks, so the block size must be given")
-    return Contents(from_blocks("its array", blocks, block_size, None), {})
+    return Contents(Plain.of(from_blocks("its array", blocks, block_size, None)), {})
 
 
 def load(path: FilePath, block_size: int | None) -> Contents:

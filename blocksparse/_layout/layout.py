@@ -17,6 +17,7 @@ from blocksparse._layout import files
 from blocksparse._structure import bits
 from blocksparse._structure.from_arrays import MaskCallback, from_blocks, from_element_mask
 from blocksparse._structure.passes import Orders, Pass, TokenGrid
+from blocksparse._structure.plain import Plain
 from blocksparse._structure.structure import Grid, Structure
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ class Layout:
     """An immutable, hashable block layout with its element mask.
 
     Two layouts are equal when their block size, shape, live blocks and visible positions are,
-    whatever the order in which the fused op visits their tokens.
+    whatever the order in which the fused op visits their tokens. Those that are too large for the
+    plain order are equal when their passes are.
 
     Args:
         blocks: `[q_blocks, k_blocks]` for all heads, or `[heads, q_blocks, k_blocks]`: an array, a
@@ -54,7 +56,7 @@ class Layout:
         "_metadata",
         "_orders",
         "_passes",
-        "_structure",
+        "_plain",
         "_token_grid",
     )
 
@@ -65,23 +67,29 @@ class Layout:
 
     def _become(
         self,
-        structure: Structure,
+        structure: Structure | Plain,
         metadata: Mapping[str, Any],
         passes: Sequence[Pass] = (),
         token_grid: TokenGrid | None = None,
         orders: Orders | None = None,
     ) -> None:
         """A pass is a layout too: `structure` is then over the slots of `orders`, if it has any."""
-        self._structure, self._metadata = structure, metadata
-        self._token_grid, self._orders = token_grid, orders
+        self._plain = structure if isinstance(structure, Plain) else Plain.of(structure)
+        self._metadata, self._token_grid, self._orders = metadata, token_grid, orders
         self._grid: Grid = structure.grid  # a tracer that reads it must not meet the arrays
-        self._lengths = Pass(structure, orders).lengths
+        self._lengths = self.shape[1:] if orders is None else self._as_pass.lengths
         self._passes = tuple(Layout._of(x.structure, orders=x.orders) for x in passes)
         self._derived: dict[Hashable, Any] = {}
-        self._key = "-".join(x._digest.hex() for x in (self, *self._passes))
+        keys = [one._key for one in self._passes]
+        self._key: str = "-".join(["passes", *keys]) if keys else self._digest.hex()
         with _registering:
             listed = BY_KEY.setdefault(self._key, self)
         self._listed = None if listed is self else listed  # the entry must outlive its equals
+
+    @property
+    def _structure(self) -> Structure:
+        """The plain form, which a reordered layout builds at this point."""
+        return self._plain.required()
 
     @classmethod
     def from_mask(cls, mask: Any, block_size: int = 64) -> Layout:
@@ -106,7 +114,7 @@ class Layout:
     def _contents(self) -> files.Contents:
         if self._orders is not None:
             raise TypeError("a pass has no file of its own; store the layout that it belongs to")
-        return files.Contents(self._structure, self._metadata, self._plan, self._token_grid)
+        return files.Contents(self._plain, self._metadata, self._plan, self._token_grid)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -119,7 +127,7 @@ class Layout:
     @classmethod
     def _of(
         cls,
-        structure: Structure,
+        structure: Structure | Plain,
         metadata: Mapping[str, Any] | None = None,
         passes: Sequence[Pass] = (),
         token_grid: TokenGrid | None = None,
@@ -154,7 +162,8 @@ class Layout:
     @property
     def num_visible(self) -> int:
         """The number of visible positions, over all of the layout's heads."""
-        return self._once("num_visible", lambda: int(self._structure.visible_counts().sum()))
+        parts = (one._structure for one in self._passes or (self,))
+        return self._once("num_visible", lambda: sum(int(x.visible_counts().sum()) for x in parts))
 
     @property
     def num_computed(self) -> int:
@@ -209,10 +218,22 @@ class Layout:
         return self._once("digest", self._as_pass.digest)
 
     def __eq__(self, other: object) -> bool:
-        return self._digest == other._digest if isinstance(other, Layout) else NotImplemented
+        if not isinstance(other, Layout):
+            return NotImplemented
+        if self._key == other._key:
+            return True
+        if not (self._passes or other._passes) or self._summary != other._summary:
+            return False
+        fit = all(x._plain.if_it_fits() is not None for x in (self, other))
+        return fit and self._digest == other._digest
+
+    @property
+    def _summary(self) -> tuple[Grid, int]:
+        """What equal layouts have in common, and can tell without their plain form."""
+        return self._grid, self.num_visible
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self._summary)
 
     def __getstate__(self) -> bytes:
         """The layout's file, which has a version, so a pickle outlives our private classes."""
@@ -224,7 +245,7 @@ class Layout:
         self._become(*files.read(BytesIO(state), None))
 
     def __copy__(self) -> Layout:
-        return self._of(self._structure, self._metadata, self._plan, self._token_grid, self._orders)
+        return self._of(self._plain, self._metadata, self._plan, self._token_grid, self._orders)
 
     def __deepcopy__(self, memo: object) -> Layout:
         return self.__copy__()  # nothing in it can change
@@ -256,18 +277,18 @@ class Layout:
             token_grid=self._token_grid,
         )
 
-    def _repr_png_(self) -> bytes:
+    def _repr_png_(self) -> bytes | None:
         from blocksparse._draw.figures import png_of
 
-        return png_of(self._figure(managed=False))
+        return None if self._plain.if_it_fits() is None else png_of(self._figure(managed=False))
 
     def __str__(self) -> str:
-        return _text_picture.draw(self._structure)
+        plain = self._plain.if_it_fits()
+        return repr(self) if plain is None else _text_picture.draw(plain)
 
     def __repr__(self) -> str:
-        return (
-            f"Layout(shape={self.shape}, block_size={self.block_size}, density={self.density:.3g})"
-        )
+        size = f"passes={len(self._passes)}" if self._passes else f"density={self.density:.3g}"
+        return f"Layout(shape={self.shape}, block_size={self.block_size}, {size})"
 
 
 Layout.__module__ = "blocksparse"  # where a pickle will look for it

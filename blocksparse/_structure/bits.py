@@ -11,8 +11,10 @@ def word_type(block_size: int) -> np.dtype:
 
 def pack(visible: np.ndarray) -> np.ndarray:
     """bool [..., b] to words [...]."""
-    packed = np.ascontiguousarray(np.packbits(visible, axis=-1, bitorder="little"))
-    return packed.view(word_type(visible.shape[-1]))[..., 0]
+    packed = np.packbits(
+        visible, axis=None, bitorder="little"
+    )  # far faster than along a short axis
+    return packed.view(word_type(visible.shape[-1])).reshape(visible.shape[:-1])
 
 
 def as_bytes(words: np.ndarray) -> np.ndarray:

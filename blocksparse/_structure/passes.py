@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blocksparse._structure.structure import Structure
+from blocksparse._structure.structure import Grid, Structure
 
 SPARE = -1  # in a slot that holds no token
 # Another call and a join take as long as this many keys for each query of each head.
@@ -17,7 +17,7 @@ Orders = tuple[np.ndarray, np.ndarray]
 
 
 class TokenGrid(NamedTuple):
-    """The tokens after the first `prefix` fill a grid, row by row."""
+    """The tokens after the first `prefix` fill a grid, row by row. More may follow it."""
 
     shape: tuple[int, ...]
     prefix: int
@@ -67,12 +67,14 @@ def _counts_by_token(one: Pass, lengths: tuple[int, int]) -> Iterator[np.ndarray
         yield counts[:, slots]
 
 
+def visible_by_token(grid: Grid, passes: Sequence[Pass]) -> list[np.ndarray]:
+    """As `_counts_by_token`, over all passes. It refuses one whose orders are not sound."""
+    counts = (_counts_by_token(one, (grid.q_len, grid.k_len)) for one in passes)
+    return [np.sum(of_axis, axis=0) for of_axis in zip(*counts, strict=True)]
+
+
 def check_passes(plain: Structure, passes: Sequence[Pass]) -> None:
     """Each query and each key must have as many visible positions in them as in `plain`."""
-    lengths = plain.grid.q_len, plain.grid.k_len
-    missing = list(_counts_by_token(Pass(plain, None), lengths))
-    for one in passes:
-        for total, counts in zip(missing, _counts_by_token(one, lengths), strict=True):
-            total -= counts
-    if any(total.any() for total in missing):
+    found, wanted = (visible_by_token(plain.grid, x) for x in (passes, [Pass(plain, None)]))
+    if not all(map(np.array_equal, found, wanted)):
         raise ValueError("its passes do not show the positions that its plain layout shows")

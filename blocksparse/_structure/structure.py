@@ -1,7 +1,7 @@
 """What a layout is made of, in one canonical form, so that equal layouts have equal arrays."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +107,18 @@ class Structure:
         counts = np.diff(self.row_starts)
         head, query = np.divmod(np.arange(len(counts), dtype=np.int32), self.grid.q_blocks)
         return Coordinates(head.repeat(counts), query.repeat(counts), self.key_blocks)
+
+    def with_heads(self, heads: Sequence[int]) -> "Structure":
+        """Whose head `n` is this one's head `heads[n]`. Each of them must occur."""
+        if list(heads) == list(range(self.grid.heads)):
+            return self
+        counts = np.diff(self.row_starts).reshape(self.grid.heads, -1)[list(heads)]
+        parts = [slice(*self.head_starts[head : head + 2]) for head in heads]
+        keys, ids = (
+            np.concatenate([x[y] for y in parts]) for x in (self.key_blocks, self.mask_ids)
+        )
+        starts = np.append(0, counts.cumsum()).astype(np.int32)
+        return Structure(replace(self.grid, heads=len(heads)), starts, keys, ids, self.masks)
 
     def visible_counts(self) -> np.ndarray:
         queries, keys = self.grid.extents(self.coordinates())

@@ -196,19 +196,21 @@ def _neighborhood(
     dilation: int | Sequence[int] = 1,
     stride: int | Sequence[int] = 1,
     prefix: int = 0,
+    suffix: int = 0,
 ) -> Rule:
-    if max(lengths) > prefix + math.prod(grid):
+    if max(lengths) > prefix + math.prod(grid) + suffix:
         before = f" after a prefix of {prefix}" if prefix else ""
+        after = f" and a suffix of {suffix}" if suffix else ""
         raise ValueError(
-            f"neighborhood's grid {grid} has {math.prod(grid)} tokens{before}, "
-            f"got a length of {max(lengths)}"
+            f"neighborhood's grid {grid} has {math.prod(grid)} tokens{before}{after}, "
+            f"got a length of {max(lengths)}; suffix counts the tokens after the grid"
         )
     steps = (_each_axis(x, len(grid)) for x in (dilation, stride))
     axes = (
         Axis(extent, min(width, 2 * extent + 1), min(gap, extent), step, border == "shift")
         for extent, width, gap, step in zip(grid, kernel, *steps, strict=True)
     )
-    return Neighbors(tuple(axes), prefix)
+    return Neighbors(tuple(axes), prefix, suffix)
 
 
 @_named(_neighborhood)
@@ -220,6 +222,7 @@ def neighborhood(
     dilation: int | Sequence[int] = 1,
     stride: int | Sequence[int] = 1,
     prefix: int = 0,
+    suffix: int = 0,
 ) -> Pattern:
     """A window of `kernel` tokens on each axis of a row-major grid of 1 to 3 axes.
 
@@ -232,6 +235,8 @@ def neighborhood(
         stride: with "shift", so many adjacent queries share the window of their middle one.
         prefix: tokens before the grid, such as a class token. They neither see nor are seen, so
             add `global_tokens(prefix)`.
+        suffix: tokens after the grid, such as a video's text. They too neither see nor are seen.
+            With `n` tokens before them, `~(block_diagonal(n) & sinks(n))` makes them global.
     """
     extents = tuple(_whole("grid", n, 1, MAX_LENGTH) for n in _each_axis(grid, 1))
     if not 1 <= len(extents) <= 3 or math.prod(extents) > _LARGEST:
@@ -247,9 +252,11 @@ def neighborhood(
     for axis in zip(extents, widths, gaps, steps, strict=True):
         _check_axis(*axis, border)
     shortest = (x[0] if len(set(x)) == 1 else x for x in (gaps, steps))
-    options = border, *shortest, _whole("prefix", prefix, 0, MAX_LENGTH)
+    outside = _whole("prefix", prefix, 0, MAX_LENGTH), _whole("suffix", suffix, 0, MAX_LENGTH)
+    options = border, *shortest, *outside
     # Pickles of the first release hold two arguments, and must equal new patterns.
-    return _call(neighborhood, extents, widths, *(() if options == ("clip", 1, 1, 0) else options))
+    is_plain = options == ("clip", 1, 1, 0, 0)
+    return _call(neighborhood, extents, widths, *(() if is_plain else options))
 
 
 def per_head(*patterns: Pattern) -> Pattern:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from blocksparse._checks import MAX_LENGTH, block_size_of, whole_number
 from blocksparse._layout import Layout
 from blocksparse._structure.passes import TokenGrid
+from blocksparse._structure.plain import Plain
 from blocksparse._structure.structure import Grid
 from blocksparse.patterns._build.search import search
 from blocksparse.patterns._reorder.planner import plan
@@ -81,8 +82,10 @@ class Pattern:
             raise TypeError(f"reorder must be True or False, got {reorder!r}")
         grid = Grid(block_size_of(block_size), self._heads, q_len, k_len)
         rules = [self._rule(head, q_len, k_len) for head in range(self._heads)]
-        plain = search(grid, rules)
+        plain = Plain(grid, functools.partial(search, grid, rules))
         passes = plan(plain, rules) if reorder else ()
+        if not passes and plain.if_it_fits() is None:
+            raise ValueError(plain.excess)
         return Layout._of(plain, None, passes, _token_grid(rules))
 
     def _calls(self) -> Iterator[Pattern]:
@@ -105,8 +108,7 @@ class Pattern:
     def _grid_tokens(self) -> int | None:
         """The most tokens that all its grids hold, if it has any."""
         grids = [x._rule(0, 1, 1) for x in self._calls() if x._name == "neighborhood"]
-        found = filter(None, (_token_grid([rule]) for rule in grids))
-        return min((x.prefix + math.prod(x.shape) for x in found), default=None)
+        return min((x.end + x.suffix for x in grids if isinstance(x, Neighbors)), default=None)
 
     def _rule(self, head: int, q_len: int, k_len: int) -> Rule:
         if self._name in RULES:

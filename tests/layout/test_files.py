@@ -132,7 +132,7 @@ def write_changed(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"blocksparse_layout_version": 3}, "version 3.*upgrade"),
+        ({"blocksparse_layout_version": 4}, "version 4.*upgrade"),
         ({"blocksparse_layout_version": None}, "neither Layout.save nor"),
         ({"masks": None}, "no array named masks"),
         ({"block_size": 12}, "block_size"),

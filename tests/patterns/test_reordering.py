@@ -53,7 +53,7 @@ def in_live_blocks(one):
 
 
 def check(layout, plain):
-    assert layout == plain and hash(layout) == hash(plain)
+    assert layout == plain and hash(layout) == hash(plain) and layout._digest == plain._digest
     times_seen = np.zeros(plain.shape, int)
     for one in layout._passes:
         assert one._lengths == plain.shape[1:]
@@ -74,7 +74,8 @@ def check(layout, plain):
 def test_any_choice_of_orders_is_right(pattern, q_len, k_len, size, random):
     plain = pattern.layout(q_len, k_len, size)
     heads = [_planner._Head(pattern._rule(h, q_len, k_len)) for h in range(plain.shape[0])]
-    found = _planner.candidates([term for head in heads for term in head.terms], plain._structure)
+    terms = [term for head in heads for term in head.terms]
+    found = _planner.candidates([head.rule for head in heads], terms, plain._plain)
     chosen = [None, *random.sample(found, min(len(found), 2))]
     orders = [_planner._Order(plain._grid, x) for x in chosen]
     shares = [{} for _ in heads]

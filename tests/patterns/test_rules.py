@@ -36,6 +36,9 @@ def seen_on_axis(extent, kernel, dilation, stride, border):
 @st.composite
 def neighborhoods(draw):
     grid, border = draw(grids), draw(st.sampled_from(["clip", "shift"]))
+    suffix = draw(st.sampled_from([0, 0, 300]))
+    if suffix:  # a grid that the tests' lengths go beyond
+        grid = draw(st.sampled_from([(1,), (130,), (8, 16), (9, 11), (3, 5, 7)]))
     prefix, axes, mask = draw(st.sampled_from([0, 0, 1, 5, 70])), [], np.ones((1, 1), bool)
     for extent in grid:
         if border == "clip":
@@ -47,7 +50,8 @@ def neighborhoods(draw):
         mask = np.kron(mask, seen_on_axis(extent, *axis, border))
     kernel, dilation, stride = zip(*axes, strict=True)
     options = {"border": border, "dilation": dilation, "stride": stride, "prefix": prefix}
-    return P.neighborhood(grid, kernel, **options), lambda i, j: np.pad(mask, (prefix, 0))[i, j]
+    pattern = P.neighborhood(grid, kernel, **options, suffix=suffix)
+    return pattern, lambda i, j: np.pad(mask, (prefix, suffix))[i, j]
 
 
 def random_rule(count, size, seed):
@@ -199,6 +203,8 @@ def test_the_longest_layout():
         (lambda: P.neighborhood((4, 4), (3, 3, 3)), ValueError, "kernel"),
         (lambda: P.neighborhood((4, 4), 3).layout(17), ValueError, "16 tokens"),
         (lambda: P.neighborhood((4, 4), 3, prefix=2).layout(19), ValueError, "prefix of 2"),
+        (lambda: P.neighborhood((4, 4), 3, suffix=2).layout(19), ValueError, "suffix of 2"),
+        (lambda: P.neighborhood(9, 3, suffix=-1), ValueError, "suffix"),
         (lambda: P.neighborhood(9, 4), ValueError, "odd.*shift"),
         (lambda: P.neighborhood(9, 3, border="wrap"), ValueError, "'clip' or 'shift'"),
         (lambda: P.neighborhood(9, 3, border=None), TypeError, "'clip' or 'shift'"),

@@ -24,16 +24,19 @@ _ODDS = 1e15
 _STAKES = 0.9 / 2.0 ** np.arange(12)[:, None]  # the more the probes scatter, the smaller the best
 
 
-def _probe(rule: Rule, grid: Grid, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _probe(
+    rule: Rule, grid: Grid, rows: np.ndarray, random: np.random.Generator, fan_out: int = FAN_OUT
+) -> np.ndarray:
     """An estimate of the live blocks in each of `rows`."""
     live, weight = np.zeros(len(rows)), np.ones(len(rows))
     start, width = np.zeros_like(rows), whole_row(grid)
     while width > 1:
-        width //= FAN_OUT
-        starts = start[:, None] + width * np.arange(FAN_OUT)
+        parts = min(fan_out, width)
+        width //= parts
+        starts = start[:, None] + width * np.arange(parts)
         exists = starts < grid.k_blocks
         starts = np.where(exists, starts, 0)
-        verdict = judge(rule, grid, rows.repeat(FAN_OUT), starts.ravel(), width)
+        verdict = judge(rule, grid, rows.repeat(parts), starts.ravel(), width)
         verdict = np.where(exists, verdict.reshape(starts.shape), EMPTY)
         all_live = verdict == FULL if width > 1 else verdict & EMPTY == 0
         live += weight * (all_live * np.minimum(width, grid.k_blocks - starts)).sum(axis=1)
@@ -59,16 +62,22 @@ def _estimates(rule: Rule, grid: Grid, count: int, random: np.random.Generator) 
     return live
 
 
-def live_blocks(rule: Rule, grid: Grid) -> float:
-    """About how many one head has, in a time that does not grow with them."""
-    if (blocks := grid.q_blocks * grid.k_blocks) <= grid.blocks_per_piece // 4:
+def live_blocks(rule: Rule, grid: Grid, thinning: int = 1) -> float:
+    """About how many one head has, in a time that does not grow with them.
+
+    Args:
+        thinning: divides the size of the sample, up to 8.
+    """
+    if (blocks := grid.q_blocks * grid.k_blocks) <= grid.blocks_per_piece // (4 * thinning):
         return int(visible_words(rule, grid, grid.coordinates(np.arange(blocks))).any(axis=1).sum())
     # Evenly spaced rows, and more closely among the first, which global tokens may fill.
     edges = np.unique(np.minimum([0, 1, 16, grid.q_blocks], grid.q_blocks))
-    probes = np.append(np.full(len(edges) - 2, _PROBES // 32), _PROBES // 2)
+    probes = np.append(np.full(len(edges) - 2, _PROBES // 32), _PROBES // 2) // thinning
     spacing = (np.diff(edges) / probes).repeat(probes)
     rows = (spacing.cumsum() - spacing / 2).astype(np.int64)
-    return float((spacing * _probe(rule, grid, rows, np.random.default_rng(0))).sum())
+    # A few probes cost little but their calls, so they take longer steps, and scatter less.
+    fan_out = FAN_OUT if thinning < FAN_OUT else FAN_OUT**2
+    return float((spacing * _probe(rule, grid, rows, np.random.default_rng(0), fan_out)).sum())
 
 
 def refuse_clear_excess(grid: Grid, rules: Sequence[Rule]) -> None:

@@ -5,6 +5,7 @@ Positions are evaluated only in the single blocks that are left.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from blocksparse._structure.progress import Progress
 from blocksparse._structure.structure import Grid, MaskPool, Structure
 from blocksparse.patterns._build.estimate import refuse_clear_excess
 from blocksparse.patterns._build.ranges import FAN_OUT, judge, visible_words, whole_row
-from blocksparse.patterns._rules.rule import EMPTY, FULL, Rule
+from blocksparse.patterns._rules.rule import EMPTY, FULL, Rule, distinct_rules
 
 _RANGES_AT_ONCE = 2**13  # their arrays stay in the cache
 
@@ -37,19 +38,19 @@ def _ranges(
 
 
 class _Search:
-    def __init__(self, grid: Grid, progress: Progress) -> None:
+    def __init__(self, grid: Grid, copies: np.ndarray, progress: Progress) -> None:
+        """Head `n` of `grid` stands for `copies[n]` heads of the layout."""
         self._grid, self._progress, self._pool = grid, progress, MaskPool(grid)
-        self._live = self._live_in_head = 0
+        self._copies, self._live = copies, np.zeros(grid.heads, np.int64)
         # Blocks go by their row-major index over all heads.
         self._full: list[tuple[np.ndarray, np.ndarray]] = []  # first index, count
         self._postponed: list[tuple[Rule, np.ndarray]] = []
         self._evaluated: list[tuple[np.ndarray, np.ndarray]] = []  # index, mask id
 
-    def _count(self, blocks: int) -> None:
-        self._live += blocks
-        self._live_in_head += blocks
-        check_live_blocks(self._live)
-        check_fullest_head(self._grid.heads, self._live_in_head)
+    def _count(self, head: int, blocks: int) -> None:
+        self._live[head] += blocks
+        check_live_blocks(int(self._live @ self._copies))
+        check_fullest_head(int(self._copies.sum()), int(self._live[head]))
 
     def _evaluate(self, rule: Rule, indices: np.ndarray) -> int:
         """Returns how many of the blocks are live."""
@@ -65,39 +66,40 @@ class _Search:
         return live
 
     def add_head(self, head: int, rule: Rule) -> None:
-        grid, width, self._live_in_head = self._grid, whole_row(self._grid), 0
+        grid, width = self._grid, whole_row(self._grid)
         rows = np.arange(grid.q_blocks)
         for row, start, count, verdict in _ranges(rule, grid, rows, np.zeros_like(rows), width):
             index = (head * grid.q_blocks + row) * grid.k_blocks + start
             full, surely_live = verdict == FULL, verdict & EMPTY == 0
             self._full.append((index[full], count[full]))
             # Counted before any is evaluated, so that too large a layout is refused quickly.
-            self._count(int(count[surely_live].sum()))
+            self._count(head, int(count[surely_live].sum()))
             self._postponed.append((rule, index[surely_live & ~full]))
             unsure = index[~surely_live & (verdict != EMPTY)]
-            self._count(self._evaluate(rule, unsure))
+            self._count(head, self._evaluate(rule, unsure))
             self._progress.advance(int(count.sum()) - len(unsure))
 
     def structure(self) -> Structure:
         self._progress.begin("masking blocks", sum(len(x) for _, x in self._postponed))
         for rule, indices in self._postponed:
             self._evaluate(rule, indices)
-        self._progress.begin("sorting blocks", self._live)
+        self._progress.begin("sorting blocks", live := int(self._live.sum()))
         first, count = map(np.concatenate, zip(*self._full, strict=True))
         full = np.arange(count.sum()) + (first - count.cumsum() + count).repeat(count)
         parts = [(full, np.full(len(full), structure.FULL, np.uint32)), *self._evaluated]
         index, ids = map(np.concatenate, zip(*parts, strict=True))
         order = index.argsort(kind="stable")
-        self._progress.advance(self._live)
+        self._progress.advance(live)
         return self._pool.structure(self._grid.coordinates(index[order]), ids[order])
 
 
 def search(grid: Grid, rules: Sequence[Rule]) -> Structure:
-    """`rules` has one for each head."""
+    """`rules` has one for each head. Equal ones are searched once."""
+    distinct, of_head = distinct_rules(rules)
     with Progress() as progress:
         refuse_clear_excess(grid, rules)
-        found = _Search(grid, progress)
-        progress.begin("finding live blocks", grid.heads * grid.q_blocks * grid.k_blocks)
-        for head, rule in enumerate(rules):
+        found = _Search(replace(grid, heads=len(distinct)), np.bincount(of_head), progress)
+        progress.begin("finding live blocks", len(distinct) * grid.q_blocks * grid.k_blocks)
+        for head, rule in enumerate(distinct):
             found.add_head(head, rule)
-        return found.structure()
+        return found.structure().with_heads(of_head)

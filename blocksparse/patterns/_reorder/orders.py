@@ -8,7 +8,9 @@ import numpy as np
 
 from blocksparse._checks import MAX_LENGTH, MAX_LINES
 from blocksparse._structure.passes import SPARE, Orders
-from blocksparse._structure.structure import Grid, Structure
+from blocksparse._structure.plain import Plain
+from blocksparse._structure.structure import Coordinates, Grid
+from blocksparse.patterns._build.ranges import visible_words
 from blocksparse.patterns._reorder.tiles import GROUP_SLOTS, Tiles
 from blocksparse.patterns._rules.neighbors import Neighbors
 from blocksparse.patterns._rules.rule import Rule
@@ -79,11 +81,28 @@ def _shared_tokens(terms: Sequence[Term], grid: Grid) -> tuple[np.ndarray, np.nd
     return queries, keys
 
 
-def _unused_tokens(plain: Structure) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each query, and each key, lies in no live block."""
+def _live_on_diagonal(rules: Sequence[Rule], grid: Grid) -> np.ndarray:
+    """For each of its blocks, in any head. The diagonal runs on along the last row or column."""
+    steps = np.arange(max(grid.q_blocks, grid.k_blocks))
+    rows, columns = (np.minimum(steps, count - 1) for count in (grid.q_blocks, grid.k_blocks))
+    live = np.zeros(len(steps), bool)
+    for which, at in Coordinates(0 * steps, rows, columns).pieces(grid.blocks_per_piece):
+        for rule in rules:
+            if not live[which].all():
+                live[which] |= visible_words(rule, grid, at).any(axis=1)
+    return live
+
+
+def _unused_tokens(rules: Sequence[Rule], plain: Plain) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each query, and each key, may lie in no live block of the plain form.
+
+    Under most patterns a token sees itself, and then the diagonal answers for all of them.
+    """
     grid = plain.grid
-    rows = np.diff(plain.row_starts).reshape(grid.heads, -1).sum(axis=0)
-    columns = np.bincount(plain.key_blocks, minlength=grid.k_blocks)
+    rows = columns = _live_on_diagonal(rules, grid)
+    if not rows.all() and (structure := plain.if_it_fits()) is not None:
+        rows = np.diff(structure.row_starts).reshape(grid.heads, -1).sum(axis=0)
+        columns = np.bincount(structure.key_blocks, minlength=grid.k_blocks)
     queries, keys = ((x == 0).repeat(grid.block_size) for x in (rows, columns))
     return queries[: grid.q_len], keys[: grid.k_len]
 
@@ -104,10 +123,10 @@ def _order(
     return order
 
 
-def candidates(terms: Sequence[Term], plain: Structure) -> list[Orders]:
+def candidates(rules: Sequence[Rule], terms: Sequence[Term], plain: Plain) -> list[Orders]:
     """Tokens that the plain layout never reads stay out of the others' blocks: they may be NaN."""
     grid, found = plain.grid, dict[tuple[bytes, bytes], Orders]()
-    shared, unused = _shared_tokens(terms, grid), _unused_tokens(plain)
+    shared, unused = _shared_tokens(terms, grid), _unused_tokens(rules, plain)
 
     def add(numbering: _Numbering, first: Sequence[np.ndarray | bool]) -> None:
         queries = _order(numbering.queries, numbering.unit, first[0], unused[0])

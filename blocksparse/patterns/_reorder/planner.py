@@ -2,7 +2,8 @@
 
 Each head's rule is written as a union of terms, and the terms suggest orders. A head takes one of
 the chosen orders, or gives each term to the one that suits it best. Orders are added while they
-save more scores than their passes cost. The choice rests on samples, and the result on a count.
+save more scores than their passes cost. The choice rests on samples. Where it is close, the
+plain form is built and counted.
 """
 
 from collections.abc import Sequence
@@ -10,17 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blocksparse._checks import TooManyBlocks
 from blocksparse._structure.passes import FURTHER_PASS_KEYS, Orders, Pass, check_passes
-from blocksparse._structure.structure import Grid, Structure
+from blocksparse._structure.plain import Plain
+from blocksparse._structure.structure import Grid
 from blocksparse.patterns._build.estimate import live_blocks
 from blocksparse.patterns._build.search import search
 from blocksparse.patterns._reorder.orders import Term, candidates
 from blocksparse.patterns._reorder.slots import Slots, needs_plain_order
-from blocksparse.patterns._rules.rule import All, Not, Rule, negation, outline, union
-from blocksparse.patterns._rules.shapes import FirstKeys
+from blocksparse.patterns._rules.rule import All, Not, Rule, distinct_rules, leaves, negation, union
+from blocksparse.patterns._rules.shapes import FirstKeys, Function
 
 _GATHER_KEYS = 32  # as FURTHER_PASS_KEYS, for reading and writing through an order
 _MOST_TERMS = 16
+_NOISE = 0.08  # of an estimate: a head is split only if that saves more than this share
+# Unlike heads share one sample's worth of work, since their errors average out, up to this many.
+_MOST_THINNING = 8
+_CLEAR_GAIN = 0.6  # passes that cost this share of the plain form's estimate surely beat it
 
 
 def _terms(rule: Rule) -> list[Term]:
@@ -50,11 +57,11 @@ class _Order:
     def _own(self, rule: Rule) -> Rule:
         return rule if self._slots is None else self._slots.rule(rule)
 
-    def scores(self, rule: Rule) -> float:
+    def scores(self, rule: Rule, thinning: int) -> float:
         """About how many one head computes."""
         if self._slots is not None and needs_plain_order(rule):
             return np.inf
-        return live_blocks(self._own(rule), self.grid) * self.grid.block_size**2
+        return live_blocks(self._own(rule), self.grid, thinning) * self.grid.block_size**2
 
     def build(self, rules: Sequence[Rule]) -> Pass:
         return Pass(search(self.grid, [self._own(rule) for rule in rules]), self.orders)
@@ -64,8 +71,8 @@ _Shares = dict[_Order, tuple[int, ...]]  # the terms that each order takes
 
 
 class _Head:
-    def __init__(self, rule: Rule) -> None:
-        self.rule, self.terms = rule, _terms(rule)
+    def __init__(self, rule: Rule, thinning: int = 1) -> None:
+        self.rule, self.terms, self._thinning = rule, _terms(rule), thinning
         self._scores: dict[tuple[_Order, tuple[int, ...]], float] = {}
 
     def _union(self, terms: tuple[int, ...]) -> Rule:
@@ -75,7 +82,7 @@ class _Head:
 
     def scores(self, shares: _Shares) -> float:
         for order, terms in shares.items() - self._scores.keys():
-            self._scores[order, terms] = order.scores(self._union(terms))
+            self._scores[order, terms] = order.scores(self._union(terms), self._thinning)
         return sum(self._scores[share] for share in shares.items())
 
     def best_shares(self, orders: Sequence[_Order]) -> _Shares:
@@ -87,7 +94,7 @@ class _Head:
                 order = orders[int(np.argmin([self.scores({x: (term,)}) for x in orders]))]
                 split[order] = (*split.get(order, ()), term)
             choices.append(split)
-        return min(choices, key=self.scores)
+        return min(choices, key=lambda x: self.scores(x) * (1 + _NOISE * (len(x) > 1)))
 
     def disjoint_rules(self, shares: _Shares) -> dict[_Order, Rule]:
         """What terms have in common goes to the plain order, whose full blocks then stay full."""
@@ -139,20 +146,42 @@ def _build(heads: Sequence[_Head], choice: _Choice) -> list[Pass]:
     return [one for one in passes if len(one.structure.key_blocks)]
 
 
-def plan(plain: Structure, rules: Sequence[Rule]) -> list[Pass]:
-    """The passes, or none if the plain layout is best. `rules` has one for each head."""
-    grid, distinct = plain.grid, dict[tuple[Rule | str, ...], _Head]()
-    heads = [distinct.setdefault(tuple(outline(rule)), _Head(rule)) for rule in rules]
-    found = candidates([term for head in distinct.values() for term in head.terms], plain)
-    if not found or not len(plain.key_blocks):
+def _beats_plain(passes: Sequence[Pass], plain: Plain, estimate: float) -> bool:
+    """`estimate` is of the plain form's scores, in whole blocks."""
+    grid = plain.grid
+    cost = sum(one.num_computed() for one in passes) + _overhead(grid, [x.orders for x in passes])
+    in_blocks = grid.q_blocks * grid.k_blocks * grid.block_size**2
+    past_the_lengths = grid.heads * (in_blocks - grid.q_len * grid.k_len)
+    if cost < _CLEAR_GAIN * (estimate - past_the_lengths):
+        return True
+    structure = plain.if_it_fits()
+    return structure is None or cost < Pass(structure, None).num_computed()
+
+
+def plan(plain: Plain, rules: Sequence[Rule]) -> list[Pass]:
+    """The passes, or none if the plain form is best. `rules` has one for each head."""
+    grid, (distinct, of_head) = plain.grid, distinct_rules(rules)
+    # A user's function may change its answers, so it is asked now, and compared with itself.
+    asks_a_function = any(isinstance(leaf, Function) for leaf in leaves(All(distinct)))
+    if asks_a_function and plain.if_it_fits() is None:
         return []
-    choice = _choose(grid, heads, [_Order(grid, orders) for orders in (None, *found)])
+    unlike = [_Head(rule, min(1 + len(distinct) // 4, _MOST_THINNING)) for rule in distinct]
+    heads = [unlike[n] for n in of_head]
+    found = candidates(distinct, [term for head in unlike for term in head.terms], plain)
+    if not found:
+        return []
+    orders = [_Order(grid, x) for x in (None, *found)]
+    choice = _choose(grid, heads, orders)
     if all(order.orders is None for order in choice.orders):
         return []
     try:
         passes = _build(heads, choice)
-        check_passes(plain, passes)
-    except ValueError:  # a pass is past a limit, or a user's function changes its answers
+    except TooManyBlocks:
         return []
-    cost = sum(one.num_computed() for one in passes) + _overhead(grid, [x.orders for x in passes])
-    return passes if cost < Pass(plain, None).num_computed() else []
+    if asks_a_function:
+        try:
+            check_passes(plain.required(), passes)
+        except ValueError:
+            return []
+    estimate = sum(head.scores(head.best_shares(orders[:1])) for head in heads)
+    return passes if passes and _beats_plain(passes, plain, estimate) else []

@@ -42,17 +42,18 @@ class _Ranges(NamedTuple):
 
 def _ranges_around(area: Rectangles, size: int) -> tuple[_Ranges, _Ranges]:
     """Of queries and of keys: the shortest that hold the rectangles."""
+    differing_bits = int((area.first_key ^ area.last_key).max(initial=0))
     level, width = 0, size
-    while ((index := area.first_key // width) != area.last_key // width).any():
+    while width <= differing_bits:
         level, width = level + 1, width * FAN_OUT
-    return _Ranges(0, area.first_query // size), _Ranges(level, index)
+    return _Ranges(0, area.first_query // size), _Ranges(level, area.first_key // width)
 
 
 class _Bounds:
-    """The least and the greatest of values [blocks, b] in each range that the search asks about."""
+    """The least and the greatest of values [b, blocks] in each range that the search asks about."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self._levels = [(values.min(axis=1), values.max(axis=1))]
+        self._levels = [(values.min(axis=0), values.max(axis=0))]
         while len((level := self._levels[-1])[0]) > 1:
             starts = np.arange(0, len(level[0]), FAN_OUT)
             self._levels.append(
@@ -67,26 +68,36 @@ class _Bounds:
 class _SeparableInSlots(Rule):
     def __init__(self, rule: Separable, queries: np.ndarray, keys: np.ndarray) -> None:
         self._rule, self._queries, self._keys = rule, queries, keys
-        scales = rule.scales(queries.astype(np.int64), keys.astype(np.int64))
+        scales = rule.scales(*(np.ascontiguousarray(x.T, np.int64) for x in (queries, keys)))
         self._bounds = [[_Bounds(values) for values in scale] for scale in scales]
 
-    def judge(self, area: Rectangles) -> np.ndarray:
-        some, every = np.ones((2, len(area.first_key)), bool)
-        queries, keys = _ranges_around(area, self._keys.shape[1])
+    def _some_and_every(self, queries: _Ranges, keys: _Ranges) -> tuple[np.ndarray, np.ndarray]:
+        """Whether a position may be visible, and whether all surely are."""
+        some, every = np.ones((2, len(keys.which)), bool)
         for firsts, lasts, places in self._bounds:
             first, last = firsts.of(queries), lasts.of(queries)
             least, greatest = places.of(keys)
             some &= (greatest >= first[0]) & (least <= last[1])
             every &= (least >= first[1]) & (greatest <= last[0])
+        return some, every
+
+    def judge(self, area: Rectangles) -> np.ndarray:
+        some, every = self._some_and_every(*_ranges_around(area, self._keys.shape[1]))
         return np.where(every, FULL, np.where(some, UNKNOWN, EMPTY)).astype(np.uint8)
 
     def words(self, blocks: Blocks) -> np.ndarray:
-        (rows, row), (columns, column) = (np.unique(x, return_inverse=True) for x in _at(blocks))
-        i, j = self._queries[rows].astype(np.int64), self._keys[columns].astype(np.int64)
-        return self._rule.words_between(i, j, row, column)
+        # Another part of the expression may be what left a block undecided.
+        at = _at(blocks)
+        some, every = self._some_and_every(*(_Ranges(0, x) for x in at))
+        words = bits.first(every * blocks.size, blocks.size)[:, None].repeat(blocks.size, axis=1)
+        if len(unsure := np.flatnonzero(some & ~every)):
+            (rows, row), (columns, column) = (np.unique(x[unsure], return_inverse=True) for x in at)
+            i, j = self._queries[rows].astype(np.int64), self._keys[columns].astype(np.int64)
+            words[unsure] = self._rule.words_between(i, j, row, column)
+        return words
 
 
-@dataclass
+@dataclass(eq=False)
 class _FunctionInSlots(Rule):
     rule: Function
     queries: np.ndarray
@@ -105,7 +116,7 @@ class _Occupied(Rule):
 
     def __init__(self, orders: Orders, size: int) -> None:
         self._queries, keys = (order.reshape(-1, size) != SPARE for order in orders)
-        self._key_words, self._bounds = bits.pack(keys), (_Bounds(self._queries), _Bounds(keys))
+        self._key_words, self._bounds = bits.pack(keys), (_Bounds(self._queries.T), _Bounds(keys.T))
 
     def judge(self, area: Rectangles) -> np.ndarray:
         queries, keys = _ranges_around(area, self._queries.shape[1])

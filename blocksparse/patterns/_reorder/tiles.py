@@ -103,7 +103,7 @@ class Tiles:
         self._nesting = _nest(self._cuts, size)
 
     def slots(self, length: int, keys: bool) -> np.ndarray:
-        """A number for each token; the prefix comes first, in groups of its own."""
+        """A number for each token; the prefix and the suffix have groups of their own."""
         tokens = np.arange(length)
         positions = [
             cut.positions(*np.divmod(x, cut.axis.dilation), keys)
@@ -116,4 +116,7 @@ class Tiles:
         for position in positions:
             group = group * (position.max() + 1) + position
         group += -(-self._rule.prefix // GROUP_SLOTS)
-        return np.where(tokens < self._rule.prefix, tokens, group * GROUP_SLOTS + within)
+        slots = np.where(tokens < self._rule.prefix, tokens, group * GROUP_SLOTS + within)
+        suffix = slots[self._rule.end :]
+        suffix[:] = (group.max() + 1) * GROUP_SLOTS + np.arange(len(suffix))
+        return slots

@@ -1,10 +1,12 @@
 """The rule of `neighborhood`: a window on each axis of a row-major grid."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from blocksparse._checks import MAX_LENGTH
 from blocksparse.patterns._rules.rule import EMPTY, FULL, UNKNOWN, Blocks, Rectangles, exactly
 from blocksparse.patterns._rules.spans import Separable
 
@@ -54,10 +56,23 @@ class Axis(NamedTuple):
 class Neighbors(Separable):
     axes: tuple[Axis, ...]
     prefix: int  # tokens before the grid, which neither see nor are seen
+    suffix: int  # and likewise after it
+
+    @property
+    def end(self) -> int:
+        """The first token after the grid."""
+        return self.prefix + math.prod(axis.extent for axis in self.axes)
+
+    def is_outside(self, tokens: np.ndarray) -> np.ndarray:
+        return (tokens < self.prefix) | (tokens >= self.end)
+
+    def _nearest(self, tokens: np.ndarray) -> np.ndarray:
+        """The token of the grid that is nearest to each."""
+        return np.clip(tokens, self.prefix, min(self.end - 1, 2 * MAX_LENGTH))  # which int32 holds
 
     def coordinates(self, tokens: np.ndarray) -> list[np.ndarray]:
-        """On each axis. The prefix gets those of the grid's first token."""
-        rest, found = np.maximum(tokens - self.prefix, 0), []
+        """On each axis. A token outside the grid gets those of the nearest one in it."""
+        rest, found = self._nearest(tokens) - self.prefix, []
         for axis in self.axes[:0:-1]:
             rest, coordinate = _divmod(rest, axis.extent)
             found.append(coordinate)
@@ -71,13 +86,15 @@ class Neighbors(Separable):
             low[n], high[n] = np.where(wraps, 0, low[n]), np.where(wraps, axis.extent - 1, high[n])
             wraps |= low[n] != high[n]
         in_box = (high - low + 1).prod(axis=0, dtype=np.int64)
-        return low, high, in_box == last - np.maximum(first, self.prefix) + 1
+        return low, high, in_box == self._nearest(last) - self._nearest(first) + 1
 
     def judge(self, area: Rectangles) -> np.ndarray:
         *queries, q_fills = self._box(area.first_query, area.last_query)
         *keys, k_fills = self._box(area.first_key, area.last_key)
         some = np.minimum(area.last_query, area.last_key) >= self.prefix
+        some &= np.maximum(area.first_query, area.first_key) < self.end
         every = np.minimum(area.first_query, area.first_key) >= self.prefix
+        every &= np.maximum(area.last_query, area.last_key) < self.end
         for axis, *corners in zip(self.axes, *queries, *keys, strict=True):
             some_here, every_here = axis.judge(Rectangles(*corners))
             some, every = some & some_here, every & every_here
@@ -97,7 +114,7 @@ class Neighbors(Separable):
         places = []
         for axis, y in zip(self.axes, self.coordinates(j), strict=True):
             index, residue = _divmod(y, axis.dilation)
-            places.append(np.where(j < self.prefix, -1, residue * axis.longest_class + index))
+            places.append(np.where(self.is_outside(j), -1, residue * axis.longest_class + index))
         return places
 
     def spans(self, i: np.ndarray) -> list[tuple[Any, Any]]:
@@ -106,5 +123,5 @@ class Neighbors(Separable):
             index, residue = _divmod(x, axis.dilation)
             first, last = axis.window(index, axis.class_length(residue))
             origin = residue * axis.longest_class
-            spans.append((origin + first, np.where(i < self.prefix, -2, origin + last)))
+            spans.append((origin + first, np.where(self.is_outside(i), -2, origin + last)))
         return spans

@@ -107,6 +107,13 @@ def outline(rule: Rule) -> Iterator[Rule | str]:
         yield rule
 
 
+def distinct_rules(rules: Sequence[Rule]) -> tuple[list[Rule], list[int]]:
+    """The rules that differ, and which of them each of `rules` is."""
+    first: dict[tuple[Rule | str, ...], tuple[int, Rule]] = {}
+    which = [first.setdefault(tuple(outline(rule)), (len(first), rule))[0] for rule in rules]
+    return [rule for _, rule in first.values()], which
+
+
 def leaves(rule: Rule) -> Iterator[Rule]:
     """The rules in it that are made of no others."""
     return (x for x in outline(rule) if isinstance(x, Rule))

@@ -2,14 +2,13 @@
 #pragma once
 
 #include "kernels/cpu/attention/bias/panel.h"
-#include "kernels/cpu/attention/outputs.h"
 #include "kernels/cpu/attention/tiled/bundle.h"
 #include "kernels/cpu/attention/tiled/panel_products.h"
 #include "kernels/cpu/attention/tiled/query_operand.h"
 
 namespace blocksparse::cpu {
 
-class ForwardPass {
+class TileForward {
  public:
   struct State {
     QueryOperand q_transposed, sums;
@@ -19,12 +18,11 @@ class ForwardPass {
     return {op.q.size + op.v.size, op.k.size + op.v.size};
   }
 
-  ForwardPass(const Attention& op, Outputs outputs, const Microkernels& kernels,
-              Executor& executor);
+  TileForward(const Attention& op, const Microkernels& kernels, Executor& executor);
   State state(Executor& executor) const;
 
   int lanes() const { return kernels_.lanes; }
-  int64_t reach() const { return std::min(keys_.slots(), values_.slots()); }
+  int64_t reach() const { return std::min(keys_.capacity(), values_.capacity()); }
   Lookahead& lookahead() { return products_.lookahead(); }
 
   // Has what `tile` writes and `next` reads prefetched.
@@ -34,10 +32,7 @@ class ForwardPass {
   void finish(const RowWalk& walk, const State& state) const;
 
  private:
-  void join(const QueryTile& tile, const State& state) const;
-
   const Attention& op_;
-  const Outputs outputs_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

@@ -114,7 +114,7 @@ def test_a_pattern_that_fits_no_order_is_refused():
         ("pass_0_q_order", lambda x: np.where(x == 7, 8, x), "every query exactly once"),
         ("pass_0_mask_ids", lambda x: x * 0, "hide its spare slots"),
         ("pass_0_k_order", lambda x: np.roll(x, 8), "spare slots|checksum"),
-        ("shape", lambda x: x + [0, 1, 0], "every query exactly once"),
+        ("shape", lambda x: np.add(x, [0, 1, 0]), "every query exactly once"),
         ("blocksparse_layout_version", lambda x: x - 1, "no array named row_starts"),
     ],
 )

@@ -38,9 +38,9 @@ def _ranges(
 
 
 class _Search:
-    def __init__(self, grid: Grid, copies: np.ndarray, progress: Progress) -> None:
+    def __init__(self, grid: Grid, copies: np.ndarray) -> None:
         """Head `n` of `grid` stands for `copies[n]` heads of the layout."""
-        self._grid, self._progress, self._pool = grid, progress, MaskPool(grid)
+        self._grid, self._pool = grid, MaskPool(grid)
         self._copies, self._live = copies, np.zeros(grid.heads, np.int64)
         # Blocks go by their row-major index over all heads.
         self._full: list[tuple[np.ndarray, np.ndarray]] = []  # first index, count
@@ -52,7 +52,7 @@ class _Search:
         check_live_blocks(int(self._live @ self._copies))
         check_fullest_head(int(self._copies.sum()), int(self._live[head]))
 
-    def _evaluate(self, rule: Rule, indices: np.ndarray) -> int:
+    def _evaluate(self, rule: Rule, indices: np.ndarray, progress: Progress) -> int:
         """Returns how many of the blocks are live."""
         grid, live = self._grid, 0
         for which, at in grid.coordinates(indices).pieces(grid.blocks_per_piece):
@@ -62,10 +62,10 @@ class _Search:
                 (indices[which][keep], self._pool.add(at.take(keep), words[keep]))
             )
             live += int(keep.sum())
-            self._progress.advance(len(keep))
+            progress.update(len(keep))
         return live
 
-    def add_head(self, head: int, rule: Rule) -> None:
+    def add_head(self, head: int, rule: Rule, progress: Progress) -> None:
         grid, width = self._grid, whole_row(self._grid)
         rows = np.arange(grid.q_blocks)
         for row, start, count, verdict in _ranges(rule, grid, rows, np.zeros_like(rows), width):
@@ -76,30 +76,28 @@ class _Search:
             self._count(head, int(count[surely_live].sum()))
             self._postponed.append((rule, index[surely_live & ~full]))
             unsure = index[~surely_live & (verdict != EMPTY)]
-            self._count(head, self._evaluate(rule, unsure))
-            self._progress.advance(int(count.sum()) - len(unsure))
+            self._count(head, self._evaluate(rule, unsure, progress))
+            progress.update(int(count.sum()) - len(unsure))
 
     def structure(self) -> Structure:
-        self._progress.begin("masking blocks", sum(len(x) for _, x in self._postponed))
-        for rule, indices in self._postponed:
-            self._evaluate(rule, indices)
-        self._progress.begin("sorting blocks", live := int(self._live.sum()))
+        with Progress("masking blocks", sum(len(x) for _, x in self._postponed)) as progress:
+            for rule, indices in self._postponed:
+                self._evaluate(rule, indices, progress)
         first, count = map(np.concatenate, zip(*self._full, strict=True))
         full = np.arange(count.sum()) + (first - count.cumsum() + count).repeat(count)
         parts = [(full, np.full(len(full), structure.FULL, np.uint32)), *self._evaluated]
         index, ids = map(np.concatenate, zip(*parts, strict=True))
         order = index.argsort(kind="stable")
-        self._progress.advance(live)
         return self._pool.structure(self._grid.coordinates(index[order]), ids[order])
 
 
 def search(grid: Grid, rules: Sequence[Rule]) -> Structure:
     """`rules` has one for each head. Equal ones are searched once."""
+    refuse_clear_excess(grid, rules)
     distinct, of_head = distinct_rules(rules)
-    with Progress() as progress:
-        refuse_clear_excess(grid, rules)
-        found = _Search(replace(grid, heads=len(distinct)), np.bincount(of_head), progress)
-        progress.begin("finding live blocks", len(distinct) * grid.q_blocks * grid.k_blocks)
+    grid = replace(grid, heads=len(distinct))
+    found = _Search(grid, np.bincount(of_head))
+    with Progress("finding live blocks", grid.heads * grid.q_blocks * grid.k_blocks) as progress:
         for head, rule in enumerate(distinct):
-            found.add_head(head, rule)
-        return found.structure().with_heads(of_head)
+            found.add_head(head, rule, progress)
+    return found.structure().with_heads(of_head)

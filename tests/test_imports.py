@@ -14,6 +14,7 @@ LAYERS = [
     {"_layout"},
     {"patterns", "_backends"},
     {"_fused", "_chain"},
+    {"_stand_ins"},
     {"transformer", "_keras", "torch", "jax", "_measure"},
     {"keras", "_transformers"},
     {"transformers"},

@@ -27,7 +27,9 @@ _UNDER_A_SELECTION = {IN_SAMPLES: SELECTED, PACKED: SELECTED_PACKED, PAGED: SELE
 _WITHOUT_A_LAYOUT = {IN_SAMPLES: DENSE, PACKED: DENSE_PACKED, PAGED: DENSE_PAGED}
 
 
-def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., Tensor]:
+def attention_for(
+    module: str, choose: Callable[..., Backend], warns: bool = True
+) -> Callable[..., Tensor]:
     """The public `attention` of a module, which runs in the framework choose(q, k, v)."""
 
     @untraced
@@ -120,7 +122,7 @@ def attention_for(module: str, choose: Callable[..., Backend]) -> Callable[..., 
             )
         to = choose(q, k, v)
         inputs = to.dense_inputs(q, k, v)
-        if op == IN_SAMPLES and to.can_warn():
+        if warns and op == IN_SAMPLES and to.can_warn():
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), fixed)
         if scale is not None:
             inputs["scale"] = to.scalar("scale", scale)

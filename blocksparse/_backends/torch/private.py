@@ -45,6 +45,17 @@ def fake_mode(x: torch.Tensor) -> Any:
     return x.fake_mode if isinstance(x, FakeTensor) else None
 
 
+def jagged_axis(x: torch.Tensor) -> int:
+    return x._ragged_idx
+
+
+def jagged_like(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """With the sequences of `x`, and what it knows of their lengths without asking the device."""
+    return torch.nested.nested_tensor_from_jagged(
+        values, x.offsets(), min_seqlen=x._maybe_min_seqlen, max_seqlen=x._maybe_max_seqlen
+    )
+
+
 def is_known_true(condition: Any) -> bool:
     """While `torch.compile` traces: whether it holds for all sizes. It puts no guard on them."""
     return _TRACES_WHAT_IS_KNOWN and symbolic_shapes.statically_known_true(condition)

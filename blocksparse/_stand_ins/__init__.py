@@ -1,0 +1,1 @@
+"""Functions that take the arguments of a framework's own attention, and call the fused op."""

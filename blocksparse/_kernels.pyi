@@ -63,10 +63,27 @@ class TorchRunner:
         /,
     ) -> list[Any]: ...
 
+def check_side(
+    rows: int,
+    limit: int,
+    offsets: list[int],
+    bounds: list[int],
+    has_keys: bool,
+    has_layout: bool,
+    allows_negative_offsets: bool,
+) -> None: ...
+def check_pages(
+    lengths: list[int], limit: int, has_layout: bool, table: Any, count: int, size: int
+) -> None: ...
+
 # Why the CUDA kernels cannot run; empty if they can.
 def cuda_obstacle() -> str: ...
 def allow_hopper_kernels(allowed: bool) -> None: ...
 def hopper_launches() -> int: ...
+
+# How many keys `tolerance` has left out so far, counted for each query and head. It counts the
+# calls of PyTorch and NumPy: TensorFlow and JAX have their own copies of the kernels.
+def keys_left_out() -> int: ...
 
 # Whether the CPU must stand in for this GPU. The first time in a process that it must, it warns.
 def falls_back(device: int) -> bool: ...

@@ -11,14 +11,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def as_case(page):
-    downloads = any("SmolLM2" in code for code in examples(page))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if downloads else [])
+    is_slow = any(re.search("SmolLM2|diffusers", code) for code in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     for optional in re.findall(
-        r"^import (torch|jax|transformers)$", page.read_text(), re.MULTILINE
+        r"^import (torch|jax|transformers|diffusers|flax)$", page.read_text(), re.MULTILINE
     ):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)

@@ -77,6 +77,7 @@ def dot_product_attention(
     key_value_seq_lengths: jax.Array | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     layout: Layout | None = None,
+    tolerance: float = 0.0,
 ) -> jax.Array:
     """`jax.nn.dot_product_attention`, without the work for blocks that are hidden.
 
@@ -94,12 +95,16 @@ def dot_product_attention(
         key_value_seq_lengths: likewise, of its keys.
         local_window_size: `(left, right)`, or one number for both. It must not be traced.
         layout: hides further positions.
+        tolerance: as in `blocksparse.attention`: the share of its softmax weight that a query may
+            leave out. Forward only.
     """
     q, k, v = map(_with_four_axes, ("query", "key", "value"), (query, key, value))
     (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
     has_positions = bool(is_causal) or local_window_size is not None
     shared.check_layout(layout, q_len, k_len, has_positions)
-    options: dict[str, Any] = {"q_offset": 0} if has_positions and q_len != k_len else {}
+    options: dict[str, Any] = {"causal": bool(is_causal), "scale": scale, "tolerance": tolerance}
+    if has_positions and q_len != k_len:
+        options["q_offset"] = 0
 
     if local_window_size is not None:
         left, right = _reaches(local_window_size)
@@ -115,7 +120,7 @@ def dot_product_attention(
         if bias.shape[3] == k_len:
             options["bias"] = bias
         else:
-            by_query.append(bias)
+            by_query.append(bias.astype(jnp.float32))
     if mask is not None:
         mask = JAX.bools("mask", _by_scores("mask", mask, (batch, heads, q_len, k_len)))
         if mask.shape[3] == k_len:
@@ -129,7 +134,7 @@ def dot_product_attention(
         is_real = _is_real("query_seq_lengths", query_seq_lengths, batch, q_len)
         options["segment_ids"] = is_real.astype(jnp.int32), jnp.ones((batch, k_len), jnp.int32)
 
-    out = _attention(q, k, v, layout, causal=bool(is_causal), scale=scale, **options)
+    out = _attention(q, k, v, layout, **options)
     for x in by_query:
         out = shared.under_query_mask(jnp, out, x.swapaxes(1, 2), x.dtype == bool).astype(out.dtype)
     return out.reshape(*jnp.shape(query)[:-1], out.shape[3])

@@ -5,7 +5,7 @@ from typing import Any
 from blocksparse._backends.interface import Tensor
 from blocksparse._layout import Layout
 
-_HIDDEN = float("-inf")
+_HIDDEN = -2e38  # from here down, the op takes a bias for -inf
 
 
 def check_layout(layout: Any, q_len: int, k_len: int, has_positions: bool) -> None:
@@ -36,11 +36,11 @@ def mask_option(math: Any, mask: Tensor, layout: Layout | None, batch: int) -> d
 
 
 def under_query_mask(math: Any, out: Tensor, mask: Tensor, is_bool: bool) -> Tensor:
-    """Applies a mask or bias that is the same for all keys, and broadcasts to `out`.
+    """Applies a mask or a float32 bias that is the same for all keys, and broadcasts to `out`.
 
     It hides whole queries or changes nothing. The product with 0 gives a bias its gradient.
     """
     if is_bool:
         return math.where(mask, out, 0)
-    is_seen = mask != _HIDDEN
+    is_seen = ~(mask <= _HIDDEN)  # NaN must show
     return math.where(is_seen, out + 0 * math.where(is_seen, mask, 0), 0)

@@ -102,7 +102,7 @@ def _dense(
         torch_axes.check_mask(mask, q, k)
         mask = torch_axes.with_axes(torch_axes.without_repeats(mask), q.dim())
         if mask.shape[-1] != k_len:
-            query_mask, mask = mask, None
+            query_mask, mask = mask if mask.dtype == torch.bool else mask.float(), None
 
     out = _with_any_axes(q, k, v, mask, layout, options)
     if query_mask is not None:
@@ -162,6 +162,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     layout: Layout | None = None,
+    tolerance: float = 0.0,
 ) -> Tensor:
     """PyTorch's `scaled_dot_product_attention`, without the work for blocks that are hidden.
 
@@ -177,6 +178,8 @@ def scaled_dot_product_attention(
         scale: of the scores; `d ** -0.5` by default.
         enable_gqa: lets `key` and `value` have fewer heads, which divide those of `query`.
         layout: hides further positions.
+        tolerance: as in `blocksparse.attention`: the share of its softmax weight that a query may
+            leave out. Forward only.
 
     Returns:
         `[..., heads, q_len, dv]`, with 0 for a query that sees no key.
@@ -184,7 +187,7 @@ def scaled_dot_product_attention(
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join([type(x).__name__ for x in (query, key, value)])
         raise TypeError(f"query, key and value must be PyTorch's tensors, got {kinds}")
-    options: _Options = {"causal": is_causal, "scale": scale}
+    options: _Options = {"causal": is_causal, "scale": scale, "tolerance": tolerance}
     if dropout_p != 0:
         options.update(_dropout_options(dropout_p, query.device))
     attend = _jagged if query.is_nested or key.is_nested or value.is_nested else _dense

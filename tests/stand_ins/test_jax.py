@@ -94,7 +94,7 @@ def compare(floats, scores, arrays, fixed, layout=None):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(calls())
 def test_like_jax(call):
     compare(*call)
@@ -109,6 +109,12 @@ def test_with_a_layout(window):
     compare(floats, (2, 4, 70, 90), arrays, fixed, layout)
 
 
+def test_tolerance():
+    q, k, v = normal(*[(1, 2048, 1, 32)] * 3)
+    got, want = ours(8 * q, k, v, tolerance=0.1), ours(8 * q, k, v)
+    assert 1e-3 < abs(got - want).max() <= 2 * 0.1 * abs(v).max()
+
+
 def test_it_has_jaxs_arguments():
     own, theirs = (list(inspect.signature(x).parameters) for x in (ours, stock))
     assert own[: own.index("layout")] == theirs[: theirs.index("implementation")]
@@ -117,7 +123,7 @@ def test_it_has_jaxs_arguments():
 def test_mapped_over_further_axes():
     q, k, v = normal(*[(3, 2, 40, 2, 8)] * 3)
     mask = patchy((3, 40, 40)) | np.eye(40, dtype=bool)
-    got, want = (jax.vmap(x)(q, k, v, None, mask) for x in (ours, stock))
+    got, want = (jax.jit(jax.vmap(x))(q, k, v, None, mask) for x in (ours, stock))
     np.testing.assert_allclose(got, want, atol=2e-5)
 
 

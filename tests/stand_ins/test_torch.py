@@ -82,7 +82,8 @@ def test_like_pytorch(call, dtype, kind, is_contiguous, seed):
     floats += [additive] * (kind == "learned")
 
     def calling(attend):
-        def call(q, k, v, mask=masks.get(kind)):
+        def call(q, k, v, learned=None):
+            mask = masks.get(kind, learned)
             mask = mask.to(q.dtype) if kind == "float" else mask
             return attend(q, k, v, mask, is_causal=kind == "causal", **options)
 
@@ -132,12 +133,20 @@ def test_empty_axes(batch, q_len, k_len):
         assert torch.equal(ours(q, k, k, **options), torch.zeros_like(q))
 
 
-def test_a_mask_of_the_least_float():
-    """Transformers makes these. A row that has nothing else is the mean of the values."""
-    floats, mask = normal(*[(1, 2, 70, 8)] * 3), torch.tensor(patchy((70, 70)))
-    additive = torch.zeros(70, 70).masked_fill(~mask, torch.finfo(torch.float32).min)
-    assert not mask.any(1).all()
-    torch.testing.assert_close(ours(*floats, additive), stock(*floats, additive))
+@pytest.mark.parametrize("keys", [70, 1])
+def test_the_least_float_hides_a_position(keys):
+    floats, mask = normal(*[(1, 2, 70, 8)] * 3), torch.tensor(patchy((70, 70), 1))[:, :keys]
+    additive = torch.zeros(70, keys).masked_fill(~mask, torch.finfo(torch.float32).min)
+    assert mask.any() and not mask.any(1).all()
+    torch.testing.assert_close(ours(*floats, additive), stock(*floats, mask))
+
+
+def test_tolerance():
+    q, k, v = normal(*[(1, 1, 2048, 32)] * 3)
+    got, want = ours(8 * q, k, v, is_causal=True, tolerance=0.1), stock(8 * q, k, v, is_causal=True)
+    assert 1e-3 < (got - want).abs().max() <= 2 * 0.1 * v.abs().max()
+    with pytest.raises(ValueError, match="tolerance"):
+        ours(q, k, v, dropout_p=0.1, tolerance=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
@@ -217,9 +226,10 @@ def test_jagged_tensors(is_causal, k_bounds, heads, kv_heads):
         return values_of(out)
 
     def one_by_one(*floats):
-        bounds = q_bounds, k_bounds, k_bounds
-        parts = (x.transpose(0, -2).tensor_split(y[1:-1], -2) for x, y in zip(floats, bounds))
-        return torch.cat([stock(*x, **options) for x in zip(*parts)], -2).transpose(0, -2)
+        bounds = zip(floats, (q_bounds, k_bounds, k_bounds), strict=True)
+        parts = (x.transpose(0, -2).tensor_split(y[1:-1], -2) for x, y in bounds)
+        outs = [stock(*x, **options) for x in zip(*parts, strict=True)]
+        return torch.cat(outs, -2).transpose(0, -2)
 
     compare(packed, one_by_one, normal((100, *heads, 8), (100, *kv_heads, 8), (100, *kv_heads, 4)))
 
@@ -229,11 +239,13 @@ def test_a_jagged_axis_before_the_heads():
     torch.testing.assert_close(ours(x, x, x).values(), stock(x, x, x).values())
 
 
-def test_a_jagged_result_knows_its_longest_sequence():
+def test_ragged_idx_and_maybe_seqlen():
+    """The private attributes of a jagged tensor. Its result keeps what it knows of its lengths."""
     x = torch.nested.nested_tensor(normal((5, 2, 8), (9, 2, 8)), layout=torch.jagged).transpose(
         1, 2
     )
-    assert ours(x, x, x)._maybe_max_seqlen == 9
+    out = ours(x, x, x)
+    assert (out._ragged_idx, out._maybe_min_seqlen, out._maybe_max_seqlen) == (2, 5, 9)
 
 
 COMPILED = {
@@ -244,6 +256,7 @@ COMPILED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", COMPILED)
 def test_compiled(case):
     torch.compiler.reset()
@@ -257,6 +270,8 @@ def test_compiled(case):
         torch.testing.assert_close(got, results(lambda *x, o=options: stock(*x, **o), floats))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_compiled_dropout_and_jagged_tensors():
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")

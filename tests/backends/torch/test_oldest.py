@@ -28,6 +28,7 @@ def test_the_oldest_pytorch(tmp_path):
         assert found.startswith(f"{oldest}.")
         files = sorted(ROOT.glob("tests/backends/torch/test_*.py"))
         files = [x for x in files if x.stem not in ("test_oldest", "test_emulated_training")]
+        files.append(ROOT / "tests/stand_ins/test_torch.py")
         run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not slow", *files)
     finally:
         shutil.rmtree(prefix, ignore_errors=True)  # some gigabytes, which pytest would keep

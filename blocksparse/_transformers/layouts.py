@@ -17,8 +17,8 @@ from blocksparse._layout import Layout
 from blocksparse._transformers import settings
 from blocksparse.patterns import Pattern
 
-# Without a pattern, the block size changes only the speed, and this one is the fastest.
-DENSE_BLOCK_SIZE = 64
+# Under a model's own window, the block size changes only the speed, and this one is the fastest.
+_OWN_BLOCK_SIZE = 64
 _LEAST_LENGTH = 1024
 _LONGEST_DECLARED_LENGTH = 2**17
 _PROBED_LENGTH = 2**14
@@ -56,11 +56,12 @@ def _facts(number: int, layer: int | None) -> tuple[bool, int | None]:
 
 
 @functools.lru_cache(256)
-def _built(pattern: Pattern | None, left: int | None, right: int | None, *sizes: int) -> Layout:
+def _built(
+    pattern: Pattern | None, left: int | None, right: int | None, length: int, block_size: int
+) -> Layout:
     own = patterns.window(*(MAX_LENGTH if x is None else x for x in (left, right)))
-    q_len, k_len, block_size = sizes
     return (own if pattern is None else own & pattern).layout(
-        q_len, k_len, block_size, reorder=True
+        length, length, block_size, reorder=True
     )
 
 
@@ -99,9 +100,9 @@ def rounded(length: int) -> int:
     return size
 
 
-def of_model(left: int | None, right: int | None, q_len: int, k_len: int) -> Layout:
-    """For the model's own reach, in a layer that has no pattern."""
-    return _layout(None, None, left, right, rounded(q_len), rounded(k_len), DENSE_BLOCK_SIZE)
+def of_model(left: int | None, right: int | None, length: int) -> Layout:
+    """For the model's own window, in a layer that has no pattern."""
+    return _layout(None, None, left, right, rounded(length), _OWN_BLOCK_SIZE)
 
 
 class LayerPattern(NamedTuple):
@@ -129,4 +130,4 @@ class LayerPattern(NamedTuple):
         # Past `most`, the pattern's own error names the length.
         is_exact = is_drawn or length > most
         size = operator.index(length) if is_exact else min(rounded(length), most)
-        return _layout(self.number, self.layer, left, right, size, size, self.block_size)
+        return _layout(self.number, self.layer, left, right, size, self.block_size)

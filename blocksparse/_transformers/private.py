@@ -5,7 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 Method = Callable[..., Any]
 
@@ -14,6 +16,8 @@ INTERFACE = frozenset(["ALL_ATTENTION_FUNCTIONS", "get_interface"])
 CAUSAL_MASKS = frozenset(
     ["create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"]
 )
+# A module that calls this passes `indices`, and a mask that says only the same.
+MASK_FROM_INDICES = "build_attention_mask_from_topk"
 # The parameter of `forward` from which an attention module makes its keys.
 KEY_SOURCES = (
     *("key_value_states", "encoder_hidden_states", "cross_attention_states"),
@@ -37,6 +41,29 @@ def rename(config: Any, name: str | None) -> None:
 def declared_cross_attention(model: PreTrainedModel) -> Any:
     """For `output_attentions`, most models list their cross-attention or the modules around it."""
     return (model._can_record_outputs or {}).get("cross_attentions")
+
+
+def has_indexer(module: Any) -> bool:
+    return getattr(module, "indexer", None) is not None
+
+
+def indexer_block_size(module: Any) -> int | None:
+    return getattr(getattr(module, "indexer", None), "block_size", None)
+
+
+def selection_mask(indices: Tensor, k_len: int) -> Tensor:
+    return masking_utils.build_selection_mask(indices, k_len)
+
+
+def read_counts(counts: Tensor, q_len: int, k_len: int) -> tuple[Tensor, Tensor]:
+    """The first query's row in the cache, and which keys are real, from `create_compression_mask`.
+
+    That counts the real tokens so far, after a negative entry for each unused row of a cache.
+    """
+    length, unused = counts.shape[1] - 1, -counts[0, 0]
+    columns = torch.arange(k_len, device=counts.device) + unused
+    real = (counts.diff() > 0)[:, columns.clamp(max=length - 1)] & (columns < length)
+    return length - unused - q_len, real
 
 
 def _wrap(owner: type, name: str, around: Method) -> None:

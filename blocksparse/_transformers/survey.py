@@ -25,6 +25,7 @@ from blocksparse._transformers.masks.lazy import LazyMask
 CAUSAL = "causal"
 TWO_WAY = "two-way"
 CROSS = "cross-attention"
+INDEXED = "it chooses its own keys"
 UNALIGNED = "its keys are not its queries' tokens"
 
 _PLACE = "_blocksparse_place"
@@ -45,11 +46,15 @@ class Place:
     takes_keywords: bool = False
     last_role: str | None = None  # in a call that was not compiled
     alias: str | None = None  # its name in the same model with a head, or without one
+    has_indexer: bool = False
+    masks_by_indices: bool = False
 
     @property
     def role(self) -> str:
         if not torch.compiler.is_compiling() and self.last_role is not None:
             return self.last_role
+        if self.has_indexer:
+            return INDEXED
         return CROSS if self.is_cross else CAUSAL if self.is_causal else TWO_WAY
 
     @property
@@ -62,6 +67,7 @@ class Inputs(NamedTuple):
 
     mask: LazyMask | None = None
     has_cache: bool = False
+    counts: torch.Tensor | None = None  # the mask of a module that has an indexer
 
 
 def _functions(things: Iterable[Any]) -> list[Any]:
@@ -134,6 +140,8 @@ def _place(name: str, module: Module, path: list[Module], layer: int) -> Place:
         parameters=names,
         key_source=source,
         takes_keywords=any(x.kind is x.VAR_KEYWORD for x in parameters.values()),
+        has_indexer=private.has_indexer(module),
+        masks_by_indices=private.MASK_FROM_INDICES in _global_names(module),
     )
 
 
@@ -151,7 +159,8 @@ def _before_attention(module: Module, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     masks = [x for x in given.values() if isinstance(x, LazyMask)]
     has_cache = any(isinstance(x, Cache) for x in given.values())
-    inputs = Inputs(masks[0] if len(masks) == 1 else None, has_cache)
+    counts = given.get("attention_mask") if private.has_indexer(module) else None
+    inputs = Inputs(masks[0] if len(masks) == 1 else None, has_cache, counts)
     return args, {**kwargs, "blocksparse_inputs": inputs}
 
 

@@ -33,7 +33,7 @@ def test_a_training_step_under_a_pattern(backend):
 def test_a_models_own_window_at_several_lengths_with_no_dense_mask(options, monkeypatch):
     stock = tiny.model("gemma2")
     model = compiled(tiny.ours(stock, **options))
-    monkeypatch.setattr(masking_utils, "eager_mask", None)
+    monkeypatch.setattr(masking_utils, "sdpa_mask", None)
     for length in 45, 31, 38:
         tokens, real = TOKENS[:, :length], REAL[:, :length]
         got, want = (x(tokens, attention_mask=real).logits for x in (model, tiny.exact(stock)))

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from blocksparse._transformers.calls import attention
+from blocksparse._transformers import layouts
 from tests.transformers import tiny
 from tests.transformers.tiny import LENGTH, REAL, TOKENS, assert_close, generated, with_gradients
 
@@ -15,7 +15,7 @@ PACKED = torch.stack([torch.cat([torch.arange(n), torch.arange(LENGTH - n)]) for
 @pytest.fixture
 def no_dense_mask(monkeypatch):
     """Returns a function after whose call nothing may make one."""
-    return lambda: monkeypatch.setattr(masking_utils, "eager_mask", None)
+    return lambda: monkeypatch.setattr(masking_utils, "sdpa_mask", None)
 
 
 def check(stock, observe, before_ours=lambda: None):
@@ -91,7 +91,7 @@ def test_a_model_that_makes_no_mask():
     check(stock, lambda model: model(pixels.to(model.dtype)).last_hidden_state)
 
 
-def test_a_dense_mask_is_applied_as_a_bias():
+def test_a_dense_mask_may_be_additive_or_bool():
     visible = (torch.rand(LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=bool)
     stock, mask = tiny.model(), tiny.additive(visible)
     want = tiny.exact(stock)(TOKENS, attention_mask=mask).logits
@@ -121,11 +121,11 @@ def mask_of(model, **options):
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
-def test_a_models_own_mask_function(overlay):
+def test_a_models_own_mask_function_needs_no_bias(overlay, monkeypatch):
     def observe(model):
         return model(TOKENS, attention_mask=mask_of(model, **OVERLAYS[overlay])).logits[REAL.bool()]
 
-    check(tiny.model(), observe)
+    check(tiny.model(), observe, lambda: monkeypatch.setattr(masking_utils, "eager_mask", None))
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -150,10 +150,20 @@ def test_the_bounds_of_flash_attention_keep_documents_apart():
         tiny.ours(stock)(**inputs, cu_seq_lens_q=bounds[:2], cu_seq_lens_k=bounds[:2])
 
 
-def test_long_caches_need_no_dense_layout(monkeypatch):
-    monkeypatch.setattr(attention, "_LONGEST_DENSE_LAYOUT_OF_A_STEP", 0)
-    monkeypatch.setattr(attention.layouts, "of_model", None)
+def test_causal_attention_needs_no_layout(monkeypatch):
+    monkeypatch.setattr(layouts, "_built", None)
     check(tiny.model(), lambda model: generated(model, TOKENS, REAL))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_long_causal_prompt():
+    """Nearly all of it is padding, which takes no time."""
+    stock = tiny.model(auto=transformers.AutoModel, num_hidden_layers=1, hidden_size=8)
+    tokens = torch.nn.functional.pad(TOKENS[:1], (2**18, 0))
+    real = tokens != 0
+    got = tiny.ours(stock)(tokens, real, (real.cumsum(1) - 1).clamp(min=0), use_cache=False)[0]
+    assert_close(got[:, -LENGTH:], tiny.exact(stock)(TOKENS[:1])[0])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

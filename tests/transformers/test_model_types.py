@@ -46,9 +46,3 @@ def test_a_model_that_would_ignore_a_pattern_is_refused(kind):
     config, name = zoo.config_of(kind), register("of_the_zoo", "window(5, 5)", 8)
     with pytest.raises(ValueError, match=r"Model.* 'of_the_zoo'.*AttentionInterface"):
         zoo.output(zoo.build(config, name))
-
-
-def test_a_model_with_its_own_selection_is_refused():
-    model = zoo.build(zoo.config_of("deepseek_v32"), register("of_the_zoo", "window(5, 5)", 8))
-    with pytest.raises(ValueError, match="'indices'"):
-        zoo.output(model)

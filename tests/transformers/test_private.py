@@ -5,11 +5,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 from blocksparse._transformers import private
-from tests.transformers import tiny, zoo
+from tests.transformers import test_indexed, tiny, zoo
 from tests.transformers.test_stored import STORED, load
 
 # For each wrapped method, something that a user does and that must go through it.
@@ -73,9 +74,28 @@ def test_attention_modules_name_the_interface(name):
     assert name in forward.__code__.co_names
 
 
-@pytest.mark.parametrize("name", sorted(private.CAUSAL_MASKS))
-def test_the_functions_that_make_causal_masks(name):
+@pytest.mark.parametrize("name", [*sorted(private.CAUSAL_MASKS), private.MASK_FROM_INDICES])
+def test_the_functions_that_make_masks(name):
     assert inspect.isfunction(getattr(masking_utils, name))
+
+
+def test_an_indexer_and_its_block_size():
+    dense, indexed = (x.self_attn for x in test_indexed.minimax(16).layers)
+    assert [private.has_indexer(x) for x in (dense, indexed)] == [False, True]
+    assert private.indexer_block_size(indexed) == 16
+
+
+def test_build_selection_mask_ignores_what_lies_outside():
+    flags = private.selection_mask(torch.tensor([[2, -1, 0, 4]]), 4)
+    assert flags.tolist() == [[True, False, True, False]]
+
+
+def test_create_compression_mask_counts_real_tokens():
+    config, real = test_indexed.minimax(16).config, torch.tensor([[0, 1, 0, 1, 1]])
+    cache = transformers.StaticCache(config, 7)
+    counts = masking_utils.create_compression_mask(config, torch.empty(1, 5, 0), real, cache)
+    q_offset, flags = private.read_counts(counts, 2, 7)
+    assert (q_offset, flags.tolist()) == (3, [[0, 1, 0, 1, 1, 0, 0]])
 
 
 @pytest.mark.parametrize("name", [*private.KEY_SOURCES, private.JOINED_MASK])

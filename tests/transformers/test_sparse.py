@@ -218,12 +218,12 @@ def test_a_cast_of_the_mask_changes_nothing(options, cast, monkeypatch):
             ),
             with_kwargs=True,
         )
-    monkeypatch.setattr(transformers.masking_utils, "eager_mask", None)
+    monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", None)
     assert torch.equal(generated(model, TOKENS, REAL), want)
 
 
 @pytest.mark.parametrize(
-    "keyword", ["indices", "block_indices", "a_selection_of_the_future", "output_attentions"]
+    "keyword", ["block_indices", "sinks", "a_selection_of_the_future", "output_attentions"]
 )
 def test_a_keyword_that_cannot_be_honoured_is_an_error(keyword):
     value = True if keyword == "output_attentions" else torch.zeros(2, LENGTH, 4, dtype=int)

@@ -57,7 +57,11 @@ def ours(stock, *arguments, **options):
 
 
 def exact(stock):
-    return copy.deepcopy(stock).double()
+    model = copy.deepcopy(stock).double()
+    for module in model.modules():
+        if type(module).__name__ == "Inkling2TopKRouter":  # it casts its input to float32
+            module.float()
+    return model
 
 
 def additive(visible):

@@ -40,9 +40,9 @@ def _sizes_for(config):
     return sizes
 
 
-def config_of(kind):
+def config_of(kind, **changes):
     sizes = _sizes_for(transformers.AutoConfig.for_model(kind))
-    return transformers.AutoConfig.for_model(kind, **sizes)
+    return transformers.AutoConfig.for_model(kind, **sizes | changes)
 
 
 def build(config, attention):

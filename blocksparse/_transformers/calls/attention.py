@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from blocksparse._fused.merge import merge
-from blocksparse._fused.selection import Selection
 from blocksparse._transformers import layouts, scope, settings, survey
-from blocksparse._transformers.calls import chosen, keywords, spans, texts
+from blocksparse._transformers.calls import chosen, indexed, keywords, spans, texts
 from blocksparse._transformers.calls.call import Call, Options, Results
-from blocksparse._transformers.layouts import DENSE_BLOCK_SIZE, LayerPattern
+from blocksparse._transformers.layouts import LayerPattern
 from blocksparse._transformers.masks import documents, lazy
 from blocksparse._transformers.masks.documents import Origin
-from blocksparse._transformers.masks.mask import Mask, as_bias, is_visible, is_zero
-
-# A dense layout takes memory by the square of its length, which a step of decoding need not pay.
-_LONGEST_DENSE_LAYOUT_OF_A_STEP = 2**15
+from blocksparse._transformers.masks.mask import Mask, as_operand, is_visible, is_zero
 
 
 def _role(place: survey.Place, mask: Mask, has_as_many_keys: bool, has_cache: bool) -> str:
@@ -32,18 +28,14 @@ def _role(place: survey.Place, mask: Mask, has_as_many_keys: bool, has_cache: bo
 
 
 def _as_the_model_says(call: Call, origin: Origin) -> Results:
-    mask, q_len = call.mask, call.q.shape[1]
-    left, right = mask.rule.left, mask.rule.right
-    is_dense = left is None and right in (None, 0)
-    if is_dense and right is None:
-        placed, lengths = {"q_offset": 0}, (q_len, call.k.shape[1])
+    left, right = call.mask.rule.left, call.mask.rule.right
+    if left is None and right is None:
+        return texts.under_layout(call, None, origin)
+    if left is None and right == 0:
+        call, layout = call.with_options(causal=True), None
     else:
-        placed, lengths = call.offsets(False), (mask.length, mask.length)
-    is_long = is_dense and lengths[0] > _LONGEST_DENSE_LAYOUT_OF_A_STEP
-    if is_long and q_len <= DENSE_BLOCK_SIZE and mask.rule.documents is None:
-        every = torch.arange(-(-mask.length // DENSE_BLOCK_SIZE), device=call.q.device).int()
-        return call.run(Selection(every.view(1, 1, 1, -1), DENSE_BLOCK_SIZE, causal=True), **placed)
-    return texts.under_layout(call, layouts.of_model(left, right, *lengths), origin, **placed)
+        layout = layouts.of_model(left, right, call.mask.length)
+    return texts.under_layout(call, layout, origin, **call.offsets(False))
 
 
 def _under_pattern(call: Call, pattern: LayerPattern, role: str, origin: Origin) -> Results:
@@ -81,21 +73,32 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Call
         options["key_mask"] = mask.real.expand(q.shape[0], -1)
     if mask.rule.segments is not None:
         options["segment_ids"] = mask.rule.segments
-    if mask.bias is not None:
-        bias = as_bias("attention_mask", mask.bias, q, k.shape[1])
-        options["bias"] = bias + options["bias"] if "bias" in options else bias
+    if mask.dense is not None:
+        dense = as_operand("attention_mask", mask.dense, q, k.shape[1])
+        if dense.dtype == torch.bool:
+            options["mask"] = dense
+        else:
+            options["bias"] = dense + options["bias"] if "bias" in options else dense
     return Call(q, k, v, mask, options)
 
 
-def _with_what_the_bias_says(mask: Mask, batch: int, finds_padding: bool) -> Mask:
+def _with_what_its_values_say(mask: Mask, batch: int, finds_padding: bool) -> Mask:
     """Only its values tell of the padding and the documents of a mask that was given dense."""
-    assert mask.bias is not None
-    visible = is_visible(mask.bias).any(1).expand(batch, mask.length, -1)
+    assert mask.dense is not None
+    visible = is_visible(mask.dense).any(1).expand(batch, mask.length, -1)
     real = visible.any(1) if finds_padding else None
     ids = mask.rule.documents
     ids = documents.from_visible(visible, real) if ids is None else ids
     rule = mask.rule._replace(documents=ids)
     return mask._replace(rule=rule, real=real, tokens=real, has_gaps=finds_padding)
+
+
+def _with_sinks(results: Results, sinks: Tensor) -> Results:
+    """A sink for each query is a result of its own, with a value of 0."""
+    out, lse = results
+    if sinks.shape != (shape := (*lse.mT.shape, 1)):
+        raise ValueError(f"sinks must have shape {list(shape)}, got {list(sinks.shape)}")
+    return merge([(out, lse), (torch.zeros_like(out), sinks[..., 0].mT)])
 
 
 def attention_function(number: int) -> Callable[..., Any]:
@@ -126,7 +129,10 @@ def attention_function(number: int) -> Callable[..., Any]:
         sliding_window: int | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
+        sinks: Tensor | None = None,
         position_bias: Tensor | None = None,
+        indices: Tensor | None = None,
+        block_indices: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
         blocksparse_inputs: survey.Inputs | None = None,
@@ -143,6 +149,8 @@ def attention_function(number: int) -> Callable[..., Any]:
             not is_causal and q_len == 1
         ):  # some models turn it off for a step
             is_causal = getattr(module, "is_causal", False) and not place.is_cross
+        if indices is not None and place.masks_by_indices:  # a bias would only cost time
+            attention_mask, is_causal, sliding_window = None, False, None
         mask = lazy.of_call(attention_mask, inputs.mask, q, k_len, is_causal, sliding_window)
 
         kept = None
@@ -152,8 +160,10 @@ def attention_function(number: int) -> Callable[..., Any]:
             q[:, kept] = some
 
         options: Options = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
+        if sinks is not None:
+            options["return_lse"] = True
         if position_bias is not None:
-            options["bias"] = as_bias("position_bias", position_bias, q, k_len)
+            options["bias"] = as_operand("position_bias", position_bias, q, k_len)
         if dropout and module.training:
             options["dropout"] = dropout
             options["seed"] = torch.randint(2**62, (2,), device=q.device)
@@ -169,7 +179,10 @@ def attention_function(number: int) -> Callable[..., Any]:
             parts.append(_as_the_model_says(other, Origin()))
             k, v = k[:, :k_len], v[:, :k_len]
 
-        role = _role(place, mask, q_len == k_len, inputs.has_cache)
+        is_indexed = place.has_indexer or indices is not None or block_indices is not None
+        role = (
+            survey.INDEXED if is_indexed else _role(place, mask, q_len == k_len, inputs.has_cache)
+        )
         survey.note_role(place, role)
         is_sparse = not scope.why_exact(number, place, role)
         if is_sparse and role == survey.TWO_WAY and q_len != k_len and is_zero(mask.q_offset):
@@ -181,10 +194,18 @@ def attention_function(number: int) -> Callable[..., Any]:
             ids = ids if found is None else documents.within_both(ids, found)
             mask = mask._replace(rule=mask.rule._replace(documents=ids))
         if mask.is_foreign and q_len == k_len and (is_sparse or role == survey.CAUSAL):
-            mask = _with_what_the_bias_says(mask, q.shape[0], is_sparse)
+            mask = _with_what_its_values_say(mask, q.shape[0], is_sparse)
         origin, call = Origin(found, cu_seq_lens_q), _call(q, k, v, mask, options)
-        own = sparse(call, place, role, origin) if is_sparse else _as_the_model_says(call, origin)
-        out = (merge([own, *parts]) if parts else own)[0]
-        return out if kept is None else out[:, kept], None
+        if indices is not None:
+            call = indexed.with_keys(call, indices)
+        if block_indices is not None:
+            results = indexed.in_blocks(call, block_indices, module, inputs.counts)
+        elif is_sparse:
+            results = sparse(call, place, role, origin)
+        else:
+            results = _as_the_model_says(call, origin)
+        results = merge([results, *parts]) if parts else results
+        results = results if kept is None else tuple(x[:, kept] for x in results)
+        return (results if sinks is None else _with_sinks(results, sinks))[0], None
 
     return blocksparse_attention

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blocksparse._transformers.masks.mask import Mask, is_zero
+from blocksparse._transformers.masks.mask import Mask, is_visible, is_zero
 from blocksparse.torch import attention
 
 Options = dict[str, Any]
@@ -26,6 +26,16 @@ class Call(NamedTuple):
 
     def with_options(self, **options: Any) -> "Call":
         return self._replace(options={**self.options, **options})
+
+    def within(self, visible: Tensor) -> "Call":
+        """Hides all else too."""
+        own = self.options.get("mask")
+        return self.with_options(mask=visible if own is None else own & visible)
+
+    def visible(self) -> Tensor:
+        """What its dense mask shows, `[batch or 1, heads or 1, q_len or 1, k_len]`."""
+        flags = [is_visible(self.options[x]) for x in ("mask", "bias") if x in self.options]
+        return flags[0] if len(flags) == 1 else flags[0] & flags[1]
 
     def with_documents(self, ids: Tensor | None) -> "Call":
         rule = self.mask.rule._replace(documents=ids)
@@ -61,11 +71,11 @@ class Call(NamedTuple):
         if "segment_ids" in options:
             of_queries, of_keys = options["segment_ids"]
             options["segment_ids"] = queries(of_queries), keys(of_keys)
-        if "bias" in options:
-            bias = keys(options["bias"].expand(batch, -1, -1, -1).transpose(1, 3)).transpose(1, 3)
-            if bias.shape[2] != 1:
-                bias = queries(bias.expand(batch, -1, -1, -1).transpose(1, 2)).transpose(1, 2)
-            options["bias"] = bias
+        for name in "mask", "bias":
+            if name in options:
+                x = keys(options[name].expand(batch, -1, -1, -1).transpose(1, 3)).transpose(1, 3)
+                is_shared = x.shape[2] == 1
+                options[name] = x if is_shared else queries(x.transpose(1, 2)).transpose(1, 2)
         return Call(queries(self.q), keys(self.k), keys(self.v), self.mask, options)
 
     def part(self, sample: int, rows: slice) -> "Call":

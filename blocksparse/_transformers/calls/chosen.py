@@ -7,7 +7,6 @@ from blocksparse._backends.torch.private import holds_for_all_sizes
 from blocksparse._fused.selection import Selection
 from blocksparse._fused.top_blocks import top_blocks
 from blocksparse._transformers.calls.call import Call, Options, Results
-from blocksparse._transformers.masks.mask import is_visible
 
 _QUERIES_AT_ONCE = 512  # which bounds the memory of their scores
 
@@ -27,6 +26,7 @@ class _Chooser:
 
     def __init__(self, call: Call, placed: Options, size: int, is_causal: bool) -> None:
         self.call, self.size, self.is_causal = call, size, is_causal
+        self.dense = None if call.mask.rule.is_exact else call.visible()
         k, k_len = call.k.detach().float(), call.k.shape[1]
         self.q_offset = _for_each_sample(placed.get("q_offset", 0), k)
         k_offset = _for_each_sample(placed.get("k_offset", 0), k)
@@ -60,10 +60,10 @@ class _Chooser:
             of_queries, of_keys = options["segment_ids"]
             of_queries = of_queries.to(i.device)[:, rows, None, None, None]
             visible = visible & (of_queries == self._of_keys(of_keys)[:, None, None])
-        if rule.is_exact:
+        if self.dense is None:
             return visible
-        bias = options["bias"].expand(i.shape[0], -1, self.call.q.shape[1], -1)[:, :, rows]
-        return visible & self._of_keys(is_visible(bias).transpose(1, 3)).permute(0, 3, 4, 1, 2)
+        dense = self.dense.expand(i.shape[0], -1, self.call.q.shape[1], -1)[:, :, rows]
+        return visible & self._of_keys(dense.transpose(1, 3)).permute(0, 3, 4, 1, 2)
 
     def _products(self, rows: slice, keys: Tensor) -> Tensor:
         """Of `keys`, `[batch, ..., kv_heads, d]`, as `[batch, queries, heads, ...]`."""

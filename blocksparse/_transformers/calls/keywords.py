@@ -21,7 +21,6 @@ _HARMLESS = {
     # For other kernels.
     *("max_length_q", "max_length_k", "deterministic", "kernel_options"),
 }
-_SELECTIONS = ("indices", "block_indices")
 
 
 def refuse_unknown(keywords: Mapping[str, Any], config: Any) -> None:
@@ -36,12 +35,7 @@ def refuse_unknown(keywords: Mapping[str, Any], config: Any) -> None:
             continue
         if isinstance(value, Cache):  # the model has read it already, unlike a paged one
             continue
-        why = (
-            "it selects keys in the model's own way"
-            if name in _SELECTIONS
-            else "it may change the result"
-        )
         raise ValueError(
-            f"blocksparse cannot honour the attention keyword '{name}', and {why}. "
-            "Leave it out, or use another attn_implementation for this model."
+            f"blocksparse cannot honour the attention keyword '{name}', and it may change the "
+            "result. Leave it out, or use another attn_implementation for this model."
         )

@@ -9,7 +9,7 @@ from transformers import masking_utils
 
 from blocksparse._backends.torch import private
 from blocksparse._transformers.masks import rules
-from blocksparse._transformers.masks.mask import Mask, Offset, as_bias, padded, with_bias
+from blocksparse._transformers.masks.mask import Mask, Offset, as_operand, padded, with_dense
 from blocksparse._transformers.masks.rules import Rule
 
 
@@ -21,14 +21,16 @@ class Description:
 
     def dense(self) -> Tensor:
         """What `eager` would get. Whoever asks may write into it, so it then replaces the rule."""
-        bias = self.mask.bias
-        bias = masking_utils.eager_mask(**self._arguments) if bias is None else bias
-        self.mask = with_bias(self.mask, bias)._replace(real=None)
-        return bias
+        dense = self.mask.dense
+        if dense is None or dense.dtype == torch.bool:
+            dense = masking_utils.eager_mask(**self._arguments)
+        self.mask = with_dense(self.mask, dense)._replace(real=None)
+        return dense
 
     def cast(self, dtype: torch.dtype) -> "Description":
-        bias = self.mask.bias
-        mask = self.mask if bias is None else self.mask._replace(bias=bias.to(dtype))
+        mask = self.mask
+        if mask.dense is not None and mask.dense.is_floating_point():
+            mask = mask._replace(dense=mask.dense.to(dtype))
         return Description(mask, {**self._arguments, "dtype": dtype})
 
 
@@ -42,10 +44,10 @@ class _Joined(Description):
     def dense(self) -> Tensor:
         if self.mask.joined is not None:
             own, _, other = self._parts
-            bias = torch.cat([own.dense(), other.dense()], 3)
-            self.mask = Mask(rules.UNKNOWN, bias.shape[3], None, bias=bias)
-        assert self.mask.bias is not None
-        return self.mask.bias
+            dense = torch.cat([own.dense(), other.dense()], 3)
+            self.mask = Mask(rules.UNKNOWN, dense.shape[3], None, dense=dense)
+        assert self.mask.dense is not None
+        return self.mask.dense
 
     def cast(self, dtype: torch.dtype) -> Description:
         own, k_len, other = self._parts
@@ -67,12 +69,12 @@ class _Rows(Description):
 
     def dense(self) -> Tensor:
         whole, _, rows = self._parts
-        bias = whole.dense()[:, :, rows]
+        dense = whole.dense()[:, :, rows]
         if self.mask.kept is None:
-            self.mask = with_bias(self.mask, bias)._replace(real=None)
+            self.mask = with_dense(self.mask, dense)._replace(real=None)
         else:
-            self.mask = Mask(rules.UNKNOWN, bias.shape[3], None, bias=bias)
-        return bias
+            self.mask = Mask(rules.UNKNOWN, dense.shape[3], None, dense=dense)
+        return dense
 
     def cast(self, dtype: torch.dtype) -> Description:
         whole, q_len, rows = self._parts
@@ -213,8 +215,9 @@ def describe(
         "use_vmap": use_vmap,
         "device": device,
     }
-    bias = None if rule.is_exact else masking_utils.eager_mask(**arguments)
-    mask = padded(Mask(rule, length, q_offset, kv_offset, bias=bias), attention_mask, kv_length)
+    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    dense = None if rule.is_exact else masking_utils.sdpa_mask(**arguments, **always)
+    mask = padded(Mask(rule, length, q_offset, kv_offset, dense=dense), attention_mask, kv_length)
     shape = batch_size, 1, q_length, kv_length
     return LazyMask.of(Description(mask, arguments), shape, dtype, device)
 
@@ -238,10 +241,10 @@ def of_call(
             return mask
         if mask.rule.hides_nothing and mask.real is None:  # `eager` would have got none
             return Mask(mask.rule, length, 0)
-    bias = as_bias("attention_mask", given, q, k_len)
+    dense = as_operand("attention_mask", given, q, k_len)
     if original is not None and tuple(original.shape[2:]) == (q_len, k_len):
         mask = original.description.mask
         if mask.joined is None and mask.kept is None:
-            return with_bias(mask, bias)
+            return with_dense(mask, dense)
     rule = Rule(is_exact=False, has_causal_part=is_causal)
-    return Mask(rule, length, 0 if q_len == k_len else None, bias=bias, is_foreign=True)
+    return Mask(rule, length, 0 if q_len == k_len else None, dense=dense, is_foreign=True)

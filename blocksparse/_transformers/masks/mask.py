@@ -18,8 +18,8 @@ def is_zero(offset: Any) -> bool:
     return isinstance(offset, int) and offset == 0
 
 
-def is_visible(bias: Tensor) -> Tensor:
-    return bias > _HIDDEN
+def is_visible(dense: Tensor) -> Tensor:
+    return dense if dense.dtype == torch.bool else dense > _HIDDEN
 
 
 class Mask(NamedTuple):
@@ -30,7 +30,7 @@ class Mask(NamedTuple):
     k_offset: Offset = 0
     real: Tensor | None = None  # [batch, k_len], unless all keys are
     padding: Offset = 0  # [batch]: before each sample's first real token
-    bias: Tensor | None = None  # for what the rule does not say
+    dense: Tensor | None = None  # bool or additive, for what the rule does not say
     tokens: Tensor | None = None  # [batch, positions from 0 on]: which are real, unless all are
     has_gaps: bool = False  # padding may lie between real tokens
     is_foreign: bool = False  # it came dense, and nothing else is known of it
@@ -85,22 +85,20 @@ def padded(mask: Mask, real: Tensor | None, k_len: int) -> Mask:
     )
 
 
-def with_bias(mask: Mask, bias: Tensor) -> Mask:
-    """The bias replaces the rule. Where the tokens lie is still known."""
+def with_dense(mask: Mask, dense: Tensor) -> Mask:
+    """It replaces the rule. Where the tokens lie is still known."""
     rule = Rule(
         documents=mask.rule.documents, is_exact=False, has_causal_part=mask.rule.has_causal_part
     )
-    return mask._replace(rule=rule, bias=bias)
+    return mask._replace(rule=rule, dense=dense)
 
 
-def as_bias(name: str, x: Any, q: Tensor, k_len: int) -> Tensor:
-    """From what `eager` would add to the scores, or from a bool mask."""
+def as_operand(name: str, x: Any, q: Tensor, k_len: int) -> Tensor:
+    """The op's `bias` from what `eager` would add to the scores, or its `mask` from a bool."""
     if not isinstance(x, Tensor) or x.ndim not in (3, 4):
         got = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
         raise ValueError(f"{name} must be a tensor [batch, heads, q_len, k_len], got {got}")
-    if x.dtype == torch.bool:
-        x = torch.where(x, 0.0, -torch.inf)
-    elif x.is_floating_point() and x.dtype != q.dtype:
+    if x.is_floating_point() and x.dtype != q.dtype:
         x = x.float()
     x = (x if x.ndim == 4 else x[None]).to(q.device)
     return x.expand(-1, -1, -1, k_len) if x.shape[3] == 1 else x

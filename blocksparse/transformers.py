@@ -30,12 +30,13 @@ def register(
     block_size: int = 64,
     top_blocks: int | None = None,
     *,
+    tolerance: float = 0.0,
     modules: str | Sequence[str] | None = None,
 ) -> str:
     """Makes `name` an attention implementation, and returns it for `set_attn_implementation`.
 
-    Self-attention then sees what both the model's own mask and `pattern` allow. With neither
-    `pattern` nor `top_blocks`, results are those of `eager` at every real token. In a model that
+    Self-attention then sees what both the model's own mask and `pattern` allow. With no `pattern`,
+    `top_blocks` or `tolerance`, results are those of `eager` at every real token. In a model that
     has causal attention, a one-way pattern leaves two-way attention as it is.
 
     Args:
@@ -45,14 +46,16 @@ def register(
         block_size: 8, 16, 32 or 64, for `pattern` or `top_blocks`.
         top_blocks: in place of a pattern, how many key blocks each token keeps. It chooses them
             alone, among what the model's own mask shows it.
+        tolerance: in `eval()`, each query may leave out visible keys that together hold at most
+            this share of its weight. In `train()` it leaves out none.
         modules: a glob, or a list of them, over `named_modules()`. Only the attention modules that
             match, or lie in one that does, become sparse. That includes two-way ones.
     """
     _registry.check_name(name)
-    _registry.add(name, _settings.checked(pattern, block_size, top_blocks, modules))
+    _registry.add(name, _settings.checked(pattern, block_size, top_blocks, modules, tolerance))
     return name
 
 
 def summary(model: Module) -> dict[str, str]:
-    """What each attention module computes: a pattern, `top_blocks=n`, or `exact` and why."""
+    """Each attention module's pattern, `top_blocks=n` and `tolerance=t`, or `exact` and why."""
     return _scope.summary(model)

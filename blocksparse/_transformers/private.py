@@ -81,8 +81,10 @@ def _wrap(owner: type, name: str, around: Method) -> None:
         setattr(owner, name, wrapped(found))
 
 
-def wrap_model(*, build: Method, init: Method, switch: Method, dump: Method, load: Method) -> None:
-    _wrap(PreTrainedModel, "from_pretrained", build)
+def wrap_model(
+    *, read: Method, build: Method, init: Method, switch: Method, dump: Method, load: Method
+) -> None:
+    _wrap(PreTrainedModel, "from_pretrained", read)
     _wrap(PreTrainedModel, "_from_config", build)
     _wrap(PreTrainedModel, "post_init", init)
     _wrap(PreTrainedModel, "set_attn_implementation", switch)

@@ -15,6 +15,8 @@ from blocksparse._transformers import configs, layouts, live, private, settings,
 from blocksparse._transformers.survey import Place
 
 _SURVEY = "_blocksparse_survey"
+_ONE_WAY = "it is two-way, and the pattern is one-way"
+_ONLY_A_TOLERANCE = "there is only a tolerance"
 _OWN_ATTENTION = "it does not use Transformers' AttentionInterface"
 
 
@@ -26,7 +28,25 @@ def _matches(name: str, glob: str) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _why_exact(
+def _is_named(number: int, name: str | None, alias: str | None) -> bool:
+    globs = settings.by_number[number].modules
+    if globs is None:
+        return True
+    if name is None:
+        raise ValueError(
+            "modules needs the names of a model's modules, so give the model its attention by "
+            "set_attn_implementation"
+        )
+    return any(_matches(n, x) for n in (name, alias or name) for x in globs)
+
+
+def is_named(number: int, place: Place) -> bool:
+    """By the setting's `modules`, if it has any. That is all that a tolerance asks."""
+    return _is_named(number, place.name, place.alias)
+
+
+@torch.compiler.assume_constant_result
+def _why_unrestricted(
     number: int,
     name: str | None,
     alias: str | None,
@@ -36,30 +56,28 @@ def _why_exact(
 ) -> str:
     setting = settings.by_number[number]
     if not setting.is_sparse:
-        return "there is neither a pattern nor top_blocks"
-    if role not in (survey.CAUSAL, survey.TWO_WAY):
+        return "there is no tolerance, pattern or top_blocks"
+    if setting.restricts and role not in (survey.CAUSAL, survey.TWO_WAY):
         return role
-    if setting.modules is not None:
-        if name is None:
-            raise ValueError(
-                "modules needs the names of a model's modules, so give the model its attention by "
-                "set_attn_implementation"
-            )
-        if not any(_matches(n, x) for n in (name, alias or name) for x in setting.modules):
-            return "modules does not name it"
+    if not _is_named(number, name, alias):
+        return "modules does not name it"
+    if not setting.restricts:
+        return _ONLY_A_TOLERANCE
     if setting.top_blocks is not None:
         return ""
     if setting.pattern_of(layer) is None:
         return "its layer has no pattern"
     is_left_alone = role == survey.TWO_WAY and in_causal_model and setting.modules is None
     if is_left_alone and layouts.is_one_way(number, layer):
-        return "it is two-way, and the pattern is one-way"
+        return _ONE_WAY
     return ""
 
 
-def why_exact(number: int, place: Place, role: str) -> str:
-    """Empty if the module takes the setting."""
-    return _why_exact(number, place.name, place.alias, place.layer, role, place.in_causal_model)
+def why_unrestricted(number: int, place: Place, role: str) -> str:
+    """Empty if the module takes the setting's pattern or `top_blocks`."""
+    return _why_unrestricted(
+        number, place.name, place.alias, place.layer, role, place.in_causal_model
+    )
 
 
 @torch.compiler.assume_constant_result
@@ -92,8 +110,8 @@ class Survey(NamedTuple):
             )
         reasons = set()
         for place in places:
-            reason = why_exact(number, place, place.role)
-            if not reason:
+            reason = why_unrestricted(number, place, place.role)
+            if reason in ("", _ONLY_A_TOLERANCE):
                 return ""
             reasons.add(reason)
         if self.places and not places:
@@ -179,26 +197,38 @@ def refresh() -> None:
             _release(model)
 
 
-def stays_exact(config: Any) -> bool:
-    """Whether a model leaves all of this config's attention exact, whatever its name."""
+def texts_of(config: Any) -> list[str]:
+    """What the models that hold this config make of its attention, in the words of `summary`."""
     own = configs.declared(config)
     surveys = [getattr(x, _SURVEY) for x in live.outermost() if is_surveyed(x)]
     places = [x for found in surveys for x in found.places if configs.is_among(x.config, own)]
     try:
-        return bool(places) and all(_text(x).startswith("exact") for x in places)
+        return [_text(x) for x in places]
     except Exception:  # from a function of the layer, which must not keep a model from being saved
+        return []
+
+
+def would_be_spared(model: PreTrainedModel) -> bool:
+    """Whether only the lack of causal attention makes this model take its one-way pattern."""
+    places, name = survey.places_in(model).values(), private.name_of(model.config)
+    if name not in settings.numbers or any(x.in_causal_model for x in places):
         return False
+    number = settings.numbers[name]
+    reasons = {_why_unrestricted(number, x.name, x.alias, x.layer, x.role, True) for x in places}
+    return _ONE_WAY in reasons and "" not in reasons
 
 
 def _text(place: Place) -> str:
     setting = settings.named(place.implementation)
     if setting is None:
         return f"exact: it uses {place.implementation}"
-    if reason := why_exact(settings.numbers[str(place.implementation)], place, place.role):
-        return f"exact: {reason}"
-    if setting.top_blocks is not None:
-        return f"top_blocks={setting.top_blocks}"
-    return repr(setting.pattern_of(place.layer))
+    number, texts = settings.numbers[str(place.implementation)], []
+    if not (reason := why_unrestricted(number, place, place.role)):
+        count = setting.top_blocks
+        texts.append(f"top_blocks={count}" if count else repr(setting.pattern_of(place.layer)))
+    if setting.tolerance and is_named(number, place):
+        texts.append(f"tolerance={setting.tolerance}")
+    return ", ".join(texts) or f"exact: {reason}"
 
 
 def _innermost(names: Iterable[str]) -> set[str]:

@@ -17,10 +17,19 @@ class Setting(NamedTuple):
     block_size: int
     top_blocks: int | None
     modules: tuple[str, ...] | None
+    tolerance: float
+
+    @property
+    def restricts(self) -> bool:
+        """Whether it changes which keys a query sees."""
+        return self.pattern is not None or self.top_blocks is not None
 
     @property
     def is_sparse(self) -> bool:
-        return self.pattern is not None or self.top_blocks is not None
+        return self.restricts or self.tolerance > 0
+
+    def unrestricted(self) -> "Setting":
+        return self._replace(pattern=None, top_blocks=None)
 
     def pattern_of(self, layer: int | None) -> Pattern | None:
         if not callable(self.pattern):
@@ -53,7 +62,9 @@ def _as_globs(modules: Any) -> tuple[str, ...]:
     return tuple(globs)
 
 
-def checked(pattern: Any, block_size: Any, top_blocks: Any, modules: Any) -> Setting:
+def checked(
+    pattern: Any, block_size: Any, top_blocks: Any, modules: Any, tolerance: Any = 0.0
+) -> Setting:
     block_size = _checks.block_size_of(block_size)
     if top_blocks is not None:
         top_blocks = _checks.whole_number("top_blocks", top_blocks, 1, _checks.MAX_BLOCKS)
@@ -63,7 +74,8 @@ def checked(pattern: Any, block_size: Any, top_blocks: Any, modules: Any) -> Set
         pattern = functools.cache(lambda layer: _as_pattern(f"pattern({layer})", given(layer)))
     else:
         pattern = _as_pattern("pattern, unless it is a function of the layer's index,", given)
-    return Setting(pattern, block_size, top_blocks, None if modules is None else _as_globs(modules))
+    globs = None if modules is None else _as_globs(modules)
+    return Setting(pattern, block_size, top_blocks, globs, _checks.tolerance_of(tolerance))
 
 
 def enrol(name: str, setting: Setting) -> int:

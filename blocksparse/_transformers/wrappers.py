@@ -4,6 +4,7 @@ So some of its methods are wrapped. They do as before for a model with none of o
 """
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -15,13 +16,30 @@ from blocksparse._transformers.private import Method
 _REQUEST, _PICKLED = "attn_implementation", "_blocksparse_settings"
 
 
+# The configs, by their ids, that have their names from a file and not from the user.
+_as_stored: weakref.WeakValueDictionary[int, PreTrainedConfig] = weakref.WeakValueDictionary()
+
+
+def _config_among(*args: Any, config: Any = None, **_: Any) -> PreTrainedConfig | None:
+    return next((x for x in (*args, config) if isinstance(x, PreTrainedConfig)), None)
+
+
 def _build(original: Method, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get(_REQUEST, "") is None:
-        given = [x for x in (*args, kwargs.get("config")) if isinstance(x, PreTrainedConfig)]
-        if not given or configs.any_ours(configs.declared(given[0])):
+        config = _config_among(*args, **kwargs)
+        if config is None or configs.any_ours(configs.declared(config)):
             kwargs[_REQUEST] = {}  # which keeps the config's names, where None would erase them
     with scope.building(cls):
         return original(cls, *args, **kwargs)
+
+
+def _read(original: Method, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    config, read = _config_among(*args, **kwargs), _build(original, cls, *args, **kwargs)
+    model = read[0] if isinstance(read, tuple) else read  # with `output_loading_info`
+    is_as_stored = not kwargs.get(_REQUEST) and (config is None or id(config) in _as_stored)
+    if is_as_stored and configs.sparse_name_of(model.config):
+        stored.spare_a_lone_encoder(model)
+    return read
 
 
 def _post_init(original: Method, model: Any, /) -> None:
@@ -69,6 +87,8 @@ def _set_state(original: Method, model: Any, /, state: Any) -> None:
 def _name(original: Method, config: Any, /, value: Any) -> None:
     before = private.name_of(config)
     original(config, value)
+    if private.name_of(config) != before and not torch.compiler.is_compiling():
+        _as_stored.pop(id(config), None)
     has_changed = (before in settings.numbers) != configs.any_ours([config])
     if has_changed and not torch.compiler.is_compiling():
         scope.refresh()
@@ -83,13 +103,20 @@ def _config_post_init(original: Method, config: Any, /, **kwargs: Any) -> None:
 
 
 def _from_dict(original: Method, cls: type, /, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+    is_as_stored = not kwargs.get(_REQUEST)
     if _REQUEST in kwargs:
         config_dict, kwargs[_REQUEST] = stored.overridden(config_dict, kwargs[_REQUEST])
-    return original(cls, stored.restored(config_dict), **kwargs)
+    read = original(cls, stored.restored(config_dict), **kwargs)
+    config = read[0] if isinstance(read, tuple) else read  # with `return_unused_kwargs`
+    if is_as_stored:
+        _as_stored[id(config)] = config
+    return read
 
 
 @functools.cache  # once
 def install() -> None:
-    private.wrap_model(build=_build, init=_post_init, switch=_set, dump=_get_state, load=_set_state)
+    private.wrap_model(
+        read=_read, build=_build, init=_post_init, switch=_set, dump=_get_state, load=_set_state
+    )
     private.wrap_config(init=_config_post_init, switch=_name, dump=_to_dict, load=_from_dict)
     live.add_existing()

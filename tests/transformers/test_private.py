@@ -31,7 +31,7 @@ WRAPPED = {
 
 def wrap_all(around):
     both = dict.fromkeys(["init", "switch", "dump", "load"], around)
-    private.wrap_model(build=around, **both)
+    private.wrap_model(read=around, build=around, **both)
     private.wrap_config(**both)
 
 

@@ -32,6 +32,27 @@ def test_the_first_format_opens():
     assert_close(model(TOKENS).logits, want.logits)
 
 
+def test_the_second_format_opens():
+    config = transformers.AutoConfig.from_pretrained(STORED.with_name("hugging_face_v2"))
+    assert summary(load(STORED, config=config)) == {
+        "model.layers.0.self_attn": f"{STREAMING}, tolerance=0.05"
+    }
+
+
+@pytest.mark.parametrize(("tolerance", "version"), [(0, 1), (0.05, 2)])
+def test_only_a_tolerance_needs_the_second_format(tolerance, version, tmp_path):
+    model = load(STORED)
+    model.set_attn_implementation(
+        register("stored", STREAMING, 8, tolerance=tolerance, modules="*.self_attn")
+    )
+    model.save_pretrained(tmp_path)
+    got, want = (
+        json.loads((x / "config.json").read_text())["blocksparse"]
+        for x in (tmp_path, STORED.with_name(f"hugging_face_v{version}"))
+    )
+    assert got == want
+
+
 def test_a_stored_pickle_of_a_whole_model_opens():
     """It has that folder's weights, and names our hooks and the classes of our survey."""
     model = pickle.loads(STORED.with_suffix(".pickle").read_bytes())
@@ -85,7 +106,7 @@ def test_a_setting_with_no_text_is_saved_by_name(pattern, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "version 2"), ({"settings": {}}, "cannot read")]
+    ("change", "message"), [({"version": 3}, "version 3"), ({"settings": {}}, "cannot read")]
 )
 def test_an_entry_that_cannot_be_read(change, message, tmp_path):
     load(STORED).save_pretrained(tmp_path)

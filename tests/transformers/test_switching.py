@@ -116,6 +116,36 @@ def test_a_tower_that_is_loaded_alone(pattern, of_vision, tmp_path):
         assert set(summary(again).values()) == {"exact: it uses sdpa", *want}
 
 
+@pytest.mark.parametrize("pattern", [None, STREAMING])
+def test_a_tower_that_is_loaded_alone_keeps_its_tolerance(pattern, tmp_path):
+    model = zoo.build(zoo.config_of("clip"), register("towers", pattern, tolerance=0.1))
+    model.save_pretrained(tmp_path)
+    vision = transformers.CLIPVisionModel.from_pretrained(tmp_path)
+    assert set(summary(vision).values()) == {"tolerance=0.1"}
+    assert summary(type(model).from_pretrained(tmp_path)) == summary(model)
+
+
+@pytest.mark.parametrize(
+    "kind", [transformers.T5EncoderModel, transformers.AutoModelForTextEncoding]
+)
+@pytest.mark.parametrize(
+    "options",
+    [{"pattern": STREAMING}, {"pattern": STREAMING, "tolerance": 0.1}, {"pattern": WINDOW}],
+)
+@torch.no_grad()
+def test_an_encoder_that_is_loaded_alone_does_what_it_did_in_its_model(kind, options, tmp_path):
+    whole = tiny.ours(encoder_decoder("t5"), block_size=8, **options)
+    whole.save_pretrained(tmp_path)
+    encoder = kind.from_pretrained(tmp_path)
+    assert_close(encoder(TOKENS)[0], whole.encoder(TOKENS)[0])
+    assert ("tolerance=0.1" in summary(encoder).values()) == ("tolerance" in options)
+
+    asked = kind.from_pretrained(tmp_path, attn_implementation=register("asked", STREAMING))
+    asked.save_pretrained(tmp_path / "alone")
+    for model in asked, kind.from_pretrained(tmp_path / "alone"):
+        assert set(summary(model).values()) == {STREAMING}
+
+
 def test_a_tower_that_is_set_alone(tmp_path):
     model = zoo.build(zoo.config_of("clip"), "sdpa")
     model.text_model.set_attn_implementation(register("one_tower", WINDOW))

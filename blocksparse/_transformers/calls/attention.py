@@ -103,9 +103,9 @@ def _with_sinks(results: Results, sinks: Tensor) -> Results:
 
 def attention_function(number: int) -> Callable[..., Any]:
     """For `AttentionInterface`, from the number of a setting."""
-    _, block_size, count, _ = settings.by_number[number]
+    _, block_size, count, _, tolerance = settings.by_number[number]
 
-    def sparse(call: Call, place: survey.Place, role: str, origin: Origin) -> Results:
+    def restricted(call: Call, place: survey.Place, role: str, origin: Origin) -> Results:
         if count is not None:
             return _under_top_blocks(call, block_size, count, role)
         pattern = LayerPattern(number, place.layer, block_size)
@@ -164,6 +164,8 @@ def attention_function(number: int) -> Callable[..., Any]:
             options["return_lse"] = True
         if position_bias is not None:
             options["bias"] = as_operand("position_bias", position_bias, q, k_len)
+        if tolerance and not module.training and scope.is_named(number, place):
+            options["tolerance"] = tolerance
         if dropout and module.training:
             options["dropout"] = dropout
             options["seed"] = torch.randint(2**62, (2,), device=q.device)
@@ -184,8 +186,8 @@ def attention_function(number: int) -> Callable[..., Any]:
             survey.INDEXED if is_indexed else _role(place, mask, q_len == k_len, inputs.has_cache)
         )
         survey.note_role(place, role)
-        is_sparse = not scope.why_exact(number, place, role)
-        if is_sparse and role == survey.TWO_WAY and q_len != k_len and is_zero(mask.q_offset):
+        is_restricted = not scope.why_unrestricted(number, place, role)
+        if is_restricted and role == survey.TWO_WAY and q_len != k_len and is_zero(mask.q_offset):
             mask = mask.with_queries_last(q_len, k_len)
 
         found = mask.rule.documents
@@ -193,15 +195,15 @@ def attention_function(number: int) -> Callable[..., Any]:
             ids = documents.from_bounds(cu_seq_lens_q, cu_seq_lens_k, q, k)
             ids = ids if found is None else documents.within_both(ids, found)
             mask = mask._replace(rule=mask.rule._replace(documents=ids))
-        if mask.is_foreign and q_len == k_len and (is_sparse or role == survey.CAUSAL):
-            mask = _with_what_its_values_say(mask, q.shape[0], is_sparse)
+        if mask.is_foreign and q_len == k_len and (is_restricted or role == survey.CAUSAL):
+            mask = _with_what_its_values_say(mask, q.shape[0], is_restricted)
         origin, call = Origin(found, cu_seq_lens_q), _call(q, k, v, mask, options)
         if indices is not None:
             call = indexed.with_keys(call, indices)
         if block_indices is not None:
             results = indexed.in_blocks(call, block_indices, module, inputs.counts)
-        elif is_sparse:
-            results = sparse(call, place, role, origin)
+        elif is_restricted:
+            results = restricted(call, place, role, origin)
         else:
             results = _as_the_model_says(call, origin)
         results = merge([results, *parts]) if parts else results

@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from blocksparse._transformers.calls import gradients
 from blocksparse._transformers.masks.mask import Mask, is_visible, is_zero
 from blocksparse.torch import attention
 
 Options = dict[str, Any]
 Results = tuple[Tensor, ...]  # the output and, under `return_lse`, the lse
+
+
+def _attend(**arguments: Any) -> Results:
+    results = attention(**arguments)
+    return results if isinstance(results, tuple) else (results,)
 
 
 class Call(NamedTuple):
@@ -21,8 +27,10 @@ class Call(NamedTuple):
     options: Options
 
     def run(self, layout: Any, **more: Any) -> Results:
-        results = attention(self.q, self.k, self.v, layout, **self.options, **more)
-        return results if isinstance(results, tuple) else (results,)
+        arguments = {"q": self.q, "k": self.k, "v": self.v, **self.options, **more}
+        if "tolerance" in arguments:
+            return gradients.with_tolerance(_attend, arguments | {"layout": layout})
+        return _attend(layout=layout, **arguments)
 
     def with_options(self, **options: Any) -> "Call":
         return self._replace(options={**self.options, **options})

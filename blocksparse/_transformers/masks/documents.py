@@ -49,9 +49,11 @@ def from_visible(visible: Tensor, real: Tensor | None) -> Tensor:
     """A square mask falls apart where no real token sees across."""
     length = visible.shape[2]
     rows = torch.arange(length, device=visible.device)
-    counts = visible.any(2) if real is None else real & visible.any(2)
-    first = torch.where(counts, visible.byte().argmax(2), rows)
-    last = torch.where(counts, length - 1 - visible.flip(2).byte().argmax(2), rows)
+    flags = visible.byte()  # `max` of bytes is faster than `any` and `argmax`
+    sees_any, first = flags.max(2)
+    counts = sees_any.bool() if real is None else real & sees_any.bool()
+    first = torch.where(counts, first, rows)
+    last = torch.where(counts, length - 1 - flags.flip(2).max(2).indices, rows)
     is_seen_from_later = first.flip(1).cummin(1).values.flip(1)[:, 1:] < rows[1:]
     sees_later = last.cummax(1).values[:, :-1] >= rows[1:]
     return _numbered(~is_seen_from_later & ~sees_later)

@@ -5,25 +5,25 @@ import statistics
 import torch
 import transformers
 
-from blocksparse.transformers import register
 from examples import sparse_model as example
 from tools.harness.report import Row, Tables
 
-BLOCK_SIZE, SHARE, NEW_TOKENS = 16, 0.25, 24
+BLOCK_SIZE, SHARE, TOLERANCE, NEW_TOKENS = 16, 0.25, 0.05, 24
 PASSAGES = 3  # of 2,048 tokens each, for the loss
 
 
 def _implementations(length: int) -> dict[str, str]:
     count = example.blocks_for_share(SHARE, length, BLOCK_SIZE)
-    return {**example.implementations(count, BLOCK_SIZE), "no pattern": register("no_pattern")}
+    return {"sdpa": "sdpa", **example.implementations([TOLERANCE], [count], BLOCK_SIZE)}
 
 
+@torch.inference_mode()
 def _losses(model: torch.nn.Module, text: torch.Tensor) -> list[Row]:
     names, rows = _implementations(2048), list[Row]()
-    del names["no pattern"]
+    del names[example.EXACT]
     for label, name in names.items():
         model.set_attn_implementation(name)
-        losses = [example.loss_of(model, x) for x in text.split(2048, 1)[:PASSAGES]]
+        losses = [float(model(x, labels=x).loss) for x in text.split(2048, 1)[:PASSAGES]]
         rows.append(
             {"attention": label, **{f"passage {n}": f"{x:.3f}" for n, x in enumerate(losses, 1)}}
         )

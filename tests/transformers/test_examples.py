@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from examples import recall, sparse_model
+from tests.transformers import tiny
 from tools.harness.processes import run
 
 
@@ -37,8 +38,29 @@ def test_a_share_of_the_causal_blocks():
     assert shares[0] <= 0.25 < shares[1]
 
 
+def test_the_share_of_keys_that_a_window_keeps():
+    model, length = tiny.model(num_hidden_layers=16, head_dim=64), 256
+    tokens, names = (
+        tiny.TOKENS[:1].repeat(1, 6)[:, :length],
+        sparse_model.implementations([], [4], 16),
+    )
+    results = sparse_model.compared(model, names, tokens, 1)
+    i, j = np.ogrid[:length, :length]
+    share = ((j <= i) & ((i - j <= 32) | (j < 4))).sum() / (j <= i).sum()
+    assert results["window(32, 0) | sinks(4)"].kept == pytest.approx(share, abs=0.02)
+    assert results["exact"].kept == 1 and abs(results["exact"].divergence) < 1e-5
+
+
+def test_the_divergence_is_from_the_exact_predictions():
+    exact, other = torch.tensor([[[0.5, 0.5]] * 3, [[0.9, 0.1]] * 3]).log()
+    assert sparse_model.divergence(exact, other) == pytest.approx(np.log(0.5 / 0.3))
+
+
 @pytest.mark.slow
-def test_top_blocks_lose_less_than_a_window_in_a_real_model():
-    printed = run(sys.executable, sparse_model.__file__, "--new-tokens", 2).stdout
-    dense, window, top = (float(line.split()[-3]) for line in printed.splitlines()[-3:])
-    assert 1 < dense < 4 and abs(top - dense) < 0.1 and top < window
+def test_a_tolerance_loses_least_in_a_real_model(tmp_path):
+    options = "--new-tokens", 2, "--tolerances", 0.05, "--chart", tmp_path / "chart.png"
+    printed = run(sys.executable, sparse_model.__file__, *options).stdout
+    rows = [line.split() for line in printed.splitlines()[-3:]]
+    tolerance, top, window = (float(row[-4]) for row in rows)
+    assert 0 < tolerance < 0.01 < top < window
+    assert float(rows[0][-5].rstrip("%")) < 75 and (tmp_path / "chart.png").stat().st_size > 0

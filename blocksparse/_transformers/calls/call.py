@@ -82,8 +82,9 @@ class Call(NamedTuple):
         for name in "mask", "bias":
             if name in options:
                 x = keys(options[name].expand(batch, -1, -1, -1).transpose(1, 3)).transpose(1, 3)
-                is_shared = x.shape[2] == 1
-                options[name] = x if is_shared else queries(x.transpose(1, 2)).transpose(1, 2)
+                if x.shape[2] != 1:
+                    x = queries(x.expand(batch, -1, -1, -1).transpose(1, 2)).transpose(1, 2)
+                options[name] = x
         return Call(queries(self.q), keys(self.k), keys(self.v), self.mask, options)
 
     def part(self, sample: int, rows: slice) -> "Call":

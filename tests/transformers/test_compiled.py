@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import masking_utils
 
-from tests.transformers import tiny
+from tests.transformers import test_indexed, tiny
 from tests.transformers.tiny import REAL, STREAMING, TOKENS, assert_close, generated, with_gradients
 
 
@@ -33,11 +33,25 @@ def test_a_training_step_under_a_pattern(backend):
 def test_a_models_own_window_at_several_lengths_with_no_dense_mask(options, monkeypatch):
     stock = tiny.model("gemma2")
     model = compiled(tiny.ours(stock, **options))
-    monkeypatch.setattr(masking_utils, "sdpa_mask", None)
     for length in 45, 31, 38:
         tokens, real = TOKENS[:, :length], REAL[:, :length]
-        got, want = (x(tokens, attention_mask=real).logits for x in (model, tiny.exact(stock)))
+        want = tiny.exact(stock)(tokens, attention_mask=real).logits
+        with monkeypatch.context() as patch:
+            patch.setattr(masking_utils, "sdpa_mask", None)
+            got = model(tokens, attention_mask=real).logits
         assert_close(got[real.bool()], want[real.bool()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["indices", "block_indices"])
+@torch.no_grad()
+def test_a_model_that_chooses_its_own_keys(kind):
+    stock = test_indexed.minimax(16) if kind == "block_indices" else test_indexed.deepseek()
+    got, want = (
+        x(TOKENS, attention_mask=REAL, use_cache=False)[0][REAL.bool()]
+        for x in (compiled(tiny.ours(stock)), stock)
+    )
+    assert_close(got, want)
 
 
 def test_generating_with_a_static_cache():

@@ -48,6 +48,10 @@ def model(kind, **options):
     return zoo.build(config, "eager").requires_grad_()
 
 
+def deepseek():
+    return model("deepseek_v32", **_DEEPSEEK)
+
+
 def minimax(block_size):
     sizes = {"index_n_heads": 2, "num_key_value_heads": 2, "index_head_dim": 8}
     sizes |= {"index_block_size": block_size, "index_topk_blocks": 2, "dense_intermediate_size": 8}
@@ -88,7 +92,7 @@ def test_packed_documents_stay_apart():
     bounds = torch.tensor([0, 14, LENGTH], dtype=torch.int32)
     packed = {"position_ids": PACKED[:1], "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
     changed = torch.cat([TOKENS[1:, :14], TOKENS[:1, 14:]], 1)
-    for stock in model("deepseek_v32", **_DEEPSEEK), minimax(64):
+    for stock in deepseek(), minimax(64):
         ours = tiny.ours(stock)
         want = tiny.exact(stock)(TOKENS[:1, 14:])[0]
         for tokens in TOKENS[:1], changed:

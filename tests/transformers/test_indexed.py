@@ -55,6 +55,7 @@ def deepseek():
 def minimax(block_size):
     sizes = {"index_n_heads": 2, "num_key_value_heads": 2, "index_head_dim": 8}
     sizes |= {"index_block_size": block_size, "index_topk_blocks": 2, "dense_intermediate_size": 8}
+    sizes |= {"mlp_layer_types": ["dense"] * 2}
     return model("minimax_m3_vl_text", **sizes, layer_types=["full_attention", "indexed_attention"])
 
 

@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blocksparse._transformers.masks.mask import Mask, is_zero
+from blocksparse._transformers.calls import gradients
+from blocksparse._transformers.masks.mask import Mask, is_visible, is_zero
 from blocksparse.torch import attention
 
 Options = dict[str, Any]
 Results = tuple[Tensor, ...]  # the output and, under `return_lse`, the lse
+
+
+def _attend(**arguments: Any) -> Results:
+    results = attention(**arguments)
+    return results if isinstance(results, tuple) else (results,)
 
 
 class Call(NamedTuple):
@@ -21,11 +27,23 @@ class Call(NamedTuple):
     options: Options
 
     def run(self, layout: Any, **more: Any) -> Results:
-        results = attention(self.q, self.k, self.v, layout, **self.options, **more)
-        return results if isinstance(results, tuple) else (results,)
+        arguments = {"q": self.q, "k": self.k, "v": self.v, **self.options, **more}
+        if "tolerance" in arguments:
+            return gradients.with_tolerance(_attend, arguments | {"layout": layout})
+        return _attend(layout=layout, **arguments)
 
     def with_options(self, **options: Any) -> "Call":
         return self._replace(options={**self.options, **options})
+
+    def within(self, visible: Tensor) -> "Call":
+        """Hides all else too."""
+        own = self.options.get("mask")
+        return self.with_options(mask=visible if own is None else own & visible)
+
+    def visible(self) -> Tensor:
+        """What its dense mask shows, `[batch or 1, heads or 1, q_len or 1, k_len]`."""
+        flags = [is_visible(self.options[x]) for x in ("mask", "bias") if x in self.options]
+        return flags[0] if len(flags) == 1 else flags[0] & flags[1]
 
     def with_documents(self, ids: Tensor | None) -> "Call":
         rule = self.mask.rule._replace(documents=ids)
@@ -61,11 +79,12 @@ class Call(NamedTuple):
         if "segment_ids" in options:
             of_queries, of_keys = options["segment_ids"]
             options["segment_ids"] = queries(of_queries), keys(of_keys)
-        if "bias" in options:
-            bias = keys(options["bias"].expand(batch, -1, -1, -1).transpose(1, 3)).transpose(1, 3)
-            if bias.shape[2] != 1:
-                bias = queries(bias.expand(batch, -1, -1, -1).transpose(1, 2)).transpose(1, 2)
-            options["bias"] = bias
+        for name in "mask", "bias":
+            if name in options:
+                x = keys(options[name].expand(batch, -1, -1, -1).transpose(1, 3)).transpose(1, 3)
+                if x.shape[2] != 1:
+                    x = queries(x.expand(batch, -1, -1, -1).transpose(1, 2)).transpose(1, 2)
+                options[name] = x
         return Call(queries(self.q), keys(self.k), keys(self.v), self.mask, options)
 
     def part(self, sample: int, rows: slice) -> "Call":

@@ -62,7 +62,8 @@ def main() -> None:
     if options.steps < 1:
         parser.error(f"--steps must be positive, got {options.steps}")
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(work, (options, folder), options.workers)
+        arguments = options, folder
+        torch.multiprocessing.start_processes(work, arguments, options.workers, start_method="fork")
         together = np.mean([np.load(f"{folder}/{n}.npy") for n in range(options.workers)], axis=0)
 
     torch.manual_seed(0)

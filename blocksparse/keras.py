@@ -1,8 +1,9 @@
-"""A Keras attention layer on the fused op."""
+"""A Keras attention layer on the fused op, and a function that puts it into a whole model."""
 
 from blocksparse._keras import recomputing as _recomputing
 from blocksparse._keras.layer import BlocksparseAttention
+from blocksparse._keras.sparsify.model import sparsify
 
-__all__ = ["BlocksparseAttention"]
+__all__ = ["BlocksparseAttention", "sparsify"]
 
 _recomputing.keep_seeds_in_remat()

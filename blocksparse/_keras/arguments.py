@@ -14,6 +14,7 @@ from keras import ops
 from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
+from blocksparse._fused.arguments import segment_pair
 from blocksparse._keras import private
 
 _BACKENDS = ("tensorflow", "torch", "jax")
@@ -74,7 +75,7 @@ def check_cache(cache: Any, index: Any, segment_ids: Any, mask: Any, wants_score
         raise ValueError("cache and cache_update_index go together, but only one was given")
     if cache is None:
         return
-    if not isinstance(cache, tuple | list) or not (len(cache) == 3 or is_rolling(cache)):
+    if not isinstance(cache, tuple | list) or len(cache) not in (3, 4, 5):
         raise TypeError("cache must come from empty_cache, or from an earlier call")
     by_rows = {"attention_mask": mask, "segment_ids": segment_ids}
     for name, x in (by_rows | {"return_attention_scores": wants_scores or None}).items():
@@ -86,10 +87,37 @@ def check_cache(cache: Any, index: Any, segment_ids: Any, mask: Any, wants_score
         )
 
 
-def all_of(*masks: Tensor) -> Tensor:
+def for_each_row(name: str, x: Tensor, like: Tensor) -> Tensor:
+    """Checks that `x` is `[batch, length]`, which the op cannot do once it is moved."""
+    got, want = tuple(x.shape), tuple(like.shape[:2])
+    if len(got) != 2 or any(
+        isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(got, want, strict=True)
+    ):
+        raise ValueError(f"{name} must be [batch, length] = {list(want)}, got shape {got}")
+    return ops.reshape(x, ops.shape(like)[:2])
+
+
+def ids_of(segment_ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """For the queries and the keys. One tensor stays one."""
+    pair = segment_pair(segment_ids)
+    q_ids, k_ids = (
+        for_each_row("segment_ids", backend_of(x).integers("segment_ids", ids), x)
+        for ids, x in zip(pair, (q, k), strict=True)
+    )
+    return q_ids, q_ids if pair[0] is pair[1] else k_ids
+
+
+def all_of(like: Tensor, **masks: Tensor) -> Tensor:
     """Of those that are not None."""
-    given = [x for x in masks if x is not None]
+    given = [for_each_row(name, x, like) for name, x in masks.items() if x is not None]
     return functools.reduce(ops.logical_and, given) if given else None
+
+
+def no_padding(real_queries: Tensor, real_keys: Tensor) -> Tensor:
+    """In self-attention, padding is hidden as a key, and is not known to be real as a query."""
+    if real_queries is None or real_keys is None:
+        return real_keys
+    return ops.logical_or(real_queries, real_keys)
 
 
 def flags_and_poison(name: str, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """The arguments and results of `MultiHeadAttention` that have a number for each query and key."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from keras import ops
 
@@ -28,20 +27,18 @@ def visible_and_poison(attention_mask: Tensor) -> tuple[Tensor, Tensor]:
     return ops.cast(mask, "bool"), arguments.flags_and_poison("attention_mask", by_sample)[1]
 
 
-def causal(q: Tensor, k: Tensor, options: Mapping[str, Any]) -> Tensor:
-    """Like such a mask, by the positions that the op's `options` give."""
-    i, j = (
-        rows.numbered(ops.reshape(ops.cast(options.get(name, 0), "int32"), (-1,)), x)
-        for name, x in (("q_offset", q), ("k_offset", k))
-    )
-    return j[:, None, None, :] <= i[:, None, :, None]
-
-
-def as_bias(visible: Tensor, k: Tensor) -> Tensor:
-    bias = ops.cast(ops.where(visible, 0.0, float("-inf")), "float32")
-    if visible.shape[3] == 1:
-        return ops.broadcast_to(bias, (*ops.shape(bias)[:3], ops.shape(k)[1]))
-    return bias
+def for_each_key(visible: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """The op does not broadcast the last axis, and cannot check a mask once it is moved."""
+    batch, _, q_len, k_len = visible.shape
+    for got, want in (batch, q.shape[0]), (q_len, q.shape[1]), (k_len, k.shape[1]):
+        if isinstance(got, int) and isinstance(want, int) and got not in (1, want):
+            raise ValueError(
+                f"attention_mask must fit {q.shape[0]} samples of {q.shape[1]} queries and "
+                f"{k.shape[1]} keys, got shape {tuple(visible.shape)}"
+            )
+    if isinstance(k_len, int) and k_len != 1:
+        return visible
+    return ops.broadcast_to(visible, (*ops.shape(visible)[:3], ops.shape(k)[1]))
 
 
 def weights(attend_to: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """The layer's call: from its arguments, through a step, to the fused op."""
 
-import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -16,14 +15,16 @@ from blocksparse._keras import (
     arguments,
     dense,
     lengths,
+    order,
     pages,
     private,
     recomputing,
     rows,
     steps,
     stock,
+    whole,
 )
-from blocksparse._keras.causal import causal_part
+from blocksparse._keras.documents import Documents
 from blocksparse._keras.projections import Projections
 from blocksparse._keras.rolling import InRollingCache
 
@@ -44,7 +45,7 @@ class BlocksparseAttention(Projections):
     Args:
         num_heads: of the queries.
         key_dim: the size of each query and key head.
-        pattern: a pattern, its text, or a `Layout`.
+        pattern: a pattern, its text, or a `Layout`. With None, every key is visible.
         block_size: for a pattern, 64 by default. A `Layout` has its own.
         max_length: the longest input, and the length of a cache. A pattern needs it.
         value_dim: the size of each value head; `key_dim` by default.
@@ -53,14 +54,15 @@ class BlocksparseAttention(Projections):
         output_shape: of each position's output; by default the query's width.
         seed: of the dropout.
         reorder: as for a pattern's `layout`, so that strides and grids fill their blocks.
-        left_padding: positions count from each sample's first real token. By default they do,
-            except on a two-way grid, and with weights that were stored under the old default.
+        left_padding: positions count the real tokens of each document. By default they do, except
+            on a two-way grid. With False, they are the rows.
+        rules: for old weights whose file cannot say which rules they were trained under.
     """
 
     __module__ = "blocksparse.keras"  # as stored files name it
 
     @classmethod
-    def from_layer(cls, layer: Any, pattern: Any, **options: Any) -> "BlocksparseAttention":
+    def from_layer(cls, layer: Any, pattern: Any = None, **options: Any) -> "BlocksparseAttention":
         """A copy of a built `MultiHeadAttention` or `GroupQueryAttention`.
 
         It has the same name, weights and LoRA, and the same weights are frozen.
@@ -79,7 +81,8 @@ class BlocksparseAttention(Projections):
 
         Args:
             q, k: the projected new rows, `[batch, length, heads, key_dim]`.
-            positions: of the queries, int32 `[length]`; `[batch, length]` with a mask or a cache.
+            positions: of the queries, int32 `[length]`; or `[batch, length]`, with a mask, a cache
+                or `segment_ids`.
         """
         return q, k
 
@@ -89,22 +92,30 @@ class BlocksparseAttention(Projections):
         Args:
             q, k, v: `[batch, length, heads, size]`. With a cache, `k` and `v` are all of it; with a
                 rolling one, they are pools of pages that hold only what `layout` sees. Without
-                a cache, any left padding has been moved to the end, in `options` too.
-            options: those of `blocksparse.attention` that this call needs. Pass them on. A `bias`
-                among them carries `attention_mask` and `use_causal_mask`, so add yours to it.
+                a cache, the padding has been moved to the end, in `options` too.
+            options: those of `blocksparse.attention` that this call needs. Pass them on.
         """
-        return attention(q, k, v, self._layout, **options)
+        ids = options.get("segment_ids")
+        is_pair = isinstance(ids, tuple | list)
+        if ids is None or not (self._counts_tokens() and (is_pair or self._reads_positions())):
+            return attention(q, k, v, self._layout, **options)
+        ids = arguments.ids_of(options.pop("segment_ids"), q, k)
+        documents = Documents(*ids, options.pop("q_offset", None))
+        return documents.attend(q, k, v, self._layout, **options)
 
     def empty_cache(self, batch: int, rolling: bool = False) -> steps.Cache:
-        """The keys, the values, and which of them are real, for `max_length` positions.
+        """The keys, the values, and what keeps count of them, for `max_length` positions.
 
         Args:
             rolling: hold only the keys that later queries can still see. Calls must then come in
-                order, and the cache has two more tensors that keep count.
+                order.
         """
-        length, counts = self._max_length, []
+        if (length := self._max_length) is None:
+            raise ValueError("a cache needs the layer's max_length")
+        counts = [ops.zeros((batch, length), "bool")] if self._counts_tokens() else []
         if _checks.flag("rolling", rolling):
-            length = pages.page_count(self._layout, length) * self._layout.block_size
+            layout = self._layout_for_pages()
+            length = pages.page_count(layout, length) * layout.block_size
             counts = [ops.zeros((batch,), "int32") for _ in range(2)]
         shape = (batch, length, self._key_heads)
         keys, values = (
@@ -112,53 +123,90 @@ class BlocksparseAttention(Projections):
         )
         return keys, values, ops.zeros(shape[:2], "bool"), *counts
 
+    def _layout_for_pages(self) -> Any:
+        if self._layout is None:
+            raise ValueError("a rolling cache needs a pattern, which says what it may forget")
+        return self._layout
+
     def _overrides(self, method: str) -> bool:
         own = getattr(getattr(self, method), "__func__", None)
         return own is not getattr(BlocksparseAttention, method)
 
+    def _reads_positions(self) -> bool:
+        return not self._sees_all or self._overrides("attend") or self._overrides("transform_qk")
+
     def _holds(self, query: Tensor, value: Tensor) -> bool:
-        return query.shape[1] <= self._layout.shape[1] and value.shape[1] <= self._max_length
+        fits = self._layout is None or query.shape[1] <= self._layout.shape[1]
+        return fits and value.shape[1] <= (self._max_length or value.shape[1])
 
     def _uncached_step(
         self,
         query: Tensor,
         value: Tensor,
-        real_queries: Tensor,
-        real_keys: Tensor,
+        real: Sequence[Tensor],
         poisons: Sequence[Tensor],
         is_causal: bool,
     ) -> steps.Step:
-        is_early, has_own_attend = self._has_early_weights, self._overrides("attend")
+        """`real` has the masks of the queries and of the keys."""
+        is_early = self._rules == 1
         # Keras finds a loaded model's shapes before it reads the weights, which may be early.
         if not (is_early or private.only_finds_shapes()):
             poisons = [*poisons, *lengths.refuse_or_poison(self._demands, query, value, is_causal)]
-        has_hooks = has_own_attend or self._overrides("transform_qk")
-        reads_positions = is_causal or has_hooks or not self._sees_all
-        if not (self._skips_left_padding() and (reads_positions or is_early)):
-            real_queries = real_keys = None
-        elif value is query:
-            if real_queries is not None and real_keys is not None and not is_early:
-                real_keys = ops.logical_or(real_queries, real_keys)  # padding is hidden in both
-            real_queries = real_keys = real_queries if is_early and real_keys is None else real_keys
-        has_mask = real_queries is not None or real_keys is not None
-        moves = has_mask and not is_early and (has_own_attend or self._layout._passes)
-        kind = steps.PaddingLast if moves else steps.Uncached
-        return kind(query, value, real_queries, real_keys, poisons)
+        reads_positions = self._reads_positions() or (is_causal and value is not query)
+        count = order.real_or_last if self._counts_tokens() else order.from_the_first
+        counted: Sequence[Tensor] = None, None
+        if self._skips_left_padding() and (reads_positions or is_early):
+            if value is not query:
+                counted = [None if x is None else count(x) for x in real]
+            else:
+                shared = arguments.no_padding(*real)
+                if is_early:
+                    shared = real[0] if real[1] is None else real[1]
+                counted = [None if shared is None else count(shared)] * 2
+        step = steps.uncached(query, value, counted, poisons, moves=not is_early)
+        if real[1] is not None:
+            step.options["key_mask"] = step.keys.moved(real[1])
+        return step
 
     def _cached_step(
         self,
         query: Tensor,
         value: Tensor,
-        real_keys: Tensor,
+        real: Sequence[Tensor],
         poisons: Sequence[Tensor],
+        is_causal: bool,
         cache: steps.Cache,
         index: Tensor,
     ) -> steps.Step:
-        real = ops.ones(ops.shape(value)[:2], "bool") if real_keys is None else real_keys
-        common = cache, index, query, real, poisons, self._skips_left_padding()
+        keys = ops.ones(ops.shape(value)[:2], "bool") if real[1] is None else real[1]
+        common, skips = (cache, index, keys, poisons), self._skips_left_padding()
+        counted: Sequence[Tensor] = None, None
+        if self._counts_tokens() and value is query:
+            counted = [arguments.no_padding(*real)] * 2
+        elif self._counts_tokens():
+            counted = real
+            if real[0] is None and real[1] is not None and (is_causal or self._reads_positions()):
+                open_ = steps.refuse_or_poison(query, value, order.real_or_last(keys))
+                common = cache, index, keys, [*poisons, *open_]
         if arguments.is_rolling(cache):
-            return InRollingCache(*common, self._layout, self._max_length)
-        return steps.InWholeCache(*common)
+            is_shifted = skips and not self._counts_tokens() and real[1] is not None
+            sizes = self._layout_for_pages(), self._max_length
+            return InRollingCache(*common, counted, query if is_shifted else None, *sizes)
+        if self._counts_tokens():
+            return whole.ByPosition(*common, counted)
+        return whole.ByRow(*common, skips)
+
+    def _positions(self, step: steps.Step, query: Tensor) -> Tensor:
+        ids = step.options.get("segment_ids")
+        # An `attend` that names the ids may give them another meaning than documents.
+        if (
+            ids is None
+            or not (self._counts_tokens() and self._overrides("transform_qk"))
+            or "segment_ids" in inspect.signature(self.attend).parameters
+        ):
+            return step.positions(query)
+        pair = ids if isinstance(ids, tuple) else (ids, ids)
+        return step.queries.moved_back(Documents(*pair, step.options.get("q_offset")).positions())
 
     def _projected(
         self, query: Tensor, value: Tensor, key: Tensor, positions: Tensor
@@ -167,25 +215,6 @@ class BlocksparseAttention(Projections):
         q, k = self._query_dense(query), self._key_dense(value if key is None else key)
         q, k = (ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
         return q, k, v
-
-    def _attend_with_masks(
-        self, q: Tensor, k: Tensor, options: dict[str, Any], visible: Tensor, is_causal: bool
-    ) -> Callable[..., Tensor]:
-        """`attend` as a function of the values and of further options."""
-        attend, options = self.attend, {name: x for name, x in options.items() if x is not None}
-        if is_causal and not self._overrides("attend"):
-            attend = functools.partial(attention, layout=causal_part(self._layout))
-        elif is_causal and "page_table" not in options:
-            # An override may use any layout, so only an option is sure to reach the op.
-            causal = dense.causal(q, k, options)
-            visible = causal if visible is None else ops.logical_and(visible, causal)
-        elif is_causal and causal_part(self._layout) is not self._layout:
-            raise ValueError(
-                "with a rolling cache and your own attend, use_causal_mask needs a causal pattern"
-            )
-        if visible is not None:
-            options["bias"] = dense.as_bias(visible, k)
-        return functools.partial(attend, q, k, **options)
 
     def _of_the_right_shape(self, query: Tensor, value: Tensor, key: Tensor) -> Tensor:
         """It runs all but the attention, so that the layers in `transform_qk` get built."""
@@ -248,45 +277,67 @@ class BlocksparseAttention(Projections):
             shape = self._shape_of_scores(query, value, cache)
             scores = ops.zeros(shape, output.dtype) if wants_scores else None
             return _results(output, scores, cache)
-        if isinstance(n := value.shape[1], int) and n > self._max_length:
+        if isinstance(n := value.shape[1], int) and n > (self._max_length or n):
             raise ValueError(f"the input may have max_length={self._max_length} positions, got {n}")
         arguments.check_cache(cache, cache_update_index, segment_ids, attention_mask, wants_scores)
         checked = map(arguments.flags_and_poison, _MASKS, (mask, query_mask, value_mask, key_mask))
         (mask, query_mask, value_mask, key_mask), factors = zip(*checked, strict=True)
         if value_mask is None and has_one_input:
             value_mask = query_mask
-        query_mask = arguments.all_of(mask, query_mask)
-        real = arguments.all_of(mask, value_mask, key_mask)
+        query_mask = arguments.all_of(query, mask=mask, query_mask=query_mask)
+        real = (
+            query_mask,
+            arguments.all_of(value, mask=mask, value_mask=value_mask, key_mask=key_mask),
+        )
         visible, factor = dense.visible_and_poison(attention_mask)
         poisons = [x for x in (*factors, factor) if x is not None]
 
-        if any(x is not None for x in (query_mask, real, cache, self._activity_penalty)):
+        if any(x is not None for x in (*real, segment_ids, cache, self._activity_penalty)):
             self._rules_are_traced |= arguments.is_in_a_lasting_trace(query)
+        common = query, value, real, poisons, use_causal_mask
         if cache is None:
-            step = self._uncached_step(query, value, query_mask, real, poisons, use_causal_mask)
+            step, keys = self._uncached_step(*common), value
         else:
-            step = self._cached_step(query, value, real, poisons, cache, cache_update_index)
-        q, k, v, options = step.operands(*self._projected(query, value, key, step.positions))
-        segment_ids, visible = step.masks(segment_ids, visible)
-        options = {**options, "segment_ids": segment_ids}
-        if cache is None and real is not None:
-            options["key_mask"] = step.like_keys(real)
-        attend_to = self._attend_with_masks(q, k, options, visible, use_causal_mask)
-        drops = {}
-        if training and self._dropout:
-            drops = {"dropout": self._dropout, "seed": recomputing.next_seed(self._seed_generator)}
+            step, keys = self._cached_step(*common, cache, cache_update_index), cache[0]
+        if segment_ids is not None:
+            step.options["segment_ids"] = step.moved_ids(
+                *arguments.ids_of(segment_ids, query, keys)
+            )
+        if use_causal_mask:
+            step.options["causal"] = True
+        return self._through(step, (query, value, key), query_mask, visible, wants_scores, training)
 
-        def finished(attended: Tensor) -> Tensor:
-            attended = step.in_own_rows(attended)
+    def _through(
+        self,
+        step: steps.Step,
+        inputs: tuple[Tensor, Tensor, Tensor],
+        query_mask: Tensor,
+        visible: Tensor,
+        wants_scores: bool,
+        training: bool | None,
+    ) -> Tensor:
+        """The results of a call whose `step` is known."""
+        q, k, v = self._projected(*inputs, self._positions(step, inputs[0]))
+        q, (k, v) = step.queries.moved(q), step.keys_and_values(k, v)
+        if visible is not None:
+            step.options["mask"] = step.moved_mask(dense.for_each_key(visible, q, k))
+
+        def attended(v: Tensor, **more: Any) -> Tensor:
+            result = step.queries.moved_back(self.attend(q, k, v, **step.options, **more))
             if query_mask is not None:
-                attended = ops.where(query_mask[:, :, None, None], attended, 0)
-            return arguments.poisoned(attended, step.poisons)
+                result = ops.where(query_mask[:, :, None, None], result, 0)
+            return arguments.poisoned(result, step.poisons)
 
-        output = self._output_dense(finished(attend_to(v, **drops)))
-        scores = None
+        output, scores = self._output_dense(attended(v, **self._inexact(training))), None
         if wants_scores:
-            scores = dense.weights(lambda marks: finished(attend_to(step.like_keys(marks))), v)
+            scores = dense.weights(lambda marks: attended(step.keys.moved(marks)), v)
         return _results(output, scores, step.cache)
+
+    def _inexact(self, training: bool | None) -> dict[str, Any]:
+        """The options that leave weights out."""
+        if training and self._dropout:
+            return {"dropout": self._dropout, "seed": recomputing.next_seed(self._seed_generator)}
+        return {}
 
     def _shape_of_scores(self, query: Any, value: Any, cache: Any) -> tuple[int | None, ...]:
         keys = cache[0] if cache is not None else query if value is None else value

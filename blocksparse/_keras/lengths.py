@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from blocksparse._backends.interface import Tensor
-from blocksparse._keras.causal import is_one_way
 from blocksparse._layout import Layout
+from blocksparse._structure import bits
+from blocksparse._structure.structure import FULL
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,26 @@ class Demands:
     grid_tokens: int  # of a two-way `neighborhood`, or 0
 
 
-def demands_of(layout: Layout) -> Demands:
+def is_one_way(layout: Layout) -> bool:
+    """Whether no query sees a later key, apart from keys at the start, as with `sinks`.
+
+    The start is the first half: a two-way pattern looks ahead in the second half too.
+    """
+    structure, size = layout._structure, layout.block_size
+    at, half = structure.coordinates(), layout.shape[2] // 2
+    suspects = np.flatnonzero((at.key >= at.query) & (at.key >= half // size))
+    for which, piece in at.take(suspects).pieces(structure.grid.blocks_per_piece):
+        words, ids = structure.grid.existing(piece), structure.mask_ids[suspects[which]]
+        words[ids != FULL] = structure.masks[ids[ids != FULL] - 1]
+        ends = np.maximum(piece.query[:, None] * size + np.arange(1, size + 1), half)
+        if (words & ~bits.first(ends - piece.key[:, None] * size, size)).any():
+            return False
+    return True
+
+
+def demands_of(layout: Layout | None) -> Demands:
+    if layout is None:
+        return Demands(True, False, 0)
     grid, one_way = layout._token_grid, is_one_way(layout)
     tokens = 0 if grid is None or one_way else grid.prefix + math.prod(grid.shape)
     return Demands(layout.shape[1] == layout.shape[2], one_way, tokens)

@@ -1,9 +1,11 @@
 """All that we use of Keras beyond its documented interface."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 from keras.src import backend
 from keras.src.backend.common import AutocastScope, get_autocast_scope
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
@@ -52,6 +54,49 @@ def projections(layer: Any) -> dict[str, Any]:
 def scale(layer: Any) -> float:
     """Of the scores in `MultiHeadAttention`, or else in `GroupQueryAttention`."""
     return getattr(layer, "_inverse_sqrt_key_dim", None) or layer._inverse_sqrt_head_dim
+
+
+def seed_generator(layer: Any) -> Any:
+    """Of a built attention layer that has dropout."""
+    return layer._dropout_layer.seed_generator
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def set_class(layer: Any, kind: type) -> None:
+    object.__setattr__(layer, "__class__", kind)
+
+
+@contextlib.contextmanager
+def as_class(layer: Any, kind: type) -> Iterator[None]:
+    own = type(layer)
+    set_class(layer, kind)
+    try:
+        yield
+    finally:
+        set_class(layer, own)
+
+
+def turn_into(layer: Any, twin: Any) -> None:
+    """Gives `layer` the class and the fields of `twin`, and what Keras has noted of its `call`.
+
+    It keeps what any layer has: its name, type, sublayers, weights and place in a graph.
+    """
+    kept = vars(keras.layers.Layer(name="plain")).keys()
+    for name, value in vars(twin).items():
+        is_own = name not in kept and not name.startswith("_self_")  # TensorFlow's checkpoints
+        if is_own or name.startswith(("_call_", "call_")):
+            vars(layer)[name] = value
+    set_class(layer, type(twin))
+
+
+def forget_compiled_functions(model: Any) -> None:
+    """The last is KerasHub's."""
+    for name in "train_function", "test_function", "predict_function", "generate_function":
+        if getattr(model, name, None) is not None:
+            setattr(model, name, None)
 
 
 def is_in_a_call_of_keras_2() -> bool:

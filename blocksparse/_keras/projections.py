@@ -57,7 +57,7 @@ class Projections(Settings):
         attended = (None, None, self._heads, self._value_dim)
         sizes = self.compute_output_shape(query_shape)[2:]
         self._output_dense = self._projection("attention_output", attended, sizes)
-        self._set_has_early_weights(self._has_early_weights)
+        self._set_rules(self._rules)
 
     def compute_output_shape(
         self, query_shape: _Shape, value_shape: Any = None, key_shape: Any = None

@@ -12,7 +12,7 @@ from keras import ops
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
 from blocksparse._keras import arguments, pages, rows
-from blocksparse._keras.steps import Cache, Operands, Step
+from blocksparse._keras.steps import Cache, Step
 from blocksparse._layout import Layout
 
 _SPOILT = -1  # as the next index, after a call that gave NaN
@@ -32,10 +32,10 @@ def _refuse_or_poison(start: Tensor, expected: Tensor) -> Tensor | None:
     return None
 
 
-def _all_have_begun(first: Tensor) -> bool:
-    """Whether each sample is known to have had a real token."""
-    known = backend_of(first).readable(first)
-    return known is not None and bool(known.all())
+def _from_the_first(real: Tensor, has_begun: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+    """The queries and the keys that take a position, if only left padding takes none."""
+    skipped = ops.where(has_begun, 0, rows.leading_padding(real))
+    return rows.numbered(-skipped, query) >= 0, rows.numbered(-skipped, real) >= 0
 
 
 class InRollingCache(Step):
@@ -47,13 +47,14 @@ class InRollingCache(Step):
         self,
         cache: Cache,
         index: Tensor,
-        query: Tensor,
         real: Tensor,
         poisons: Sequence[Tensor],
-        left_padding: bool,
+        counted: Sequence[Tensor],
+        shifted: Tensor,
         layout: Layout,
         max_length: int,
     ) -> None:
+        """`shifted` is the queries, if only left padding is skipped. Else it is None."""
         self._size, self._pages = layout.block_size, pages.page_count(layout, max_length)
         if cache[0].shape[1] not in (None, self._pages * self._size):
             raise ValueError(
@@ -63,17 +64,14 @@ class InRollingCache(Step):
         batch, count = ops.shape(real)
         start, outside = arguments.start_and_poison(index, max_length - count)
         found = outside, _refuse_or_poison(start, cache[4])
-        self.poisons = [*poisons, *(x for x in found if x is not None)]
         padding = ops.where(ops.equal(start, 0), 0, cache[3])
         self._first = ops.maximum(start - padding, 0)  # the position of the first row to write
-        self._skipped, q_start = None, start  # new rows of padding, which take no position
-        if left_padding and _all_have_begun(self._first):
-            q_start = self._first  # no row is left padding, so an eager step need move none
-        elif left_padding:
-            self._skipped = ops.where(ops.equal(self._first, 0), rows.leading_padding(real), 0)
-            padding, q_start = padding + self._skipped, self._first - self._skipped
-        self.positions = ops.maximum(rows.numbered(q_start, query), 0)
-        self._length = self._first + count - (0 if self._skipped is None else self._skipped)
+        if shifted is not None:
+            counted = _from_the_first(real, self._first > 0, shifted)
+        super().__init__([*poisons, *(x for x in found if x is not None)], counted)
+        taken = count if counted[1] is None else self.keys.count
+        padding, self._length = padding + count - taken, self._first + taken
+        self.options = {"k_lengths": self._length, "q_offset": self._first}
 
         next_index = ops.zeros_like(cache[4]) + start + count
         for poison in self.poisons:
@@ -137,25 +135,12 @@ class InRollingCache(Step):
         )
         return stores, self._with_pages(stores, ops.max(sources, axis=1)), page_table
 
-    def operands(self, q: Tensor, k: Tensor, v: Tensor) -> Operands:
-        real, count = self._real, ops.shape(k)[1]
-        if self._skipped is not None:
-            # Pages have no negative positions, so each sample's real rows move to the front.
-            q, k, v, real = (
-                rows.taken(x, ops.minimum(rows.numbered(self._skipped, x), ops.shape(x)[1] - 1))
-                for x in (q, k, v, real)
-            )
+    def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        (k, v, real), count = map(self.keys.moved, (k, v, self._real)), ops.shape(k)[1]
         is_short = isinstance(count, int) and count <= self._size
         write = self._write_in_place if is_short and self._is_batch_known else self._write_beside
         stores, kept, page_table = write((k, v, real))
         self.cache = (*kept, *self.cache[3:])
         k, v, real = (ops.reshape(x, (-1, self._size, *x.shape[2:])) for x in stores)
-        places = {"page_table": page_table, "k_lengths": self._length, "q_offset": self._first}
-        return q, k, v, {"key_mask": real, **places}
-
-    def in_own_rows(self, attended: Tensor) -> Tensor:
-        if self._skipped is None:
-            return attended
-        moved = rows.numbered(-self._skipped, attended)
-        attended = rows.taken(attended, ops.maximum(moved, 0))
-        return ops.where(moved[:, :, None, None] >= 0, attended, 0)
+        self.options |= {"key_mask": real, "page_table": page_table}
+        return k, v

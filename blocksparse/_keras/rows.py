@@ -14,10 +14,14 @@ def numbered(first: Tensor, x: Tensor) -> Tensor:
     return ops.expand_dims(first, -1) + counting(ops.shape(x)[1])
 
 
+def count_so_far(flags: Tensor) -> Tensor:
+    """With each row's own."""
+    return ops.cumsum(ops.cast(flags, "int32"), axis=1, dtype="int32")
+
+
 def leading_padding(real: Tensor) -> Tensor:
     """`[batch]`: the rows before the first real one."""
-    is_before = ops.equal(ops.cumsum(ops.cast(real, "int32"), axis=1), 0)
-    return ops.sum(ops.cast(is_before, "int32"), axis=1)
+    return ops.sum(ops.cast(ops.equal(count_so_far(real), 0), "int32"), axis=1)
 
 
 def joined(x: Tensor) -> Tensor:
@@ -31,9 +35,19 @@ def taken(x: Tensor, rows: Tensor) -> Tensor:
     return ops.take(joined(x), counting(batch)[:, None] * length + rows, axis=0)
 
 
-def rolled(x: Tensor, count: Tensor) -> Tensor:
-    """With each sample's first `count` rows at the end."""
-    return taken(x, numbered(count, x) % ops.shape(x)[1])
+def taken_along(x: Tensor, rows: Tensor, axis: int) -> Tensor:
+    """Of `[batch or 1, heads, q_len or 1, k_len]`, all rows of axis 2 or 3 in another order."""
+    if axis == 2 and x.shape[2] == 1:
+        return x
+    x = ops.swapaxes(x, 1, axis)
+    x = ops.broadcast_to(x, (*ops.shape(rows), *ops.shape(x)[2:]))
+    return ops.swapaxes(taken(x, rows), 1, axis)
+
+
+def inverse(order: Tensor) -> Tensor:
+    """Of each sample's permutation."""
+    zeros = ops.zeros_like(order)
+    return written((zeros,), order, (zeros + counting(ops.shape(order)[1]),))[0]
 
 
 def written(olds: tuple[Tensor, ...], rows: Tensor, news: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

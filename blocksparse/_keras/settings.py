@@ -14,8 +14,11 @@ from blocksparse._keras.attributes import Attribute, WithAttributes
 from blocksparse._layout import Layout
 from blocksparse.patterns import _stored
 
-# Stored beside the weights. Those without it keep the rules that they were trained under.
-_MARK = "rules"
+# Weights keep the rules that they were trained under, whose number is stored with them:
+# 1. Every row takes a position, and `activity_regularizer` is for the output alone.
+# 2. Left padding takes no position.
+# 3. No padding takes one, and positions start anew in each packed document.
+_RULES, _MARK = 3, "rules"
 
 
 def _size(name: str, value: int | None, default: int = 0) -> int:
@@ -36,7 +39,7 @@ class Settings(WithAttributes):
         self,
         num_heads: int,
         key_dim: int,
-        pattern: Any,
+        pattern: Any = None,
         *,
         block_size: int | None = None,
         max_length: int | None = None,
@@ -55,6 +58,7 @@ class Settings(WithAttributes):
         seed: int | None = None,
         reorder: bool = False,
         left_padding: bool | None = None,
+        rules: int = _RULES,
         **layer_kwargs: Any,
     ) -> None:
         arguments.check_backend()
@@ -71,8 +75,12 @@ class Settings(WithAttributes):
         self._left_padding = (
             None if left_padding is None else _checks.flag("left_padding", left_padding)
         )
-        self._has_early_weights = self._rules_are_traced = False
-        self._use(*_stored.resolve(pattern, block_size, max_length, reorder), max_length)
+        if pattern is not None:
+            self._use(*_stored.resolve(pattern, block_size, max_length, reorder), max_length)
+        elif block_size is not None or reorder:
+            raise ValueError("block_size and reorder are for a pattern, and none was given")
+        else:
+            self._use(None, None, None if max_length is None else _size("max_length", max_length))
         sizes: Any = output_shape if hasattr(output_shape, "__iter__") else [output_shape]
         self._output_sizes = (
             None if output_shape is None else [_size("output_shape", n) for n in sizes]
@@ -90,16 +98,18 @@ class Settings(WithAttributes):
         }
         self._activity_penalty = keras.regularizers.get(activity_regularizer)
         self._set_dropout(dropout)
+        self._rules_are_traced = False
+        self._set_rules(rules)
 
-    def _use(self, layout: Layout, text: str | None, max_length: int | None) -> None:
-        if layout.shape[0] not in (1, self._heads):
+    def _use(self, layout: Layout | None, text: str | None, max_length: int | None) -> None:
+        if layout is not None and layout.shape[0] not in (1, self._heads):
             raise ValueError(
                 f"pattern must have 1 or num_heads={self._heads} heads, got {layout.shape[0]}"
             )
         self._layout, self._text = layout, text
-        self._max_length = int(max_length or layout.shape[2])
+        self._max_length = max_length if layout is None else int(max_length or layout.shape[2])
         self._demands = lengths.demands_of(layout)
-        self._sees_all = layout.num_visible == math.prod(layout.shape)
+        self._sees_all = layout is None or layout.num_visible == math.prod(layout.shape)
 
     def _set_layout(self, layout: Layout) -> None:
         if not isinstance(layout, Layout):
@@ -120,29 +130,33 @@ class Settings(WithAttributes):
             self._seed_generator.state.assign(keras.random.SeedGenerator(seed).state)
         self._seed = seed
 
-    def _set_has_early_weights(self, is_early: bool) -> None:
-        self._has_early_weights = is_early
+    def _set_rules(self, rules: int) -> None:
+        self._rules = _checks.whole_number("rules", rules, 1, _RULES)
         if hasattr(self, "_value_dense"):
             for projection in self._query_dense, self._key_dense, self._value_dense:
-                projection.activity_regularizer = None if is_early else self._activity_penalty
+                projection.activity_regularizer = None if rules == 1 else self._activity_penalty
 
     def _skips_left_padding(self) -> bool:
         if self._left_padding is not None:
             return self._left_padding
         # An input fills its grid, so a masked token there is a hole, and keeps its place.
-        return not (self._has_early_weights or self._demands.grid_tokens)
+        return self._rules > 1 and not self._demands.grid_tokens
 
-    def _rules(self) -> tuple[bool, bool]:
-        """What the age of the weights decides."""
+    def _counts_tokens(self) -> bool:
+        """Whether a token's position is the number of real ones before it in its document."""
+        return self._rules > 2 and self._skips_left_padding()
+
+    def _effects_of_the_rules(self) -> tuple[bool, ...]:
         has_penalty = self._activity_penalty is not None
-        return self._skips_left_padding(), has_penalty and self._has_early_weights
+        return self._skips_left_padding(), self._counts_tokens(), has_penalty and self._rules > 1
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | {
+        layout = self._layout
+        return super().get_config() | {
             "num_heads": self._heads,
             "key_dim": self._key_dim,
-            "pattern": _stored.config_of(self._layout, self._text),
-            "block_size": self._layout.block_size,
+            "pattern": None if layout is None else _stored.config_of(layout, self._text),
+            "block_size": None if layout is None else layout.block_size,
             "max_length": self._max_length,
             "value_dim": self._value_dim,
             "num_key_value_heads": self._key_heads,
@@ -151,12 +165,11 @@ class Settings(WithAttributes):
             "output_shape": self._output_sizes and list(self._output_sizes),
             "seed": self._seed,
             "reorder": self._reorder and self._text is not None,  # a stored layout has its order
+            "left_padding": self._left_padding,
+            "rules": self._rules,
             "activity_regularizer": keras.regularizers.serialize(self._activity_penalty),
             **keras.saving.serialize_keras_object({**self._initializers, **self._penalties}),
         }
-        if self._left_padding or not self._has_early_weights:  # an early config is one without it
-            config["left_padding"] = self._left_padding
-        return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -166,23 +179,22 @@ class Settings(WithAttributes):
         layer = super().from_config(given)
         if "left_padding" in config:
             layer._left_padding = config["left_padding"]
-        elif "pattern" in config:  # else a subclass wrote all of it, and it tells nothing
-            layer._set_has_early_weights(True)
+        if "pattern" in config:  # else a subclass wrote all of it, and it tells nothing
+            layer._set_rules(config.get("rules", 2 if "left_padding" in config else 1))
         return layer
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        if not self._has_early_weights:
-            store[_MARK] = np.array(2, "int32")
+        store[_MARK] = np.array(self._rules, "int32")
 
     def load_own_variables(self, store: Any) -> None:
         names = list(store.keys())
         super().load_own_variables({name: store[name] for name in names if name != _MARK})
         if private.is_in_the_file(store):
-            was_early, before = self._has_early_weights, self._rules()
-            self._set_has_early_weights(_MARK not in names)
-            if self._rules_are_traced and self._rules() != before:
-                self._set_has_early_weights(was_early)  # Keras tries a failed layer again
+            rules, effects = self._rules, self._effects_of_the_rules()
+            self._set_rules(int(np.array(store[_MARK])) if _MARK in names else 1)
+            if self._rules_are_traced and self._effects_of_the_rules() != effects:
+                self._set_rules(rules)  # Keras tries a failed layer again
                 raise ValueError(
                     "these weights are of a release with other defaults, which a function that is "
                     "already traced would not follow; load them into a new model, before its "

@@ -10,16 +10,15 @@ from blocksparse import patterns
 from blocksparse._keras import private
 from blocksparse.patterns import Pattern
 
-_KINDS = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
+KINDS = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 _SHARED_OPTIONS = {"name", "dropout", "use_bias", "seed", "trainable"}
 _SHARED_KINDS = "_initializer", "_regularizer", "_constraint"
 # A subclass's own versions of these have no part in what a built layer computes.
 _HARMLESS = {"__init__", "get_config", "from_config", "compute_output_shape", "compute_output_spec"}
 
 
-def _overrides(layer: Any) -> list[str]:
-    """What `layer` does in another way than Keras's class."""
-    (kind,) = (x for x in _KINDS if isinstance(layer, x))
+def _overrides(layer: Any, kind: type) -> list[str]:
+    """What `layer` does in another way than `kind`."""
     own = {name for x in type(layer).__mro__ if x not in kind.__mro__ for name in vars(x)}
     own |= vars(layer).keys() - {"build", "quantize"}  # which Keras wraps in each instance
     found = [x for x in sorted(own - _HARMLESS) if inspect.isfunction(getattr(kind, x, None))]
@@ -30,8 +29,8 @@ def _overrides(layer: Any) -> list[str]:
     return found
 
 
-def _check(layer: Any) -> None:
-    if not isinstance(layer, _KINDS):
+def _check(layer: Any, kind: type | None) -> None:
+    if not isinstance(layer, KINDS):
         raise TypeError(
             "layer must be a MultiHeadAttention or a GroupQueryAttention, got "
             f"{type(layer).__name__}"
@@ -40,7 +39,7 @@ def _check(layer: Any) -> None:
         raise ValueError("layer must be built, so that it has weights; call it once")
     if layer.get_config().get("use_gate"):
         raise ValueError("layer has use_gate=True, and BlocksparseAttention has no gate")
-    if lost := _overrides(layer):
+    if lost := _overrides(layer, kind or next(x for x in KINDS if isinstance(layer, x))):
         raise ValueError(
             f"{type(layer).__name__} has its own {', '.join(lost)}, which a copy would lose. "
             "Subclass BlocksparseAttention to do the same, and copy the weights with set_weights."
@@ -58,6 +57,8 @@ def _check(layer: Any) -> None:
 
 
 def _within_window(pattern: Any, width: int) -> Pattern:
+    if pattern is None:
+        return patterns.window(width - 1, width - 1)
     pattern = patterns.parse(pattern) if isinstance(pattern, str) else pattern
     if not isinstance(pattern, Pattern):
         raise TypeError(
@@ -67,9 +68,11 @@ def _within_window(pattern: Any, width: int) -> Pattern:
     return pattern & patterns.window(width - 1, width - 1)
 
 
-def read(layer: Any, pattern: Any) -> tuple[dict[str, Any], list[tuple[None, None, int]]]:
-    """The arguments of our constructor, and those of `build`."""
-    _check(layer)
+def read(
+    layer: Any, pattern: Any, kind: type | None = None
+) -> tuple[dict[str, Any], list[tuple[None, None, int]]]:
+    """The arguments of our constructor, and those of `build`. `kind` is a class we stand in for."""
+    _check(layer, kind)
     config, projections = layer.get_config(), private.projections(layer).values()
     query, key, value, output = (tuple(x.kernel.shape) for x in projections)
     window = config.get("sliding_window")

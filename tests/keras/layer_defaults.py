@@ -42,9 +42,16 @@ def left_padding_is_skipped(trace, policy, tolerance):
             oracle.assert_close(got[sample, pad:], want, tolerance)
 
 
+def in_each_document(layout, ids):
+    """What is visible when each document has positions of its own."""
+    same = ids == ids[:, None]
+    positions = np.tril(same, -1).sum(1)
+    return same & layout.to_mask()[0][np.ix_(positions, positions)]
+
+
 class WithoutOffsets(BlocksparseAttention):
-    def attend(self, q, k, v, key_mask, segment_ids, bias):
-        return super().attend(q, k, v, key_mask=key_mask, segment_ids=segment_ids, bias=bias)
+    def attend(self, q, k, v, key_mask, segment_ids, mask):
+        return super().attend(q, k, v, key_mask=key_mask, segment_ids=segment_ids, mask=mask)
 
 
 def an_override_meets_no_left_padding(trace):
@@ -55,8 +62,7 @@ def an_override_meets_no_left_padding(trace):
     options = {"segment_ids": ids, "attention_mask": shown, "return_attention_scores": True}
     got, scores = trace(lambda real: layer(X, mask=real, **options))(ops.array(REAL))
     for sample, pad in enumerate(PADS):
-        visible = layer.layout.to_mask()[0, : LENGTH - pad, : LENGTH - pad]
-        visible = visible & (shown & (ids[0] == ids[0, :, None]))[pad:, pad:]
+        visible = shown[pad:, pad:] & in_each_document(layer.layout, ids[0, pad:])
         assert_close(got[sample, pad:], reference(layer, X[sample, pad:], visible))
         assert np.array_equal(
             ops.convert_to_numpy(scores[sample, 0]) > 0, np.pad(visible, (pad, 0))
@@ -180,6 +186,17 @@ def files_of_the_second_release(folder):
             traced.load_weights(DATA / "model_v2.weights.h5")
 
 
+def a_file_of_the_third_release(folder):
+    """Padding inside a sample takes positions in it, and they run on through documents."""
+    *inputs, whole, cached = map(ops.array, np.load(DATA / "model_v3_io.npz").values())
+    model = keras.saving.load_model(DATA / "model_v3.keras")
+    model.save(Path(folder, "third.keras"))
+    clone = keras.models.clone_model(model)
+    clone.set_weights(model.get_weights())
+    for each in model, clone, keras.saving.load_model(Path(folder, "third.keras")):
+        assert_close(each(inputs), [whole, cached])
+
+
 def public_attributes(folder):
     class Own(BlocksparseAttention):
         output_dense = None  # frees the name
@@ -217,4 +234,5 @@ def everything(trace, folder):
     if keras.backend.backend() == "torch":
         pytorchs_own_checkpoint_is_refused()
     files_of_the_second_release(folder)
+    a_file_of_the_third_release(folder)
     public_attributes(folder)

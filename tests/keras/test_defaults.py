@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from blocksparse import patterns as P
 from blocksparse._keras import recomputing
-from blocksparse._keras.causal import causal_part, is_one_way
+from blocksparse._keras.lengths import is_one_way
 from blocksparse.keras import BlocksparseAttention
 from tests.keras import layer_defaults as checks
 from tests.keras.layer_as_stock import LENGTH, PADS, REAL, STREAMING, X, assert_close
@@ -62,8 +62,6 @@ def test_a_masked_patch_keeps_its_place_in_the_grid():
 def test_masks_and_casts_keep_the_order(policy):
     layer = layer_of("strided(16)", max_length=1024, block_size=16, reorder=True, dtype=policy)
     (x,), real = normal(0, (2, 1024, 12)), np.arange(1024) >= [[0], [21]]
-    part = causal_part(layer.layout)
-    assert part.num_computed < 2 * part.num_visible
 
     def call(x):
         return layer(x, x, value_mask=real, use_causal_mask=True)

@@ -13,6 +13,8 @@ CHOSEN = [
     "tests/keras/test_private.py",
     "tests/keras/test_layer.py",
     "tests/keras/test_defaults.py",
+    "tests/keras/test_positions.py::test_under_dense_masks_and_in_the_scores",
+    "tests/keras/test_sparsify.py::test_a_nested_model_predicts_trains_and_loads",
     "tests/keras/test_as_stock.py::test_the_arguments_of_stock_layers",
     "tests/backends/tensorflow/test_stored_models.py::test_weights_file_version_1",
 ]

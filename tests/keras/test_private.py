@@ -113,6 +113,41 @@ def test_query_dense_and_inverse_sqrt_key_dim(layer):
     assert private.scale(layer) == 0.25
 
 
+def test_dropout_layer():
+    layer = keras.layers.MultiHeadAttention(2, 4, dropout=0.5)
+    layer(X, X)
+    assert any(x is private.seed_generator(layer).state for x in layer.variables)
+
+
+def test_flatten_layers():
+    layer = keras.layers.Layer()
+    layer.inner = [keras.Sequential([keras.layers.ReLU()]), keras.layers.ReLU()]
+    assert private.sublayers(layer) == list(layer.inner)
+
+
+def test_the_class_and_call_signature_of_a_layer():
+    class Scaled(keras.layers.Layer):
+        def call(self, x, scale=1, training=None):
+            return x * scale * self.factor * (2 if training else 1)
+
+    layer, twin = keras.layers.Identity(name="kept"), Scaled()
+    model, twin.factor = keras.Sequential([keras.Input([3, 4]), layer]), 3
+    private.turn_into(layer, twin)
+    assert layer.name == "kept" and np.all(layer(X, scale=5) == 15)
+    assert np.all(model(X, training=True) == 6)
+    with private.as_class(layer, keras.layers.Identity):
+        assert type(layer) is keras.layers.Identity
+    assert type(layer) is Scaled
+
+
+def test_predict_function():
+    model = keras.Sequential([keras.layers.Rescaling(2.0)])
+    model.predict(X, verbose=0)
+    model.layers[0].scale = 3.0
+    private.forget_compiled_functions(model)
+    assert np.all(model.predict(X, verbose=0) == 3)
+
+
 def test_the_call_context_of_keras_2(monkeypatch):
     """A real Keras 2 model is in test_defaults.py."""
     assert not private.is_in_a_call_of_keras_2()

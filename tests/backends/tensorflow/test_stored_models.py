@@ -37,6 +37,10 @@ def test_files_of_the_second_release(tmp_path):
     layer_defaults.files_of_the_second_release(tmp_path)
 
 
+def test_a_file_of_the_third_release(tmp_path):
+    layer_defaults.a_file_of_the_third_release(tmp_path)
+
+
 @pytest.mark.parametrize("jit", [False, True])
 def test_saved_model_version_1(jit):
     """It holds all seven ops: the chain and the fused op, each with its gradients."""

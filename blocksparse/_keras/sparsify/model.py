@@ -1,0 +1,48 @@
+"""The public function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from blocksparse._keras import private
+from blocksparse._keras.sparsify import choice, conversion, hosts
+
+
+def sparsify(
+    model: Any, pattern: Any = None, *, layers: str | Sequence[str] | None = None, **options: Any
+) -> Any:
+    """Makes each self-attention layer of a built model sparse, in place, and returns the model.
+
+    Each `MultiHeadAttention` or `GroupQueryAttention` becomes a `BlocksparseAttention` with the
+    same weights. If this raises, nothing has changed.
+
+    Args:
+        pattern: a pattern, its text, or a `Layout`.
+        layers: globs for the attention layers to take, over paths such as "block_1/attention". By
+            default, those that attend to themselves.
+        options: `max_length`, `block_size`, `reorder` and `left_padding`, as for the layer.
+    """
+    if not isinstance(model, keras.layers.Layer):
+        raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}")
+    if unknown := sorted(options.keys() - set(conversion.OPTIONS)):
+        raise TypeError(f"options may be {', '.join(conversion.OPTIONS)}, got {unknown}")
+    if pattern is None:
+        raise ValueError("pass a pattern")
+    if not model.built:
+        raise ValueError("model must be built, so that it has its layers; call it once")
+    paths, twins = choice.choose(model, layers), {}
+    for path in paths:
+        try:
+            twins[id(path[-1])] = path[-1], conversion.twin_of(path[-1], pattern, options)
+        except ValueError as error:
+            raise ValueError(f"{choice.name_of(path)}: {error}") from None
+    for layer, twin in twins.values():
+        conversion.convert(layer, twin)
+    for host in {id(x): x for path in paths for x in path[:-1]}.values():
+        hosts.mark(host)
+        private.forget_compiled_functions(host)
+    return model
+
+
+sparsify.__module__ = "blocksparse.keras"

@@ -1,0 +1,77 @@
+"""A cache that has room for every key."""
+
+from collections.abc import Sequence
+
+from keras import ops
+
+from blocksparse._backends.interface import Tensor
+from blocksparse._keras import arguments, rows
+from blocksparse._keras.order import Order
+from blocksparse._keras.steps import Cache, Step
+
+
+class ByRow(Step):
+    """The cache has the keys, the values, and which of them are real, each at its row."""
+
+    cache: Cache
+
+    def __init__(
+        self, cache: Cache, index: Tensor, real: Tensor, poisons: Sequence[Tensor], skips: bool
+    ) -> None:
+        """If it `skips` the left padding, the op is told of that by offsets."""
+        super().__init__(poisons)
+        start = self._begin(cache, index, real)
+        are_real = self._with_new_rows(cache[2], real)
+        self.options = {"key_mask": are_real, "q_offset": start}
+        if skips:
+            padding = ops.minimum(rows.leading_padding(are_real), start + ops.shape(real)[1])
+            self.options |= {"q_offset": start - padding, "k_offset": -padding}
+        self.cache = (*cache[:2], are_real, *cache[3:])
+
+    def _begin(self, cache: Cache, index: Tensor, real: Tensor) -> Tensor:
+        last = ops.shape(cache[0])[1] - ops.shape(real)[1]
+        start, outside = arguments.start_and_poison(index, last)
+        self.poisons += [] if outside is None else [outside]
+        self._entries = rows.numbered(start, real)  # of the cache, for the new keys
+        return start
+
+    def _or_poisoned(self, flags: Tensor) -> Tensor:
+        """Later steps must meet a NaN too, so it goes into the cache, where no mask hides it."""
+        for poison in self.poisons:
+            flags = ops.logical_or(flags, ops.isnan(ops.reshape(poison, (-1, 1))))
+        return flags
+
+    def _with_new_rows(self, old: Tensor, new: Tensor) -> Tensor:
+        """What lies past the new rows is left over from an earlier use of the cache."""
+        (flags,) = rows.written((old,), self._entries, (self._or_poisoned(new),))
+        return ops.logical_and(flags, rows.counting(ops.shape(old)[1]) <= self._entries[..., -1:])
+
+    def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = rows.written(self.cache[:2], self._entries, (k, arguments.poisoned(v, self.poisons)))
+        self.cache = k, v, *self.cache[2:]
+        return k, v
+
+
+class ByPosition(ByRow):
+    """Those three are kept at their positions, and a fourth tensor says which rows took one."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        index: Tensor,
+        real: Tensor,
+        poisons: Sequence[Tensor],
+        counted: Sequence[Tensor],
+    ) -> None:
+        if len(cache) != 4:
+            raise ValueError("cache is of a layer with other rules; take it from this empty_cache")
+        Step.__init__(self, poisons, (counted[0], None))
+        self._begin(cache, index, real)
+        new = Order(self._or_poisoned(ops.ones_like(real) if counted[1] is None else counted[1]))
+        self.keys = Order(self._with_new_rows(cache[3], new.counted))
+        first = self.keys.count - new.count
+        self._entries = first[:, None] + new.slots
+        (are_real,) = rows.written(cache[2:3], self._entries, (self._or_poisoned(real),))
+        is_in_use = rows.counting(ops.shape(are_real)[1]) < self.keys.count[:, None]
+        self.options = {"key_mask": ops.logical_and(are_real, is_in_use), "q_offset": first}
+        self.cache = *cache[:2], self.options["key_mask"], self.keys.counted

@@ -1,0 +1,113 @@
+"""KerasHub's models under `sparsify`. test_hub.py runs this file where KerasHub is installed."""
+
+import contextlib
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from keras_hub import layers, models
+
+from blocksparse import patterns
+from blocksparse.keras import BlocksparseAttention, sparsify
+from tests.keras.layer_as_stock import assert_close
+
+LENGTH, PATTERN = 24, "window(3, 3) | sinks(1)"
+SIZES = {"num_layers": 2, "num_heads": 2, "hidden_dim": 16}
+TEXT = SIZES | {"vocabulary_size": 50, "intermediate_dim": 16, "max_sequence_length": LENGTH}
+TOKENS = np.random.default_rng(0).integers(1, 50, (2, LENGTH), "int32")
+REAL = np.arange(LENGTH) < [[LENGTH], [17]]
+
+
+def with_large_weights(model):
+    """So that what a query sees shows in the result."""
+    random = np.random.default_rng(0)
+    model.set_weights([w + random.normal(0, 0.3, w.shape) for w in model.get_weights()])
+    return model
+
+
+@contextlib.contextmanager
+def masked_by_the_pattern():
+    """Keras's own attention, with the pattern as a dense mask."""
+    own = keras.layers.MultiHeadAttention._compute_attention
+
+    def masked(self, query, key, value, attention_mask=None, *args, **kwargs):
+        visible = ops.array(patterns.parse(PATTERN).layout(query.shape[1]).to_mask())
+        if attention_mask is not None:
+            visible = ops.logical_and(visible, ops.cast(attention_mask, "bool"))
+        return own(self, query, key, value, visible, *args, **kwargs)
+
+    with mock.patch.object(keras.layers.MultiHeadAttention, "_compute_attention", masked):
+        yield
+
+
+def sparse_and_loaded(model, inputs, folder):
+    with masked_by_the_pattern():
+        want = model(inputs)
+    assert not np.allclose(*map(ops.convert_to_numpy, (model(inputs), want)), atol=1e-2)
+    sparsify(model, PATTERN, max_length=LENGTH, block_size=8).save(folder / "model.keras")
+    loaded = keras.saving.load_model(folder / "model.keras")
+    for each in model, loaded:
+        assert sum(isinstance(x, BlocksparseAttention) for x in each._flatten_layers()) == 2
+        assert_close(each(inputs), want)
+    return loaded
+
+
+def test_bert(tmp_path):
+    model = with_large_weights(models.BertTextClassifier(models.BertBackbone(**TEXT), 3))
+    inputs = {"token_ids": TOKENS, "padding_mask": REAL, "segment_ids": 0 * TOKENS}
+    loaded = sparse_and_loaded(model, inputs, tmp_path)
+    assert isinstance(loaded, models.BertTextClassifier)
+    before = loaded.backbone.transformer_layers[0].get_weights()[0]
+    loaded.train_on_batch(inputs, np.int32([0, 2]))
+    assert (loaded.backbone.transformer_layers[0].get_weights()[0] != before).any()
+
+
+def test_gpt2_generates(tmp_path):
+    model = with_large_weights(models.GPT2CausalLM(models.GPT2Backbone(**TEXT)))
+    model.compile(sampler="greedy")
+    prompt = {"token_ids": TOKENS, "padding_mask": np.arange(LENGTH) < [[9], [14]]}
+    dense = model.generate(prompt, stop_token_ids=None)["token_ids"]
+    everything = {"token_ids": TOKENS, "padding_mask": np.ones_like(REAL)}
+    loaded = sparse_and_loaded(model, everything, tmp_path)
+    loaded.compile(sampler="greedy")
+    for each in model, loaded:
+        text = each.generate(prompt, stop_token_ids=None)["token_ids"]
+        best = ops.convert_to_numpy(each(everything | {"token_ids": text})).argmax(-1)
+        is_new = ~prompt["padding_mask"][:, 1:]
+        assert np.array_equal(text[:, 1:][is_new], best[:, :-1][is_new])
+        assert not np.array_equal(text, dense)
+
+
+def test_vit_and_its_backbone_alone(tmp_path):
+    backbone = models.ViTBackbone((16, 16, 3), (4, 4), mlp_dim=16, **SIZES)
+    model = with_large_weights(models.ViTImageClassifier(backbone, 3))
+    images = np.random.default_rng(0).normal(size=(2, 16, 16, 3)).astype("float32")
+    sparse_and_loaded(model, images, tmp_path)
+    backbone.save(tmp_path / "backbone.keras")
+    assert_close(keras.saving.load_model(tmp_path / "backbone.keras")(images), backbone(images))
+
+
+def test_a_decoder_keeps_its_cross_attention_and_takes_a_symbolic_cache():
+    x, memory = keras.Input([LENGTH, 8]), keras.Input([5, 8])
+    decoder = layers.TransformerDecoder(8, 2)
+    sparsify(keras.Model([x, memory], decoder(x, memory)), PATTERN, max_length=LENGTH)
+    assert type(decoder._cross_attention_layer) is layers.CachedMultiHeadAttention
+    step, cache = keras.Input([1, 8]), keras.Input([2, LENGTH, 2, 4])
+    results = decoder._self_attention_layer(
+        step, step, cache=cache, cache_update_index=3, return_attention_scores=True
+    )
+    assert [x.shape[1:] for x in results] == [(1, 8), (2, 1, LENGTH), cache.shape[1:]]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: models.LlamaBackbone(50, 1, 2, 16, 16, 1), "LlamaAttention"),
+        (lambda: models.WhisperBackbone(50, 1, 2, 16, 16), "WhisperCachedMultiHeadAttention"),
+    ],
+)
+def test_other_attention_is_refused_by_name(make, name):
+    with pytest.raises(ValueError, match=f"is KerasHub's {name},"):
+        sparsify(make(), PATTERN, max_length=LENGTH)

@@ -4,12 +4,14 @@
 #include <pybind11/stl.h>
 
 #include "kernels/common/core/error.h"
+#include "kernels/cpu/attention/tolerance/left_out.h"
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/runtime/thread_executor.h"
 #include "kernels/cuda/attention/kinds.h"
 #include "kernels/cuda/run.h"
 #include "ops/gpu/fallback.h"
 #include "ops/python_lock.h"
+#include "ops/python_places.h"
 #include "ops/torch_runner.h"
 
 namespace blocksparse::python {
@@ -111,11 +113,15 @@ PYBIND11_MODULE(_kernels, module) {
                     py::object>())
       .def("on_cpu", &TorchRunner::on_cpu)
       .def("on_cuda", &TorchRunner::on_cuda);
+  module.def("check_side", check_known_side, "rows"_a, "limit"_a, "offsets"_a, "bounds"_a,
+             "has_keys"_a, "has_layout"_a, "allows_negative_offsets"_a);
+  module.def("check_pages", check_known_pages);
   module.def("cuda_obstacle", [] { return cuda::obstacle(); });
   module.def("allow_hopper_kernels", [](bool allowed) {
     cuda::hopper_override = allowed ? cuda::Override::kAllow : cuda::Override::kForbid;
   });
   module.def("hopper_launches", [] { return cuda::hopper_launches.load(); });
+  module.def("keys_left_out", [] { return cpu::keys_left_out.load(); });
   module.def("falls_back", gpu::falls_back, "device"_a);
   module.def("instruction_sets", instruction_sets);
   module.def("default_instruction_set", [] { return cpu::default_instruction_set().name; });

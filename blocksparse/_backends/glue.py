@@ -55,10 +55,14 @@ def cache_directory() -> Path:
     return platformdirs.user_cache_path("blocksparse")
 
 
-def _compiler(glue: Glue) -> list[str]:
+def compilers() -> list[list[str]]:
+    """The commands that may build the glue, the preferred one first."""
     chosen = shlex.split(os.environ.get("CXX", ""))
-    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
-    for command in candidates:
+    return [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+
+
+def _compiler(glue: Glue) -> list[str]:
+    for command in (candidates := compilers()):
         if shutil.which(command[0]):
             return command
     raise RuntimeError(

@@ -11,9 +11,9 @@ from blocksparse._checks import BLOCK_SIZES, FLOAT_TYPES, printable
 from blocksparse._cli import bench_report, kernel_times, layout_argument
 from blocksparse._cli.layout_argument import positive
 from blocksparse._layout import Layout
-from blocksparse._measure.comparison import Comparison, Problem, compare
-from blocksparse._measure.steps.choice import installed_framework
-from blocksparse._measure.steps.interface import Framework
+from blocksparse._measure.comparison import Comparison, Problem, compare, within_causal
+from blocksparse._measure.steps.choice import NAMES, installed_framework
+from blocksparse._measure.steps.interface import Framework, Sparse
 from blocksparse._measure.steps.numpy import NumPy
 
 
@@ -26,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--head-size", default=64, metavar="D", help="default 64")
     parser.add_argument("--dtype", choices=FLOAT_TYPES, default="float32")
     parser.add_argument("--device", type=str.lower, choices=["cpu", "gpu", "cuda"], default="cpu")
+    parser.add_argument("--framework", choices=NAMES, help="default: the first that is installed")
+    parser.add_argument("--decode", action="store_true", help="time the last query alone")
+    add("--top-blocks", metavar="N", help="choose N blocks for each query, under causal or full")
     parser.add_argument("--no-dense", action="store_true", help="leave dense attention out")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
@@ -62,21 +65,38 @@ def _problem(options: argparse.Namespace, own_heads: int) -> Problem:
     return Problem(options.batch, heads, kv_heads, options.head_size, options.dtype)
 
 
+def _contenders(options: argparse.Namespace, layouts: list[Layout]) -> list[Sparse]:
+    if options.decode and options.reorder:
+        raise ValueError("--decode cannot be given with --reorder: decoding takes the plain order")
+    if options.top_blocks is None:
+        return [Sparse(layout) for layout in layouts]
+    (heads, q_len, k_len), causal = layouts[0].shape, within_causal(layouts[0]._structure)
+    everything = heads * q_len * (k_len + causal) // (1 + causal)
+    if q_len != k_len or layouts[0].num_visible != everything:
+        raise ValueError("--top-blocks chooses among all keys, so it needs causal or full")
+    return [Sparse(layout, options.top_blocks, causal) for layout in layouts]
+
+
 def _comparison(
-    options: argparse.Namespace, layouts: list[Layout], problem: Problem
+    options: argparse.Namespace, contenders: list[Sparse], problem: Problem
 ) -> tuple[Framework, Comparison]:
     on_gpu, with_dense, note = options.device != "cpu", not options.no_dense, None
-    if on_gpu or with_dense:
+    needs_framework = on_gpu or options.framework or options.decode or options.top_blocks
+    if needs_framework or with_dense:
+        among = [options.framework] if options.framework else NAMES
         try:
-            if framework := installed_framework(on_gpu):
-                return framework, compare(framework, layouts, problem, with_dense)
+            if framework := installed_framework(on_gpu, among):
+                found = compare(framework, contenders, problem, with_dense, options.decode)
+                return framework, found
+            if needs_framework:
+                raise ValueError(f"this needs {' or '.join(among)}, for the {options.device}")
             note = "it needs PyTorch, JAX or TensorFlow, and none is installed"
         except (ImportError, RuntimeError) as error:  # such as no compiler for the glue
-            if on_gpu:
+            if needs_framework:
                 raise
             first_line = printable(str(error).strip().partition("\n")[0])
             note = f"the framework failed: {first_line}"
-    return NumPy(), compare(NumPy(), layouts, problem, with_dense=False)._replace(note=note)
+    return NumPy(), compare(NumPy(), contenders, problem, with_dense=False)._replace(note=note)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -84,37 +104,47 @@ def run(options: argparse.Namespace) -> None:
     layouts = _layouts(options, notes)
     problem = _problem(options, layouts[0].shape[0])
     backend = kernel_times.backend_on(options.device)
-    framework, found = _comparison(options, layouts, problem)
+    contenders = _contenders(options, layouts)
+    framework, found = _comparison(options, contenders, problem)
     if found.note:
         notes.append(f"Dense attention was not timed: {found.note}.")
     report: dict[str, Any] = {
         "framework": framework.name,
         "framework_threads": None if framework.on_gpu else framework.threads(),
-        **bench_report.summary(layouts, found),
+        **bench_report.summary(contenders, found),
         "notes": notes,
     }
-    size = bench_report.fastest(report["sparse"])["block_size"]
+    size = bench_report.fastest(report["sparse"], "forward" if options.decode else "training")[
+        "block_size"
+    ]
     plain = next(layout for layout in layouts if layout.block_size == size)
-    kernels = kernel_times.measure(backend, plain, problem)
+    is_whole_layout = not (options.decode or options.top_blocks)
+    kernels = kernel_times.measure(backend, plain, problem) if is_whole_layout else {}
 
     setting = {
-        "q_len": plain.shape[1],
+        "q_len": 1 if options.decode else plain.shape[1],
         "k_len": plain.shape[2],
         "block_size": size,
         "heads": problem.heads,
         "kv_heads": problem.kv_heads,
         **{name: getattr(options, name) for name in ("batch", "head_size", "dtype", "device")},
     }
+    if options.top_blocks:
+        setting["top_blocks"] = options.top_blocks
     if options.device == "cpu":
         setting |= {
             "isa": _kernels.default_instruction_set(),
             "threads": numpy_backend.default_threads(),
         }
     if options.json:
-        alone = {**setting, "density": plain.density, "kernels": kernels}
+        alone = {
+            **setting,
+            "density": plain.density if is_whole_layout else None,
+            "kernels": kernels,
+        }
         print(json.dumps(alone | report, indent=1))
         return
-    print(", ".join(f"{name} {value}" for name, value in setting.items()), end="\n\n")
+    print(bench_report.table(report), end="\n\n")
+    print(", ".join(f"{name} {value}" for name, value in setting.items()))
     for name, result in kernels.items():
         print(f"{name:16}{result['ms']:10.3f} ms{result['rate']:10.1f} {result['unit']}")
-    print(f"\n{bench_report.table(report)}")

@@ -1,7 +1,8 @@
-"""Show versions, the instruction set, the threads and the state of CUDA."""
+"""Show versions, the instruction set, the threads, the compiler and the state of CUDA."""
 
 import argparse
 import platform
+import shutil
 from importlib import metadata
 
 from blocksparse import _kernels
@@ -23,6 +24,14 @@ def _version(package: str) -> str | None:
         return None
 
 
+def _compiler() -> str:
+    names = [command[0] for command in _glue.compilers()]
+    return next(filter(None, map(shutil.which, names)), "") or (
+        f"none (tried {', '.join(names)}); TensorFlow and JAX need one at first use, unless the "
+        "cache has their libraries"
+    )
+
+
 def run(options: argparse.Namespace) -> None:
     sets, obstacle = ", ".join(_kernels.instruction_sets()), _kernels.cuda_obstacle()
     facts = {
@@ -32,6 +41,7 @@ def run(options: argparse.Namespace) -> None:
         "instruction set": f"{_kernels.default_instruction_set()} (this processor has {sets})",
         "threads": f"{numpy_backend.default_threads()}, unless the framework is told otherwise",
         "CUDA": f"not in use, so ops compute on the CPU: {obstacle}" if obstacle else "ready",
+        "compiler": _compiler(),
         "cache": _glue.cache_directory(),
     }
     for name, value in facts.items():

@@ -14,7 +14,11 @@ from blocksparse._structure import bits
 from blocksparse._structure.structure import FULL, Structure
 
 _FEW = 0.5  # a share of the computed scores
-_WORTHWHILE = 1.25  # smaller blocks and other orders are slower, so they must save this factor
+_WORTHWHILE = 1.25  # the factor that other blocks or another order must save
+# The time of a training step on a CPU, by block size: for each score in a live block, and for each
+# query. The unit is a score that the kernels do not skip. docs/command-line.md has the method.
+_TIME_OF_SCORE = {8: 1.3, 16: 1.0, 32: 0.5, 64: 0.27}
+_TIME_OF_QUERY = {8: 370, 16: 290, 32: 290, 64: 290}
 _QUICK = 2**22  # rows of live blocks, up to which it takes a moment to reorder a layout
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -37,20 +41,20 @@ def _computed_at(structure: Structure, size: int) -> int:
 
 
 def _block_size_advice(layout: Layout) -> str:
-    passes = layout._passes or (layout,)
-    costs = {
-        n: sum(_computed_at(one._structure, n) for one in passes)
-        for n in BLOCK_SIZES
-        if n < layout.block_size
+    passes, grid = layout._passes or (layout,), layout._grid
+    sizes = [n for n in BLOCK_SIZES if n <= layout.block_size]
+    scores = {n: sum(_computed_at(one._structure, n) for one in passes) for n in sizes}
+    queries = len(passes) * grid.heads * grid.q_len
+    # At every block size, the kernels skip the squares of 8 positions that are wholly hidden.
+    times = {
+        n: scores[8] + _TIME_OF_SCORE[n] * scores[n] + _TIME_OF_QUERY[n] * queries for n in sizes
     }
-    computed = sum(len(one._structure.key_blocks) for one in passes) * layout.block_size**2
-    costs[layout.block_size] = computed
-    size = max(n for n, cost in costs.items() if cost <= _WORTHWHILE * min(costs.values()))
-    if size == layout.block_size or costs[size] == 0:
-        return "Few computed scores are visible, and no other block size does much better."
+    size = max(n for n in sizes if times[n] <= _WORTHWHILE * min(times.values()))
+    if size == layout.block_size:
+        return "Few computed scores are visible, but no other block size would be much faster."
     return (
-        f"Few computed scores are visible. Block size {size} would compute "
-        f"{_percent(costs[size] / computed, 2)} as many."
+        f"Few computed scores are visible. Block size {size} would take about "
+        f"{_percent(times[size] / times[layout.block_size], 1)} of the time on a CPU."
     )
 
 

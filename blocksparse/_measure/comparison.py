@@ -7,9 +7,8 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (teaches NumPy "bfloat16")
 import numpy as np
 
-from blocksparse._layout import Layout
 from blocksparse._measure import memory
-from blocksparse._measure.steps.interface import Arrays, Framework, Steps
+from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps
 from blocksparse._measure.timing import median_seconds
 from blocksparse._structure import bits
 from blocksparse._structure.structure import FULL, Structure
@@ -30,8 +29,8 @@ class Problem(NamedTuple):
 
 class Cost(NamedTuple):
     forward: float  # seconds
-    training: float
-    peak_bytes: int | None  # of a training step, with its inputs
+    training: float | None  # not for decoding
+    peak_bytes: int | None  # of the later of the two, with its inputs
 
 
 class Dense(NamedTuple):
@@ -69,12 +68,12 @@ def random_arrays(problem: Problem, q_len: int, k_len: int) -> Arrays:
 
 
 def _seconds(
-    framework: Framework, contenders: Mapping[Hashable, Steps], rounds: int
+    framework: Framework, contenders: Mapping[Hashable, Steps], count: int, rounds: int
 ) -> dict[Hashable, np.ndarray]:
-    """Of each one's forward pass and training step."""
-    runs = {(name, n): run for name, steps in contenders.items() for n, run in enumerate(steps)}
+    """Of each one's forward pass and, if `count` is 2, its training step."""
+    runs = {(name, n): steps[n] for name, steps in contenders.items() for n in range(count)}
     seconds = median_seconds(runs, rounds, framework.wait)
-    return {name: np.array([seconds[name, 0], seconds[name, 1]]) for name in contenders}
+    return {name: np.array([seconds[name, n] for n in range(count)]) for name in contenders}
 
 
 def _scores(arrays: Arrays) -> int:
@@ -92,7 +91,7 @@ def _check_dense_fits(framework: Framework, arrays: Arrays) -> None:
 
 
 def _dense_steps(
-    framework: Framework, arrays: Arrays, causal: bool
+    framework: Framework, arrays: Arrays, causal: bool, count: int
 ) -> tuple[dict[str, Steps], float]:
     """The forms that may be the fastest, and about the seconds of a training step."""
     _check_dense_fits(framework, arrays)
@@ -101,10 +100,10 @@ def _dense_steps(
     names, expected = list(makers), 0.0
     if _scores(short) < _scores(arrays):
         trials = framework.dense_forms(short, causal).items()
-        seconds = _seconds(framework, {name: make() for name, make in trials}, rounds=3)
+        seconds = _seconds(framework, {name: make() for name, make in trials}, count, rounds=3)
         best = np.min(list(seconds.values()), axis=0)
         names = [name for name in names if (seconds[name] <= _HOPELESS * best).any()]
-        expected = best[1] * _scores(arrays) / _scores(short)
+        expected = best[-1] * _scores(arrays) / _scores(short)
     if expected > _PATIENCE:
         raise _NotTimedError(
             f"a training step would take up to {expected:,.0f} s, "
@@ -113,36 +112,44 @@ def _dense_steps(
     steps = {name: makers[name]() for name in names}
     if framework.on_gpu:
         for one in steps.values():
-            one.training()  # to run out of memory here, if at all
+            one[count - 1]()  # to run out of memory here, if at all
     return steps, expected
 
 
 def compare(
-    framework: Framework, layouts: Sequence[Layout], problem: Problem, with_dense: bool
+    framework: Framework,
+    contenders: Sequence[Sparse],
+    problem: Problem,
+    with_dense: bool,
+    decoding: bool = False,
 ) -> Comparison:
-    """The layouts have the same visible positions."""
-    arrays = random_arrays(problem, *layouts[0].shape[1:])
-    tensors, causal = framework.tensors(arrays), within_causal(layouts[0]._structure)
-    steps: dict[Hashable, Steps] = {n: framework.sparse(x, tensors) for n, x in enumerate(layouts)}
+    """Their layouts have the same visible positions. Decoding takes the last query alone."""
+    layout, count = contenders[0].layout, 1 if decoding else 2
+    arrays = random_arrays(problem, 1 if decoding else layout.shape[1], layout.shape[2])
+    tensors, causal = framework.tensors(arrays), not decoding and within_causal(layout._structure)
+    steps: dict[Hashable, Steps] = {
+        n: framework.sparse(one, tensors) for n, one in enumerate(contenders)
+    }
     forms: dict[str, Steps] = {}
     note, expected = None, 0.0
     try:
         if with_dense:
-            forms, expected = _dense_steps(framework, arrays, causal)
+            forms, expected = _dense_steps(framework, arrays, causal, count)
     except _NotTimedError as reason:
         note = str(reason)
     except framework.out_of_memory:
         note = "it ran out of memory"
     steps.update(forms.items())
-    seconds = _seconds(framework, steps, rounds=7 if expected < 1 else 3)
+    seconds = _seconds(framework, steps, count, rounds=7 if expected < 1 else 3)
 
     def cost(forward: Hashable, training: Hashable) -> Cost:
-        rise = framework.memory_rise(steps[training].training)
+        rise = framework.memory_rise(steps[training][count - 1])
         peak = None if rise is None else rise + sum(x.nbytes for x in arrays)
-        return Cost(float(seconds[forward][0]), float(seconds[training][1]), peak)
+        trained = None if decoding else float(seconds[training][1])
+        return Cost(float(seconds[forward][0]), trained, peak)
 
-    sparse = [cost(n, n) for n in range(len(layouts))]
+    sparse = [cost(n, n) for n in range(len(contenders))]
     if not forms:
         return Comparison(sparse, None, note)
-    forward, training = (min(forms, key=lambda name: seconds[name][n]) for n in range(2))
+    forward, training = (min(forms, key=lambda name: seconds[name][n]) for n in (0, -1))
     return Comparison(sparse, Dense((forward, training), causal, cost(forward, training)), None)

@@ -12,6 +12,7 @@ from blocksparse._cli import bench_report, kernel_times, main, show
 from blocksparse._measure import comparison, memory
 from blocksparse._measure.kernel_calls import chain_calls
 from blocksparse._measure.steps import choice
+from blocksparse._measure.steps.interface import Sparse
 from blocksparse._measure.steps.numpy import NumPy
 from tools.cases.reordering import free_passes
 from tools.harness.processes import ROOT, python, run
@@ -55,8 +56,10 @@ def test_show(command, tmp_path):
 
 
 def test_show_names_a_better_block_size(command):
-    bs.patterns.block_diagonal(16).layout(100).save("file")
-    assert "Block size 16 would compute 22% as many" in command("show", "file")
+    scattered = np.random.default_rng(0).random((256, 256)) < 0.08
+    bs.Layout.from_mask(scattered.repeat(16, 0).repeat(16, 1)).save("file")
+    assert "Block size 16 would take about 70% of the time" in command("show", "file")
+    assert "no other block size" in command("show", "block_diagonal(8)")
     assert "no other block size" in command("show", "strided(4)")
 
 
@@ -114,7 +117,7 @@ def test_bench(command):
     assert result["dense"]["peak_bytes"] >= 100 * 64 * 6 * 2
     out = command(*words)
     assert "softmax_grad" in out and "dense, no mask" in out and "1.00x" in out
-    assert out.splitlines()[-1].startswith("Sparse and dense are about even")
+    assert out.startswith("Sparse and dense are about even")
 
 
 def test_bench_at_all_block_sizes(command):
@@ -125,6 +128,39 @@ def test_bench_at_all_block_sizes(command):
     assert (result["dense"], result["notes"], result["framework"]) == (None, [], "NumPy")
     plain = bs.patterns.parse(STRIDED).layout(1024, block_size=result["block_size"])
     assert result["density"] == plain.density
+
+
+@pytest.mark.parametrize("name", ["torch", "jax", "tensorflow"])
+@pytest.mark.parametrize(
+    "more", [["--decode"], ["--top-blocks", 3], ["--decode", "--top-blocks", 3]]
+)
+def test_bench_in_a_chosen_framework_with_decoding_or_a_selection(command, name, more):
+    pytest.importorskip(name)
+    words = "bench", "causal", "--length", 64, "--block-size", 8, "--heads", 1, *more
+    result = json.loads(command(*words, "--framework", name, "--json"))
+    assert name in result["framework"].lower() and result["kernels"] == {}
+    decodes = "--decode" in more
+    assert (result["q_len"], result["dense"]["causal"]) == ((1, False) if decodes else (64, True))
+    assert result["sparse"][0]["training_speedup"] == (None if decodes else 1)
+
+
+def test_decoding_has_no_training_step(command):
+    out = command("bench", "causal", "--length", 64, "--decode")
+    assert "1.00x in a forward pass" in out and "training" not in out
+
+
+@pytest.mark.parametrize("count", [None, 8])
+def test_decoding_times_the_last_query(count):
+    arrays = comparison.random_arrays(comparison.Problem(1, 2, 1, 8, "float32"), 1, 64)
+    layout = bs.patterns.parse("causal" if count else "window(9, 0)").layout(64, block_size=8)
+    want, _ = dense_step(arrays, layout.to_mask()[:, -1:])
+    np.testing.assert_allclose(Sparse(layout, count, True).attend(*arrays[:3]), want, atol=2e-5)
+
+
+def test_info_says_when_there_is_no_compiler(command, monkeypatch):
+    assert "none (tried" not in command("info")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "none (tried no-such-compiler)" in command("info")
 
 
 def broken_import(_):
@@ -142,8 +178,8 @@ def broken_import(_):
 )
 def test_bench_says_why_it_left_dense_out(command, monkeypatch, owner, name, value, note):
     monkeypatch.setattr(owner, name, value)
-    *_, reason, verdict = command("bench", "causal", "--length", 600, "--heads", 1).splitlines()
-    assert reason.startswith("Dense attention was not timed") and note in reason
+    verdict, *lines = command("bench", "causal", "--length", 600, "--heads", 1).splitlines()
+    assert any(x.startswith("Dense attention was not timed") and note in x for x in lines)
     assert verdict.startswith("Sparse takes")
 
 
@@ -160,7 +196,7 @@ def test_bench_says_why_it_left_dense_out(command, monkeypatch, owner, name, val
     ],
 )
 def test_the_verdict(dense, verdict):
-    layouts = [bs.Layout([[1]], size) for size in (32, 16)]
+    layouts = [Sparse(bs.Layout([[1]], size)) for size in (32, 16)]
     sparse = [comparison.Cost(1, 4, None), comparison.Cost(2, 3, None)]
     peer = comparison.Dense(("a", "a"), False, comparison.Cost(*dense, None))
     said = bench_report.summary(layouts, comparison.Comparison(sparse, peer, None))["verdict"]
@@ -194,7 +230,9 @@ def test_the_steps_that_bench_times_are_attention(name, monkeypatch):
     assert name in framework.name.lower() and len(layout._passes) == 2
     arrays = comparison.random_arrays(comparison.Problem(1, 2, 1, 8, "float32"), 1024, 1024)
     short = [x[:, :9] for x in arrays]
-    cases = [(framework.sparse(layout, framework.tensors(arrays)), arrays, layout.to_mask())]
+    cases = [
+        (framework.sparse(Sparse(layout), framework.tensors(arrays)), arrays, layout.to_mask())
+    ]
     cases += [(make(), short, np.tri(9)) for make in framework.dense_forms(short, True).values()]
     for steps, inputs, mask in cases:
         out, d_q = dense_step(inputs, mask)
@@ -236,6 +274,8 @@ def test_the_ways_by_which_bench_reaches_a_gpu(framework, device):
         (["show", "full", "--block-size", "all"], "invalid choice"),
         (["bench", "full", "--block-size", "every"], "invalid choice"),
         (["bench", "some.npz", "--block-size", "all"], "for patterns"),
+        (["bench", "window(4, 4)", "--top-blocks", "3"], "causal or full"),
+        (["bench", "full", "--decode", "--reorder"], "--reorder"),
         (["bench", "full", "--kv-heads", "3"], "divide"),
         (["bench", "per_head(full, full)", "--heads", "3"], "--heads"),
     ],

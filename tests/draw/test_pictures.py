@@ -308,6 +308,21 @@ def test_attention_weights(length):
         bs.plot_attention(bst, weights[0])
 
 
+def test_hidden_positions_differ_from_zero_weights_whether_packed_or_dense():
+    layout = P.per_head(P.causal(), P.window(3, 0)).layout(30, block_size=8)
+    bst, mask = bs.BlocksparseTransformer(layout), layout.to_mask()
+    dense = np.random.default_rng(0).integers(0, 3, (1, 2, 30, 30)).astype(np.float32)
+    blocks = np.pad(dense[0], [(0, 0), (0, 2), (0, 2)]).reshape(2, 4, 8, 4, 8)
+    packed = np.stack([x[at[:, 0], :, at[:, 1]] for x, at in zip(blocks, bst.nt_lut, strict=True)])
+    for given, weights in [(bst, packed[None]), (bst, dense), (layout, dense), (None, dense)]:
+        for head, ax in enumerate(bs.plot_attention(given, weights).axes[:2]):
+            rendered(ax)
+            image, visible = ax.images[0].get_array(), mask[head] | (given is None)
+            np.testing.assert_array_equal(image.filled(-1), np.where(visible, dense[0, head], -1))
+    with pytest.raises(ValueError, match=r"or dense, of shape \[batch, 2, 30, 30\]"):
+        bs.plot_attention(layout, dense[:, :1])
+
+
 def test_the_text_picture():
     assert str(P.causal().layout(24, block_size=8)).splitlines()[:3] == ["▒▒· ·", "██▒▒·", "████▒▒"]
     code = "import blocksparse as bs; print(bs.Layout([[1, 0]]))"

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blocksparse._backends.numpy import default_threads
+from blocksparse._fused.attention import attention
+from blocksparse._fused.top_blocks import top_blocks
 from blocksparse._layout import Layout
 from blocksparse._measure import memory
 
@@ -17,6 +19,22 @@ class Steps(NamedTuple):
     training: Callable[[], Any]  # gives the output, and the gradients of q, k and v
 
 
+class Sparse(NamedTuple):
+    """Our side of a comparison. The queries are the layout's last."""
+
+    layout: Layout
+    top_blocks: int | None = None  # chosen at each call, among the blocks of a dense layout
+    causal: bool = False  # of that choice
+
+    def attend(self, q: Any, k: Any, v: Any) -> Any:
+        layout, skipped = self.layout, self.layout.shape[1] - q.shape[1]
+        place: dict[str, Any] = {"q_offset": skipped} if skipped else {}
+        if self.top_blocks is None:
+            return attention(q, k, v, layout, **place)
+        chosen = top_blocks(q, k, layout.block_size, self.top_blocks, causal=self.causal, **place)
+        return attention(q, k, v, chosen, **place)
+
+
 class Framework:
     name: str
     on_gpu = False
@@ -26,7 +44,7 @@ class Framework:
     def tensors(self, arrays: Arrays) -> Sequence[Any]:
         raise NotImplementedError
 
-    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
+    def sparse(self, sparse: Sparse, tensors: Sequence[Any]) -> Steps:
         raise NotImplementedError
 
     def dense_forms(self, arrays: Arrays, causal: bool) -> dict[str, Callable[[], Steps]]:

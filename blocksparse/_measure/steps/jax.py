@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from blocksparse._fused.attention import attention
-from blocksparse._layout import Layout
-from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads_first
+from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps, heads_first
 
 
 def _steps(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
@@ -39,8 +37,8 @@ class Jax(Framework):
     def tensors(self, arrays: Arrays) -> Sequence[Any]:
         return [jax.device_put(x, jax.devices("cpu")[0]) for x in arrays]
 
-    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        return _steps(lambda q, k, v: attention(q, k, v, layout), tensors)
+    def sparse(self, sparse: Sparse, tensors: Sequence[Any]) -> Steps:
+        return _steps(sparse.attend, tensors)
 
     def dense_forms(self, arrays: Arrays, causal: bool) -> dict[str, Callable[[], Steps]]:
         own = partial(jax.nn.dot_product_attention, is_causal=causal)

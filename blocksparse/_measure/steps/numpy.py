@@ -9,8 +9,7 @@ import numpy as np
 from blocksparse._backends import numpy as numpy_backend
 from blocksparse._backends.ops import layout_attributes
 from blocksparse._fused.tables import attention_inputs
-from blocksparse._layout import Layout
-from blocksparse._measure.steps.interface import Arrays, Framework, Steps
+from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps
 
 
 def _join(results: list[list[np.ndarray]]) -> list[np.ndarray]:
@@ -31,8 +30,8 @@ class NumPy(Framework):
     def tensors(self, arrays: Arrays) -> Sequence[Any]:
         return arrays
 
-    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        q, k, v, d_out = tensors
+    def sparse(self, sparse: Sparse, tensors: Sequence[Any]) -> Steps:
+        layout, (q, k, v, d_out) = sparse.layout, tensors
 
         def each_pass(op: str, **more: np.ndarray) -> list[list[np.ndarray]]:
             return [

@@ -6,9 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from blocksparse._fused.attention import attention
-from blocksparse._layout import Layout
-from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads_first
+from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps, heads_first
 
 
 def steps_of(attend: Callable[..., Any], tensors: Sequence[Any], xla: bool, device: str) -> Steps:
@@ -37,8 +35,8 @@ class TensorFlow(Framework):
         with tf.device(self._device):
             return [tf.identity(x) for x in arrays]
 
-    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        return steps_of(lambda q, k, v: attention(q, k, v, layout), tensors, False, self._device)
+    def sparse(self, sparse: Sparse, tensors: Sequence[Any]) -> Steps:
+        return steps_of(sparse.attend, tensors, False, self._device)
 
     def dense_forms(self, arrays: Arrays, causal: bool) -> dict[str, Callable[[], Steps]]:
         def attend(*inputs: Any) -> Any:

@@ -10,9 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from blocksparse._backends.torch.calls import from_numpy
-from blocksparse._fused.attention import attention
-from blocksparse._layout import Layout
-from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads_first
+from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps, heads_first
 
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
@@ -38,8 +36,8 @@ class PyTorch(Framework):
     def tensors(self, arrays: Arrays) -> Sequence[Any]:
         return [from_numpy(x, self._device) for x in arrays]
 
-    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        return steps_of(partial(attention, layout=layout), tensors)
+    def sparse(self, sparse: Sparse, tensors: Sequence[Any]) -> Steps:
+        return steps_of(sparse.attend, tensors)
 
     def _has_fused_kernel(self, attend: Callable[..., Any], arrays: Arrays) -> bool:
         try:

@@ -1,7 +1,8 @@
 """JAX behind the interface: its arrays, the layout's tables, and an op with its gradient."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.jax import library, meshes, primitive, private
 from blocksparse._backends.jax.call import Arrays, Call
-from blocksparse._backends.ops import OPS
+from blocksparse._backends.ops import OPS, layout_attributes
 from blocksparse._layout import Layout
 
 
@@ -63,14 +64,28 @@ def _backward(call: Call, kept: Any, upstream: Any) -> Any:
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=private.HAS_SHARD_MAP)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would be traced anew
-def _compiled(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -> Any:
+def _check_and_bind(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -> Any:
     call.check(inputs, dict(labels))
     lengths = call.index_lengths(inputs)
     inputs = {**inputs, **{name: _halves(jnp.arange(n)) for name, n in lengths.items()}}
     call = replace(call, inputs=_in_order(call.op, inputs))
     bind = _differentiable if call.described.gradient_ops else primitive.bind
     return bind(call, meshes.varying_alike(inputs))
+
+
+def _new_program() -> Any:
+    """Compiled, or each eager call would be traced anew. Its compiled code goes when it does."""
+    return jax.jit(functools.partial(_check_and_bind), static_argnums=(0, 1))
+
+
+_WITHOUT_LAYOUT = _new_program()
+_PROGRAMS: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(8)  # for a caller who makes a like layout at each step, and keeps none
+def _program_for(sizes: Hashable) -> Any:
+    """Layouts of the same sizes share one program, and keep it alive."""
+    return _PROGRAMS.setdefault(sizes, _new_program())
 
 
 def _in_order(op: str, inputs: Arrays) -> tuple[str, ...]:
@@ -142,6 +157,23 @@ class _Jax(Backend):
     def tables(self, layout: Layout, tables: Tables) -> Arrays:
         return _tables(layout, tables)
 
+    def run_layout(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        layout: Layout,
+        tables: Tables,
+        labels: Mapping[str, str],
+        wanted: int,
+    ) -> Sequence[Any]:
+        own, attributes = self.tables(layout, tables), {**layout_attributes(layout), **attributes}
+        program = layout._once(
+            ("jax program", tables),
+            lambda: _program_for((layout.shape, *(x.shape for x in own.values()))),
+        )
+        return self.run(op, {**inputs, **own}, attributes, labels, wanted, program)
+
     def run(
         self,
         op: str,
@@ -149,6 +181,7 @@ class _Jax(Backend):
         attributes: Mapping[str, Any],
         labels: Mapping[str, str],
         wanted: int,
+        program: Any = _WITHOUT_LAYOUT,
     ) -> Sequence[Any]:
         operands = OPS[op].inputs
         inputs = {
@@ -157,7 +190,7 @@ class _Jax(Backend):
         library.load()
         # The precision is read now: a local setting has ended when the gradient is traced.
         call = Call(op, _in_order(op, inputs), tuple(attributes.items()), _allows_tf32())
-        return _compiled(call, tuple(labels.items()), inputs)
+        return program(call, tuple(labels.items()), inputs)
 
 
 JAX = _Jax()

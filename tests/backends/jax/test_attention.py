@@ -1,5 +1,6 @@
 """On a machine with a GPU these run there, through the FFI handler."""
 
+import gc
 import re
 from importlib.util import find_spec
 
@@ -223,3 +224,20 @@ def test_only_values_on_the_cpu_are_readable():
     for transform in (jax.jit, jax.vmap, jax.grad):
         transform(lambda x: seen.append(JAX.readable(x)) or x.sum())(x)
     assert seen == [None] * 3
+
+
+def test_compiled_code_is_shared_by_like_layouts_and_goes_with_the_last():
+    from blocksparse._backends.jax import backend
+
+    def forget():
+        backend._program_for.cache_clear()
+        gc.collect()
+        return len(backend._PROGRAMS)
+
+    x, before = jax.numpy.ones((1, 8, 1, 8)), forget()
+    layouts = [bs.patterns.causal().layout(1237, block_size=8) for _ in range(2)]
+    for n in range(2):
+        jax.grad(lambda q, n=n: bs.attention(q, x, x, layouts[n]).sum())(x)
+        assert forget() == before + 1
+    layouts.clear()
+    assert forget() == before

@@ -16,7 +16,7 @@ export BLOCKSPARSE_CUDA ?= $(if $(CHIPS),,0)
 export BLOCKSPARSE_CUDA_ARCHS ?= $(CHIPS)
 
 .PHONY: build demo test test-slow test-exhaustive test-all test-emulated
-.PHONY: machine-code gpu-check gpu-check-dry-run bench lint format clean
+.PHONY: machine-code gpu-check gpu-check-dry-run bench reference lint format clean
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -65,6 +65,11 @@ gpu-check-dry-run: build .venv/installed-peers
 
 bench: build .venv/installed-peers .venv/installed-engines
 	$(BIN)/python -m bench $(ARGS)
+
+# pdoc would otherwise keep the first-use build from starting its compiler.
+reference: build .venv/installed-peers .venv/installed-reference
+	PDOC_ALLOW_EXEC=1 $(BIN)/pdoc --docformat google --no-show-source -o build/reference \
+		blocksparse $(addprefix blocksparse.,keras torch jax transformers)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check

@@ -117,14 +117,17 @@ class BlocksparseTransformer:
 
     @_cached_property
     def nt_list(self) -> list[_Pairs]:
+        """For each head, the (query block, key block) of each live block."""
         return [[(q, k) for q, k in head if q != _tables.SPARE] for head in self.nt_lut.tolist()]
 
     @_cached_property
     def nn_list(self) -> list[list[_Pairs]]:
+        """For each head and query block, the (block id, key block) of its live blocks."""
         return _lines(self.nn_lut, self.ctx_blks_q)
 
     @_cached_property
     def tn_list(self) -> list[list[_Pairs]]:
+        """For each head and key block, the (block id, query block) of its live blocks."""
         return _lines(self.tn_lut, self.ctx_blks_k)
 
     @property

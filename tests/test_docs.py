@@ -7,7 +7,7 @@ import pytest
 from tools.cases.pages import examples
 from tools.harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def as_case(page):

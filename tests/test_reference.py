@@ -21,7 +21,12 @@ def public_things(module):
         for owner in thing.__mro__ if inspect.isclass(thing) else ():
             for member, value in vars(owner).items():
                 is_ours = owner.__module__.startswith("blocksparse") and not member.startswith("_")
-                if is_ours and (inspect.isroutine(value) or isinstance(value, property)):
+                is_an_override = any(hasattr(base, member) for base in owner.__bases__)
+                if (
+                    is_ours
+                    and not is_an_override
+                    and (inspect.isroutine(value) or isinstance(value, property))
+                ):
                     yield f"{name}.{member}", getattr(thing, member)
 
 

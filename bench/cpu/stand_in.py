@@ -11,7 +11,8 @@ from blocksparse.torch import scaled_dot_product_attention
 from tools.harness.report import Row, Tables
 
 # Batch, heads, tokens and head size.
-SHAPES = [(1, 8, 128, 64), (8, 12, 128, 64), (2, 8, 512, 32), (1, 8, 512, 128), (1, 8, 2048, 64)]
+SHAPES = [(1, 1, 128, 16), (1, 1, 128, 64), (1, 8, 128, 64), (8, 12, 128, 64)]
+SHAPES += [(2, 8, 512, 32), (1, 8, 512, 128), (1, 4, 2048, 64)]
 _AGREEMENT = {torch.float32: 2e-5, torch.bfloat16: 1.5e-2}
 _RIVALS = {
     "ours": scaled_dot_product_attention,

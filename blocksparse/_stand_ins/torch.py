@@ -17,14 +17,6 @@ _attention = attention_for(__name__, backend_for, warns=False)
 _Options = dict[str, Any]
 
 
-def _dropout_options(rate: float, device: torch.device) -> _Options:
-    if not 0 <= finite_number("dropout_p", rate) <= 1:
-        raise ValueError(f"dropout_p must lie between 0 and 1, got {rate}")
-    if rate == 1:  # which the op refuses; the caller multiplies by 0
-        return {}
-    return {"dropout": rate, "seed": torch.randint(2**62, (2,), device=device)}
-
-
 def _first_position(bias: Any, q_len: int, k_len: int) -> int:
     """Of the queries, under a `CausalBias`."""
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
@@ -40,6 +32,8 @@ def _first_position(bias: Any, q_len: int, k_len: int) -> int:
 def _with_four_axes(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
 ) -> Tensor:
+    if "dropout" in options:
+        options = {**options, "seed": torch.randint(2**62, (2,), device=q.device)}
     if mask is not None and mask.dtype == torch.bool:
         options = {**options, **shared.mask_option(torch, mask, layout, q.shape[0])}
     elif mask is not None:
@@ -189,7 +183,10 @@ def scaled_dot_product_attention(
         raise TypeError(f"query, key and value must be PyTorch's tensors, got {kinds}")
     options: _Options = {"causal": is_causal, "scale": scale, "tolerance": tolerance}
     if dropout_p != 0:
-        options.update(_dropout_options(dropout_p, query.device))
+        if not 0 <= finite_number("dropout_p", dropout_p) <= 1:
+            raise ValueError(f"dropout_p must lie between 0 and 1, got {dropout_p}")
+        if dropout_p < 1:  # the op refuses to drop everything
+            options["dropout"] = dropout_p
     attend = _jagged if query.is_nested or key.is_nested or value.is_nested else _dense
     out = attend(query, key, value, attn_mask, enable_gqa, layout, options)
     return out * 0 if dropout_p == 1 else out

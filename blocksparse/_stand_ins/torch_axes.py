@@ -57,8 +57,8 @@ def broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor
 def check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
     scores = (*q.shape[:-1], k.shape[-2])
     fits = mask.dim() <= len(scores)
-    for size, whole in zip(mask.shape[::-1], scores[::-1], strict=False):
-        fits = fits and (size == 1 or size == whole)
+    for axis in range(-mask.dim(), 0):
+        fits = fits and (mask.shape[axis] == 1 or mask.shape[axis] == scores[axis])
     if not fits:
         raise ValueError(
             f"attn_mask must broadcast to the scores {list(scores)}, got {list(mask.shape)}"

@@ -183,6 +183,20 @@ def test_dropout_follows_the_generator():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_samples_that_are_called_one_by_one_drop_other_weights():
+    layout = bs.patterns.per_head(bs.patterns.full(), bs.patterns.causal()).layout(16)
+    x, mask = torch.ones(2, 3, 2, 16, 8), torch.ones(3, 1, 16, 16) > 0
+    assert not torch.equal(*ours(x, x, x, mask, 0.5, layout=layout))
+
+
+def test_per_sample_gradients():
+    def gradients(attend):
+        return torch.vmap(torch.func.grad(lambda *x: attend(*x).square().sum()))(*floats, mask)
+
+    floats, mask = normal(*[(3, 2, 40, 8)] * 3), torch.tensor(patchy((3, 40, 40)))
+    torch.testing.assert_close(gradients(ours), gradients(stock))
+
+
 def test_a_checkpoint_drops_the_same_weights():
     from torch.utils.checkpoint import checkpoint
 
@@ -256,8 +270,9 @@ COMPILED = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", COMPILED)
+@pytest.mark.parametrize(  # one is quick, so that it runs on the oldest PyTorch too
+    "case", [pytest.param(x, marks=[] if x == "windows" else pytest.mark.slow) for x in COMPILED]
+)
 def test_compiled(case):
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=True)

@@ -49,18 +49,22 @@ class Selection:
 
     @property
     def blocks(self) -> Tensor:
+        """The ids of the chosen key blocks."""
         return self._blocks
 
     @property
     def block_size(self) -> int:
+        """The number of keys in a block."""
         return self._settings[0]
 
     @property
     def causal(self) -> bool:
+        """Whether keys after a query are hidden from it, in the chosen blocks too."""
         return self._settings[1]
 
     @property
     def per_query(self) -> bool:
+        """Whether `blocks` has a row for each query, and not for each block of queries."""
         return self._settings[2]
 
     def plot(

@@ -146,6 +146,7 @@ class Layout:
 
     @property
     def block_size(self) -> int:
+        """The side of a block, in tokens: 8, 16, 32 or 64."""
         return self._grid.block_size
 
     @property

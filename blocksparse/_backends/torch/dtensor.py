@@ -64,6 +64,12 @@ def _cuts(
     return cuts
 
 
+def _redistributed(x: DTensor, placements: list[Any], of_gradient: list[Any]) -> DTensor:
+    """Its gradient, which comes with the placements `of_gradient`, gets those of `x` again."""
+    is_needless = list(x.placements) == placements == of_gradient
+    return x if is_needless else x.redistribute(placements=placements)
+
+
 class Distributed(PyTorch):
     """A plain tensor among the arguments is taken to be the same on all devices."""
 
@@ -115,8 +121,9 @@ class Distributed(PyTorch):
                 sliced.append((at, cuts[axis]))
         if is_sharded:
             wanted = self._placements(tuple(sharded), cuts, Replicate())
-            x = self._distributed(x).redistribute(placements=wanted)
-            x = x.to_local(grad_placements=self._placements(tuple(sharded), cuts, Partial()))
+            of_gradient = self._placements(tuple(sharded), cuts, Partial())
+            x = _redistributed(self._distributed(x), wanted, of_gradient)
+            x = x.to_local(grad_placements=of_gradient)
         for at, cut in sliced:
             size = x.shape[at]
             x = x.narrow(at, cut.start * size // cut.size, -(-cut.length * size // cut.size))
@@ -169,4 +176,4 @@ class Distributed(PyTorch):
         results = super().run(op, own, attributes, labels, wanted)
         # An axis that could not be cut is sharded again, which moves nothing.
         kept = [x if type(x) is Shard and x.dim < 3 else Replicate() for x in first.placements]
-        return [self._whole(x, cuts).redistribute(placements=kept) for x in results]
+        return [_redistributed(self._whole(x, cuts), kept, kept) for x in results]

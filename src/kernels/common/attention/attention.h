@@ -24,6 +24,11 @@ struct Attention {
   Selection selection;  // if given, the device has to make those tables and masks
   TableSharing sharing;
   bool has_own_tables;  // the device has made them, so they need no check
+  // What a GPU's launch code must know of tables that it has narrowed. All 0 for others.
+  struct {
+    const int* sequence_of_group;  // of a pack, in which each sequence then has its own groups
+    int64_t old_entries;
+  } narrowed;
   Side q_side, k_side;
   Pages pages;
   Order q_order, k_order;   // both or neither; never with offsets, bounds or pages
@@ -55,7 +60,7 @@ struct Attention {
 
   // Whether a device is to narrow the tables. An order's blocks are no rectangles of the bias.
   BS_INLINE bool may_hide_blocks() const {
-    return mask.is_given() || (scores.biases.dense.is_given() && !is_reordered());
+    return sequences > 0 && !is_reordered() && (mask.is_given() || scores.biases.dense.is_given());
   }
   // How the narrowed tables are shared.
   BS_INLINE TableSharing narrowed_sharing() const {

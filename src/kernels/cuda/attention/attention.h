@@ -11,6 +11,8 @@ struct TopBlocks;
 
 namespace blocksparse::cuda {
 
+class Bands;
+
 void run(const Attention& op, const Stream& stream);
 void run(const AttentionGrad& op, const Stream& stream);
 void run(const BiasGrad& op, const Stream& stream);
@@ -26,7 +28,8 @@ struct QueryNotes {
 void run_forward(const Attention& op, const Stream& stream);
 void run_query_grad(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
 void run_key_grad(const AttentionGrad& op, QueryNotes notes, const Stream& stream);
-void run_relative_grads(const AttentionGrad& op, const Stream& stream);
-void run_bias_grad(const BiasGrad& op, const Stream& stream);
+// These two add up the terms of all bands.
+void run_relative_grads(const AttentionGrad& op, Bands& rows, const Stream& stream);
+void run_bias_grad(const BiasGrad& op, Bands& rows, const Stream& stream);
 
 }  // namespace blocksparse::cuda

@@ -7,6 +7,7 @@
 #include "kernels/cuda/attention/statistics.h"
 #include "kernels/cuda/attention/walk/walk.h"
 #include "kernels/cuda/attention/weights.h"
+#include "kernels/cuda/masks/bands.h"
 
 namespace blocksparse::cuda {
 namespace {
@@ -136,7 +137,7 @@ Turns plan_turns(Grid work, Sharing sharing, int warps, int64_t size) {
 }
 
 // `outputs` says where the gradients go, as single copies.
-void launch_bias_grad(const Attention& op, const Dense& d_out, const float* d_lse,
+void launch_bias_grad(const Attention& op, Bands& rows, const Dense& d_out, const float* d_lse,
                       const BiasSums& outputs, Sharing sharing, const Stream& stream) {
   // Where offsets differ, a row of a shared bias may fall to another group in each sample.
   const bool is_serial = sharing.samples && !sharing.queries && op.q_side.offsets.varies;
@@ -148,19 +149,25 @@ void launch_bias_grad(const Attention& op, const Dense& d_out, const float* d_ls
         using T = std::conditional_t<sizeof(typename General::T) == 4, float, typename General::T>;
         using Kernel = BiasGradKernel<Variant<T, General::kSize, Options::kAll>>;
         using Tiles = typename Kernel::Tiles;
-        const Schedule schedule = prepare_launch(op, Owner::kQueries, {}, {}, stream);
-        const Turns turns = plan_turns({samples, op.q.heads, schedule.slots * Tiles::kPieces},
-                                       sharing, Tiles::kWarps, outputs.size());
-        const auto begin = [&](const PartialSums& output) {
-          return begin_sums(output.first, output.size, turns.copies, stream);
-        };
-        const BiasSums sums{begin(outputs.relative), begin(outputs.alibi), begin(outputs.dense),
-                            outputs.dense_shape};
-        for (int64_t first = 0; first < op.batch; first += samples) {
-          launch(
-              Kernel{{op, d_out, d_lse, sums, schedule, turns, first, first + samples, copyable}},
-              turns.tasks, Kernel::kBytes, stream);
-        }
+        Turns turns{};
+        BiasSums sums{};
+        rows.for_each([&](const Attention& band) {
+          const Schedule schedule = prepare_launch(band, Owner::kQueries, {}, {}, stream);
+          if (turns.copies == 0) {  // the first band is the largest, and plans for all
+            turns = plan_turns({samples, op.q.heads, schedule.slots * Tiles::kPieces}, sharing,
+                               Tiles::kWarps, outputs.size());
+            const auto begin = [&](const PartialSums& output) {
+              return begin_sums(output.first, output.size, turns.copies, stream);
+            };
+            sums = {begin(outputs.relative), begin(outputs.alibi), begin(outputs.dense),
+                    outputs.dense_shape};
+          }
+          for (int64_t first = 0; first < op.batch; first += samples) {
+            launch(Kernel{{band, d_out, d_lse, sums, schedule, turns, first, first + samples,
+                           copyable}},
+                   turns.tasks, Kernel::kBytes, stream);
+          }
+        });
         finish_sums(sums.relative, outputs.relative.first, stream);
         finish_sums(sums.alibi, outputs.alibi.first, stream);
         finish_sums(sums.dense, outputs.dense.first, stream);
@@ -169,7 +176,7 @@ void launch_bias_grad(const Attention& op, const Dense& d_out, const float* d_ls
 
 }  // namespace
 
-void run_relative_grads(const AttentionGrad& grad, const Stream& stream) {
+void run_relative_grads(const AttentionGrad& grad, Bands& rows, const Stream& stream) {
   const Attention& op = grad.forward;
   const int64_t heads = op.batch * op.q.heads;
   BiasSums outputs{};
@@ -180,16 +187,16 @@ void run_relative_grads(const AttentionGrad& grad, const Stream& stream) {
     clear_words(grad.d_alibi_slopes, heads, stream);
   }
   if (outputs.relative.first || outputs.alibi.first)
-    launch_bias_grad(op, grad.d_out, grad.d_lse, outputs, {false, false, true}, stream);
+    launch_bias_grad(op, rows, grad.d_out, grad.d_lse, outputs, {false, false, true}, stream);
 }
 
-void run_bias_grad(const BiasGrad& grad, const Stream& stream) {
+void run_bias_grad(const BiasGrad& grad, Bands& rows, const Stream& stream) {
   const DenseBias& d_bias = grad.d_bias;
   BiasSums outputs{};
   outputs.dense = {static_cast<float*>(d_bias.elements.data),
                    d_bias.samples * d_bias.heads * d_bias.rows * d_bias.columns, 1};
   outputs.dense_shape = d_bias;
-  launch_bias_grad(grad.forward, grad.d_out, grad.d_lse, outputs,
+  launch_bias_grad(grad.forward, rows, grad.d_out, grad.d_lse, outputs,
                    {d_bias.samples == 1, d_bias.heads == 1, d_bias.rows == 1}, stream);
 }
 

@@ -17,7 +17,8 @@ struct Decoding {
 
 // Folded heads share one table, and one hash of each key for dropout.
 inline int foldable_heads(const Attention& op) {
-  const bool share_a_table = op.sharing.sharers % op.heads_per_key_head == 0;
+  const bool share_a_table =
+      op.sharing.sharers % op.heads_per_key_head == 0 && op.mask.head_stride == 0;
   const bool folds = share_a_table && op.dropout_rate == 0 && op.heads_per_key_head <= 1024;
   return folds ? op.heads_per_key_head : 1;
 }

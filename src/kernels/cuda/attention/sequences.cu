@@ -31,7 +31,9 @@ struct PreparingKernel {
   BS_INLINE int64_t first_slot(int64_t sequence, int64_t first_row) const {
     return first_row / (op.selection.is_given ? kGroupPositions : line_size()) + 2 * sequence;
   }
-  BS_INLINE int64_t slots() const { return first_slot(op.sequences, side().rows); }
+  BS_INLINE int64_t slots() const {
+    return op.narrowed.sequence_of_group ? table().groups : first_slot(op.sequences, side().rows);
+  }
 
   BS_DEVICE Extent extent_of(int64_t sequence) const {
     const Placement placement = op.placement(sequence);
@@ -100,6 +102,13 @@ struct PreparingKernel {
 
     const int thread = task.part * kThreads + thread_index();
     if (thread == 0) store_global(items + slots(), Schedule::Item{sound ? 0 : -1, 0});
+    if (const int* sequence_of_group = op.narrowed.sequence_of_group) {
+      for (int group = thread; group < slots(); group += parts * kThreads) {
+        const int sequence = sound ? load_global<int>(sequence_of_group + group) : -1;
+        store_global(items + group, Schedule::Item{sequence, group});
+      }
+      return;
+    }
     leave_spare((sound ? first_slot(op.sequences, begin) : 0) + thread, slots(), parts * kThreads);
     for (int sequence = thread / 32; sound && sequence < op.sequences; sequence += parts * kWarps)
       list_groups(sequence);

@@ -9,8 +9,11 @@ namespace blocksparse::cuda::hopper {
 
 // The share of a group's members that have a block which it gathers.
 inline double fullness(const Attention& op, const GroupTable& groups) {
-  if (!op.selection.is_given)
-    return 1.0 * op.rows.entries() / std::max<int64_t>(groups.members * groups.entries(), 1);
+  if (op.selection.is_all) return 1;
+  if (!op.selection.is_given) {
+    const int64_t entries = op.narrowed.old_entries ? op.narrowed.old_entries : groups.entries();
+    return 1.0 * op.rows.entries() / std::max<int64_t>(groups.members * entries, 1);
+  }
   // At worst its rows choose at random, among half the blocks if it is causal.
   const Selection& selection = op.selection;
   const double among = std::max(op.keys.blocks * (selection.is_causal ? 0.5 : 1), 1.0);

@@ -13,8 +13,8 @@ constexpr int64_t kMostHeadsPerKeyHead = 1024;
 
 bool can_serve(const Attention& op, std::initializer_list<Dense> tensors) {
   const Selection& selection = op.selection;
-  const bool has_other_options =
-      op.scores.has_biases() || op.dropout_rate != 0 || op.q_segments || op.is_paged();
+  const bool has_other_options = op.scores.has_biases() || op.dropout_rate != 0 || op.q_segments ||
+                                 op.is_paged() || op.mask.is_given();
   return selection.is_per_query && !has_other_options && !op.is_packed() && op.batch > 0 &&
          op.q.heads > 0 && op.heads_per_key_head <= kMostHeadsPerKeyHead &&
          selection.count <= kMostIds && op.keys.blocks <= kMostBlocksPerId * selection.count &&

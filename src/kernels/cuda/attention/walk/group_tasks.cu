@@ -25,7 +25,8 @@ GroupTasks<kOwner> plan_tasks(const Attention& op, Schedule schedule) {
   const int64_t positions = kOwnsKeys       ? op.q_side.rows
                             : op.is_paged() ? op.k_side.limit
                                             : op.k_side.rows;
-  if (positions < 2 * least * size) return tasks;
+  // A split takes each group for every sequence.
+  if (positions < 2 * least * size || op.narrowed.sequence_of_group) return tasks;
 
   const double work = 1.0 * op.sequences * tasks.heads(op) * entries;
   const double per_slot = std::max<double>(least, work / (kSlotsEach * multiprocessors()) + 1);

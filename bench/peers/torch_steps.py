@@ -34,7 +34,7 @@ def step(attend: Attend, arrays: Sequence[Any], train: bool) -> Callable[[], Any
 
 
 def ours(
-    layout: Layout | Selection, arrays: Sequence[Any], train: bool, **options: Any
+    layout: Layout | Selection | None, arrays: Sequence[Any], train: bool, **options: Any
 ) -> Callable[[], Any]:
     attend = partial(attention, layout=layout, **options)
     return step_on(attend, [from_numpy(x, "cpu") for x in arrays], train)

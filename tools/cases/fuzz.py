@@ -7,8 +7,9 @@ import numpy as np
 from tools.cases.attention import EVERY_OPTION, AttentionCase
 from tools.cases.biases import Biases
 from tools.cases.chain import ChainCase
+from tools.cases.masks import Mask
 from tools.cases.placements import Packed, Paged, Shifted
-from tools.cases.selection import SelectionCase
+from tools.cases.selection import DenseCase, SelectionCase
 
 EXTREMES = [0, 1, 2, 7, 8, 63, 2**24, 2**31 - 1, 2**31, 2**32 - 1, -1, -(2**63), 2**63 - 1]
 PLACES = ["q_offset", "k_offset", "q_bounds", "k_bounds", "page_table", "k_lengths"]
@@ -37,6 +38,11 @@ _SELECTED_CASES = [
     )
     for n, case in enumerate([*_FUSED_CASES, *_PLACED_CASES])
 ]
+_MASKED_CASES = [
+    replace(case, mask=Mask((1,) if n % 2 else ()))
+    for n, case in enumerate([*_FUSED_CASES[:3], *_PLACED_CASES[:6], *_SELECTED_CASES[5:8]])
+]
+_MASKED_CASES += [DenseCase(**vars(case), causal=True) for case in _MASKED_CASES[2:9]]
 
 
 def _sound_calls(run, cases):
@@ -106,10 +112,10 @@ def _refused_share(run, calls, damage, rounds):
 
 def fuzz(run, rounds, *, is_cpu):
     """Each call must be refused or give results. It must do nothing else, such as crash."""
-    kinds = _CHAIN_CASES, _FUSED_CASES, _PLACED_CASES, _SELECTED_CASES
-    chain, fused, placed, selected = (_sound_calls(run, cases) for cases in kinds)
-    share = _refused_share(run, chain + 3 * fused + placed + selected, _damage, rounds)
+    kinds = _CHAIN_CASES, _FUSED_CASES, _PLACED_CASES, _SELECTED_CASES, _MASKED_CASES
+    chain, fused, placed, selected, masked = (_sound_calls(run, cases) for cases in kinds)
+    share = _refused_share(run, chain + 3 * fused + placed + selected + masked, _damage, rounds)
     assert 0.1 < share < 0.9, "the damage must reach both the checks and the kernels"
-    placed += [call for call in selected if "q_offset" in call[1]]
+    placed += [call for call in selected + masked if "q_offset" in call[1]]
     share = _refused_share(run, placed, _misplace, rounds // 2)
     assert 0.1 < share < 0.9 if is_cpu else share == 0, "a GPU does not wait for these values"

@@ -6,8 +6,9 @@ from blocksparse import patterns
 from tools.cases.attention import EVERY_OPTION, AttentionCase
 from tools.cases.biases import Biases
 from tools.cases.chain import ChainCase
+from tools.cases.masks import Mask
 from tools.cases.placements import Packed, Paged
-from tools.cases.selection import SelectionCase
+from tools.cases.selection import DenseCase, SelectionCase
 from tools.cases.through_torch import through_torch
 from tools.gpu_check.verdict import check_cells
 from tools.harness.device import DEVICE, DRY_RUN
@@ -38,6 +39,11 @@ CASES = {
         32, 70, 70, 64, 64, "float16", group=4, causal=True, per_query=True, id_heads="kv_heads"
     ),
     "gathered queries": SelectionCase(32, 300, 600, 64, 64, "bfloat16", per_query=True),
+    "causal without a layout": DenseCase(64, 300, 300, 64, 64, "bfloat16", causal=True),
+    "mask": DenseCase(64, 300, 320, 64, 64, "bfloat16", batch=2, mask=Mask((1,))),
+    "mask and layout in a pack": AttentionCase(
+        16, 90, 90, 64, 64, "float16", placement=Packed((70, 3, 0, 90)), mask=Mask()
+    ),
     "chain, bfloat16": ChainCase(32, 200, 200, 64, 64, "bfloat16", "bfloat16", key_mask=True),
     "chain, float32": ChainCase(8, 90, 130, 64, 64),
 }

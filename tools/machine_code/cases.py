@@ -7,7 +7,15 @@ import torch
 
 from blocksparse import Layout, patterns
 from tools.machine_code.targets import Budgets, Case
-from tools.machine_code.workloads import cached, chain, fused, selected, top_blocks, variants
+from tools.machine_code.workloads import (
+    cached,
+    chain,
+    fused,
+    masked,
+    selected,
+    top_blocks,
+    variants,
+)
 
 _LENGTH = 512
 _FULL = patterns.full().layout(_LENGTH)
@@ -49,9 +57,15 @@ CASES = {
     "selection": Case(partial(selected, 64, 4, per_query=False)),
     "selection16": Case(partial(selected, 16, 8, per_query=False)),
     "per-query": Case(partial(selected, 32, 4, per_query=True)),
+    "no-layout": Case(partial(masked, None, False, None), relative_to=(1.05, "full")),
+    "causal": Case(partial(masked, None, True, None), on_hopper={}),
+    "mask": Case(partial(masked, None, True, "mask"), on_hopper={}),
+    "mask-and-layout": Case(partial(masked, _WINDOW, False, "mask"), on_hopper={}),
+    "hiding-bias": Case(partial(masked, None, False, "bias")),
     "top-blocks": Case(partial(top_blocks, per_query=False)),
     "top-blocks-per-query": Case(partial(top_blocks, per_query=True)),
     "decoding": Case(partial(cached, 1)),
+    "causal-decoding": Case(partial(cached, 1, has_layout=False)),
     "prefill": Case(partial(cached, 100)),
     "paged-decoding": Case(partial(cached, 1, page_size=64)),
     "paged-prefill": Case(partial(cached, 100, page_size=64)),

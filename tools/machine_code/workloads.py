@@ -85,7 +85,20 @@ def selected(block_size: int, count: int, per_query: bool, length: int = 512) ->
     return _both_passes(selection, visible, int(visible.sum()), 64, torch.bfloat16)
 
 
-def cached(queries: int, page_size: int | None = None) -> Iterator[Step]:
+def masked(layout: bs.Layout | None, causal: bool, hider: str | None) -> Iterator[Step]:
+    """Three documents, which `hider` keeps apart: "mask", "bias", or nothing."""
+    document = np.searchsorted([130, 320], np.arange(512), side="right")
+    allowed = (document[:, None] == document) | (hider is None)
+    visible = allowed & (layout.to_mask()[0] if layout else True)
+    visible = np.tril(visible) if causal else visible
+    mask = torch.from_numpy(allowed)[None, None]
+    hiders = {"mask": mask, "bias": torch.where(mask, 0, -torch.inf)}
+    options: dict[str, Any] = {hider: hiders[hider]} if hider else {}
+    scores = int(visible.reshape(8, 64, 8, 64).any(axis=(1, 3)).sum()) * 64**2
+    return _both_passes(layout, visible, scores, 64, torch.bfloat16, causal=causal, **options)
+
+
+def cached(queries: int, page_size: int | None = None, has_layout: bool = True) -> Iterator[Step]:
     """The last queries of a causal call, with four heads to a key head and NaN after their keys."""
     capacity, written, heads, size = 512, 301, 4, 64
     q, k, v = _normal((1, queries, heads, size), *[(1, capacity, 1, size)] * 2)
@@ -97,8 +110,8 @@ def cached(queries: int, page_size: int | None = None) -> Iterator[Step]:
         order = torch.from_numpy(np.random.default_rng(0).permutation(capacity // page_size))
         k, v = (x.view(-1, page_size, 1, size)[order] for x in (k, v))
         pages = {"page_table": order.argsort()[None], "k_lengths": torch.tensor([written])}
-    layout = bs.patterns.causal().layout(capacity)
-    out = bs.attention(q, k, v, layout, q_offset=written - queries, **pages)
+    layout = bs.patterns.causal().layout(capacity) if has_layout else None
+    out = bs.attention(q, k, v, layout, causal=not has_layout, q_offset=written - queries, **pages)
     yield _step("forward", 4 * size * heads * int(visible.sum()), [out], want[:1])
 
 

@@ -123,7 +123,26 @@ def test_key_offsets_packed_sequences_pages_and_biases(allow_tf32):
         inputs = [*map(tf.constant, case.arrays[:3])]
         for function in (results, learning) if case.has_gradient else (results,):
             ops |= lowered_ops(partial(function, case), inputs, allow_tf32)
-    assert ops == {op for op in OPS if "Attention" in op and "Selected" not in op}
+    assert ops == {op for op in OPS if "Attention" in op and not re.search("Selected|Dense", op)}
+
+
+def test_masks_without_a_layout(allow_tf32):
+    def results(q, k, v, **places):
+        def attend(q, table, bias):
+            options = {"relative_bias": table, "bias": bias, "mask": bias > 0, **places}
+            return bs.attention(q, k, v, causal=True, **options)
+
+        plain = with_gradients(partial(bs.attention, **places), q, k, v)
+        return plain, with_gradients(attend, q, q[0, 0, :, :5], k[:1, None, None, :, 0, 0])
+
+    def in_pages(q, k, v):
+        pools = [x[:, :32] for x in (k, v)]
+        return bs.attention(q, *pools, page_table=[[0]], k_lengths=[30], q_offset=0)
+
+    ops, inputs = set(), [*map(tf.constant, selected.arrays(1)[:3])]
+    for function in results, partial(results, cu_seqlens=[0, 9, 60]), in_pages:
+        ops |= lowered_ops(function, inputs, allow_tf32)
+    assert ops == {op for op in OPS if "Dense" in op}
 
 
 def test_selections(allow_tf32):

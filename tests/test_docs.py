@@ -7,18 +7,18 @@ import pytest
 from tools.cases.pages import examples
 from tools.harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def as_case(page):
-    downloads = any("SmolLM2" in code for code in examples(page))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if downloads else [])
+    is_slow = any(re.search("SmolLM2|diffusers", code) for code in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, tmp_path, monkeypatch):
     for optional in re.findall(
-        r"^import (torch|jax|transformers)$", page.read_text(), re.MULTILINE
+        r"^import (torch|jax|transformers|diffusers|flax)$", page.read_text(), re.MULTILINE
     ):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
@@ -44,3 +44,10 @@ def test_nothing_invites_installing_the_other_package_of_this_name():
     for path in paths:
         if path.suffix in (".py", ".md", ".toml", ".sh", ".h", ".cc", ".cu"):
             assert not invitation.search(path.read_text()), path
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|h|cc|cu))`", (ROOT / "docs/architecture.md").read_text())
+    files = [str(x) for top in ("blocksparse", "src", "tools") for x in (ROOT / top).rglob("*.*")]
+    assert named
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in files)] == []

@@ -10,14 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from blocksparse._backends.torch.calls import from_numpy
-from blocksparse._fused.attention import attention
-from blocksparse._layout import Layout
-from blocksparse._measure.steps.interface import Arrays, Framework, Steps, heads_first
+from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps, heads_first
 
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
 
-def _steps(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
+def steps_of(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
     inputs = [x.detach().requires_grad_() for x in tensors[:3]]
 
     def training() -> list[Any]:
@@ -38,14 +36,14 @@ class PyTorch(Framework):
     def tensors(self, arrays: Arrays) -> Sequence[Any]:
         return [from_numpy(x, self._device) for x in arrays]
 
-    def sparse(self, layout: Layout, tensors: Sequence[Any]) -> Steps:
-        return _steps(partial(attention, layout=layout), tensors)
+    def sparse(self, sparse: Sparse, tensors: Sequence[Any]) -> Steps:
+        return steps_of(sparse.attend, tensors)
 
     def _has_fused_kernel(self, attend: Callable[..., Any], arrays: Arrays) -> bool:
         try:
             with sdpa_kernel(_FUSED), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _steps(attend, self.tensors(heads_first([x[:1, :8] for x in arrays]))).training()
+                steps_of(attend, self.tensors(heads_first([x[:1, :8] for x in arrays]))).training()
         except (RuntimeError, TypeError):
             return False
         return True
@@ -59,7 +57,7 @@ class PyTorch(Framework):
             return plain(*(x.float() for x in inputs)).to(inputs[0].dtype)
 
         def make(attend: Callable[..., Any]) -> Steps:
-            return _steps(attend, self.tensors(heads_first(arrays, attend is not grouped)))
+            return steps_of(attend, self.tensors(heads_first(arrays, attend is not grouped)))
 
         forms: dict[str, Callable[..., Any]] = {"SDPA": plain}
         if arrays[1].shape[2] < arrays[0].shape[2] and self._has_fused_kernel(grouped, arrays):

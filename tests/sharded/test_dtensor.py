@@ -59,7 +59,7 @@ def results(name, axes, option=torch.tensor, is_compiled=False):
             outputs = call.attend(floats, others)
         moves = counter.get_total_counts()
     assert outputs[0].placements == spread(q, [None if x == SIZE else x for x in axes]).placements
-    upstream = [*map(spread, call.upstream)]
+    upstream = [spread(x, [None if at == SIZE else at for at in axes]) for x in call.upstream]
     gradients = torch.autograd.grad(outputs, floats, upstream) if upstream else ()
     call.check([whole(x) for x in (*outputs, *gradients)])
     return shapes, moves

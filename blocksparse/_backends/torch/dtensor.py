@@ -139,7 +139,7 @@ class Distributed(PyTorch):
         for axis, cut in cuts.items():
             if axis == QUERIES and "q_offset" in op.inputs:
                 start = torch.full((1,), cut.start, device=self._device)
-                own |= pieces.places_of_queries(torch, own, cut.size, start, cut.length)
+                own.update(pieces.places_of_queries(torch, own, cut.size, start, cut.length))
             elif "seed" in own:  # dropout goes by the numbers of samples and heads
                 end = cut.start + cut.length
                 own[f"{axis}_indices"] = torch.arange(cut.start, end, device=self._device)

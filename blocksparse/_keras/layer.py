@@ -56,6 +56,8 @@ class BlocksparseAttention(Projections):
         reorder: as for a pattern's `layout`, so that strides and grids fill their blocks.
         left_padding: positions count the real tokens of each document. By default they do, except
             on a two-way grid. With False, they are the rows.
+        tolerance: outside training, each query may leave out visible keys that together hold at
+            most this share of its softmax weight.
         rules: for old weights whose file cannot say which rules they were trained under.
     """
 
@@ -321,6 +323,11 @@ class BlocksparseAttention(Projections):
         q, (k, v) = step.queries.moved(q), step.keys_and_values(k, v)
         if visible is not None:
             step.options["mask"] = step.moved_mask(dense.for_each_key(visible, q, k))
+        if self._tolerance and not training:
+            step.options["tolerance"] = self._tolerance
+        drops = {}
+        if training and self._dropout:
+            drops = {"dropout": self._dropout, "seed": recomputing.next_seed(self._seed_generator)}
 
         def attended(v: Tensor, **more: Any) -> Tensor:
             result = step.queries.moved_back(self.attend(q, k, v, **step.options, **more))
@@ -328,16 +335,10 @@ class BlocksparseAttention(Projections):
                 result = ops.where(query_mask[:, :, None, None], result, 0)
             return arguments.poisoned(result, step.poisons)
 
-        output, scores = self._output_dense(attended(v, **self._inexact(training))), None
+        output, scores = self._output_dense(attended(v, **drops)), None
         if wants_scores:
             scores = dense.weights(lambda marks: attended(step.keys.moved(marks)), v)
         return _results(output, scores, step.cache)
-
-    def _inexact(self, training: bool | None) -> dict[str, Any]:
-        """The options that leave weights out."""
-        if training and self._dropout:
-            return {"dropout": self._dropout, "seed": recomputing.next_seed(self._seed_generator)}
-        return {}
 
     def _shape_of_scores(self, query: Any, value: Any, cache: Any) -> tuple[int | None, ...]:
         keys = cache[0] if cache is not None else query if value is None else value

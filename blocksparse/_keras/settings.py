@@ -33,6 +33,7 @@ class Settings(WithAttributes):
     attention_axes = Attribute("_attention_axes")
     layout = Attribute("_layout", setter="_set_layout")
     dropout = Attribute("_dropout", setter="_set_dropout")
+    tolerance = Attribute("_tolerance", setter="_set_tolerance")
     seed = Attribute("_seed", setter="_set_seed")
 
     def __init__(
@@ -58,6 +59,7 @@ class Settings(WithAttributes):
         seed: int | None = None,
         reorder: bool = False,
         left_padding: bool | None = None,
+        tolerance: float = 0.0,
         rules: int = _RULES,
         **layer_kwargs: Any,
     ) -> None:
@@ -98,6 +100,7 @@ class Settings(WithAttributes):
         }
         self._activity_penalty = keras.regularizers.get(activity_regularizer)
         self._set_dropout(dropout)
+        self._set_tolerance(tolerance)
         self._rules_are_traced = False
         self._set_rules(rules)
 
@@ -124,6 +127,9 @@ class Settings(WithAttributes):
                 raise AttributeError("a built layer cannot gain dropout; make a new layer")
             self._seed_generator = recomputing.new_generator(self._seed)
         self._dropout = float(dropout)
+
+    def _set_tolerance(self, tolerance: float) -> None:
+        self._tolerance = _checks.tolerance_of(tolerance)
 
     def _set_seed(self, seed: int | None) -> None:
         if hasattr(self, "_seed_generator"):
@@ -166,6 +172,7 @@ class Settings(WithAttributes):
             "seed": self._seed,
             "reorder": self._reorder and self._text is not None,  # a stored layout has its order
             "left_padding": self._left_padding,
+            "tolerance": self._tolerance,
             "rules": self._rules,
             "activity_regularizer": keras.regularizers.serialize(self._activity_penalty),
             **keras.saving.serialize_keras_object({**self._initializers, **self._penalties}),

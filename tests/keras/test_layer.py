@@ -216,6 +216,7 @@ def test_other_backends_pass_the_layers_checks(backend, trace, tmp_path):
         f"layer_as_stock.everything({trace})\n"
         f"layer_positions.everything({trace})\n"
         f"whole_models.a_nested_model({str(tmp_path)!r})\n"
+        f"whole_models.a_tolerance({str(tmp_path)!r})\n"
         f"layer_defaults.everything({trace}, {str(tmp_path)!r})",
         KERAS_BACKEND=backend,
     )

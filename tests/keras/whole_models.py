@@ -69,6 +69,38 @@ def sparse_names(model):
     return sorted(x.name for x in found)
 
 
+# Long enough for a tolerance to leave keys out, and large enough for most to be light.
+PEAKED = ops.array(1.5 * normal(0, (1, 64, 16))[0].repeat(16, 1))
+
+
+def attending_to_itself():
+    """Each key is its query, and the output is that of the attention."""
+    x, layer = keras.Input([None, 16]), layers.MultiHeadAttention(1, 16, use_bias=False)
+    model = keras.Model(x, layer(x, x))
+    model.set_weights([np.eye(16).reshape(w.shape) for w in model.weights])
+    return model
+
+
+def assert_within(tolerance, got, visible=True):
+    """Of that model in float64. Something must have been left out."""
+    x = ops.convert_to_numpy(PEAKED)[0].astype(float)
+    weights = np.exp(x @ x.T / 4) * visible
+    exact = weights @ x / weights.sum(1, keepdims=True)
+    error = abs(ops.convert_to_numpy(got)[0] - exact).max()
+    assert 1e-3 < error <= 2 * tolerance * abs(x).max() if tolerance else error < 1e-4
+
+
+def a_tolerance(folder):
+    model = sparsify(attending_to_itself(), tolerance=0.05)
+    model.save(Path(folder, "tolerance.keras"))
+    for each in model, keras.saving.load_model(Path(folder, "tolerance.keras")):
+        assert_within(0.05, each.predict(PEAKED, verbose=0))
+        assert_within(0, each(PEAKED, training=True))
+    model.compile("sgd", "mse")
+    model.train_on_batch(PEAKED, 0 * PEAKED)
+    assert model.get_weights()[2][0, 0, 0] < 1
+
+
 def a_nested_model(folder):
     model = nested()
     model.compile("sgd", "mse")

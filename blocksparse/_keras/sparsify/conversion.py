@@ -12,7 +12,7 @@ from blocksparse._keras.layer import BlocksparseAttention
 from blocksparse._keras.sparsify import hub
 
 # Of the constructor. The others are the layer's own.
-OPTIONS = "block_size", "max_length", "reorder", "left_padding"
+OPTIONS = "block_size", "max_length", "reorder", "left_padding", "tolerance"
 
 
 def twin_of(layer: Any, pattern: Any, options: dict[str, Any]) -> BlocksparseAttention:

@@ -18,17 +18,17 @@ def sparsify(
     same weights. If this raises, nothing has changed.
 
     Args:
-        pattern: a pattern, its text, or a `Layout`.
+        pattern: a pattern, its text, or a `Layout`. It may be left out beside a `tolerance`.
         layers: globs for the attention layers to take, over paths such as "block_1/attention". By
             default, those that attend to themselves.
-        options: `max_length`, `block_size`, `reorder` and `left_padding`, as for the layer.
+        options: the layer's `tolerance`, `max_length`, `block_size`, `reorder` and `left_padding`.
     """
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}")
     if unknown := sorted(options.keys() - set(conversion.OPTIONS)):
         raise TypeError(f"options may be {', '.join(conversion.OPTIONS)}, got {unknown}")
-    if pattern is None:
-        raise ValueError("pass a pattern")
+    if pattern is None and not options.get("tolerance"):
+        raise ValueError("pass a pattern, a tolerance or both; with neither, nothing is sparse")
     if not model.built:
         raise ValueError("model must be built, so that it has its layers; call it once")
     paths, twins = choice.choose(model, layers), {}

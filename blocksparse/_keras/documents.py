@@ -70,7 +70,7 @@ class Documents:
             if (x := options.pop(name, None)) is not None
         }
         options |= {"layout": layout, "q_offset": self.offsets}
-        batch, q_len, k_len = *ops.shape(q)[:2], ops.shape(k)[1]
+        (batch, q_len), k_len = ops.shape(q)[:2], ops.shape(k)[1]
 
         def of_one(sample: Tensor) -> Any:
             own = {name: ops.take(x, sample[None], axis=0) for name, x in (inputs | dense).items()}

@@ -192,7 +192,7 @@ class BlocksparseAttention(Projections):
                 common = cache, index, keys, [*poisons, *open_]
         if arguments.is_rolling(cache):
             is_shifted = skips and not self._counts_tokens() and real[1] is not None
-            sizes = self._layout_for_pages(), self._max_length
+            sizes: tuple[Any, Any] = self._layout_for_pages(), self._max_length
             return InRollingCache(*common, counted, query if is_shifted else None, *sizes)
         if self._counts_tokens():
             return whole.ByPosition(*common, counted)
@@ -207,8 +207,9 @@ class BlocksparseAttention(Projections):
             or "segment_ids" in inspect.signature(self.attend).parameters
         ):
             return step.positions(query)
-        pair = ids if isinstance(ids, tuple) else (ids, ids)
-        return step.queries.moved_back(Documents(*pair, step.options.get("q_offset")).positions())
+        q_ids, k_ids = ids if isinstance(ids, tuple) else (ids, ids)
+        documents = Documents(q_ids, k_ids, step.options.get("q_offset"))
+        return step.queries.moved_back(documents.positions())
 
     def _projected(
         self, query: Tensor, value: Tensor, key: Tensor, positions: Tensor

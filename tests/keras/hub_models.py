@@ -85,6 +85,8 @@ def test_vit_and_its_backbone_alone(tmp_path):
     model = with_large_weights(models.ViTImageClassifier(backbone, 3))
     images = np.random.default_rng(0).normal(size=(2, 16, 16, 3)).astype("float32")
     sparse_and_loaded(model, images, tmp_path)
+    with pytest.raises(NotImplementedError, match=r"use model\.save"):
+        model.save_to_preset(tmp_path / "preset")
     backbone.save(tmp_path / "backbone.keras")
     assert_close(keras.saving.load_model(tmp_path / "backbone.keras")(images), backbone(images))
 

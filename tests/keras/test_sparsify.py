@@ -1,5 +1,6 @@
 import json
 import pickle
+from unittest import mock
 
 import keras
 import numpy as np
@@ -50,6 +51,13 @@ def test_a_stored_file():
     """It is never written again."""
     loaded = keras.saving.load_model(DATA / "sparsified_v1.keras")
     assert_close(loaded(INPUTS), whole_models.masked_like(loaded)(INPUTS))
+
+
+def test_a_file_does_not_load_dense_without_the_import():
+    with mock.patch.dict(keras.saving.get_custom_objects()) as known:
+        del known["blocksparse>Sparsified"]
+        with pytest.raises(TypeError, match="blocksparse>Sparsified"):
+            keras.saving.load_model(DATA / "sparsified_v1.keras")
 
 
 def test_a_part_that_is_cloned_or_pickled_stays_sparse():

@@ -68,7 +68,7 @@ def _trace(model: Any, layers: Sequence[Any]) -> dict[int, set[bool | None]]:
 
     with contextlib.ExitStack() as stack:
         for x in layers:
-            spy = type(type(x))(type(x).__name__, (type(x),), {"__call__": noting})
+            spy = type(type(x).__name__, (type(x),), {"__call__": noting})
             stack.enter_context(private.as_class(x, spy))
         # Not the model's own method, which may know the shapes without running its layers.
         keras.Operation.compute_output_spec(model, *_inputs(model))

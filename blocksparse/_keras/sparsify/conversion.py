@@ -23,7 +23,7 @@ def twin_of(layer: Any, pattern: Any, options: dict[str, Any]) -> BlocksparseAtt
     return BlocksparseAttention(**stock.read(layer, pattern)[0] | options)
 
 
-def convert(layer: Any, twin: BlocksparseAttention) -> None:
+def convert(layer: Any, twin: Any) -> None:
     if twin.dropout:
         vars(twin)["_seed_generator"] = private.seed_generator(layer)
     private.turn_into(layer, twin)

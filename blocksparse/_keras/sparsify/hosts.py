@@ -18,7 +18,7 @@ import keras
 
 from blocksparse._keras import private, stock
 from blocksparse._keras.layer import BlocksparseAttention
-from blocksparse._keras.sparsify import conversion
+from blocksparse._keras.sparsify import conversion, hub
 
 _KEY = "sparsified"
 _register = keras.saving.register_keras_serializable("blocksparse", "Sparsified")
@@ -123,8 +123,10 @@ class Sparsified(keras.layers.Layer):
 @functools.cache
 def _subclass(own: type) -> type:
     """It keeps the name, which Keras uses for the paths of weights."""
-    fields = {"_own_class": own, "__module__": "blocksparse.keras"}
-    subclass = _register(type(own)(own.__name__, (Sparsified, own), fields))
+    fields: dict[str, Any] = {"_own_class": own, "__module__": "blocksparse.keras"}
+    if hasattr(own, "save_to_preset"):
+        fields["save_to_preset"] = hub.refuse_preset
+    subclass = _register(type(own.__name__, (Sparsified, own), fields))
     _register(Sparsified)  # the last one is what the name stands for in a file
     return subclass
 
@@ -133,4 +135,4 @@ def mark(layer: Any) -> None:
     """Keras's own models need nothing, since their configs hold their layers."""
     is_plain = isinstance(layer, keras.Model) and type(layer).__module__.startswith("keras.")
     if not (is_plain or isinstance(layer, Sparsified)):
-        private.set_class(layer, _subclass(type(layer)))
+        private.set_class(layer, _subclass(layer.__class__))

@@ -24,6 +24,12 @@ def is_other_attention(layer: Any) -> bool:
     return _is_of_the_hub(layer) and is_named_so and bool(layer.weights)
 
 
+def refuse_preset(model: Any, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        f"{model.name} is sparse, and KerasHub could not load it from a preset; use model.save"
+    )
+
+
 @keras.saving.register_keras_serializable("blocksparse")
 class CachedBlocksparseAttention(BlocksparseAttention):
     """For `CachedMultiHeadAttention`, whose cache is `[batch, 2, length, heads, size]`.

@@ -15,7 +15,7 @@ LAYERS = [
     {"patterns", "_backends"},
     {"_fused", "_chain"},
     {"_stand_ins"},
-    {"transformer", "_keras", "torch", "jax", "_measure"},
+    {"transformer", "_sharded", "_keras", "torch", "jax", "_measure"},
     {"keras", "_transformers"},
     {"transformers"},
     {"_plot_attention", "_pickled_names"},

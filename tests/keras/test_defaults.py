@@ -94,6 +94,13 @@ def test_which_patterns_are_one_way(text, want):
     assert all(is_one_way(P.parse(text).layout(97, block_size=n)) == want for n in (8, 64))
 
 
+@pytest.mark.parametrize(("text", "want"), [("causal & strided(16)", True), ("strided(16)", False)])
+def test_a_reordered_pattern_is_judged_by_its_passes(text, want, monkeypatch):
+    layout = P.parse(text).layout(1000, block_size=16, reorder=True)
+    monkeypatch.setattr(layout._plain, "required", None)
+    assert layout._passes and is_one_way(layout) == want
+
+
 @pytest.mark.parametrize(
     ("pattern", "options"), [(STREAMING, {}), ("full", {"use_causal_mask": True})]
 )

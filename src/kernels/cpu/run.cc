@@ -8,6 +8,7 @@
 #include "kernels/cpu/attention/longest.h"
 #include "kernels/cpu/attention/per_query/forward.h"
 #include "kernels/cpu/attention/tiled/reordering.h"
+#include "kernels/cpu/attention/tolerance/decode.h"
 #include "kernels/cpu/chain/chain.h"
 #include "kernels/cpu/masks/tables.h"
 #include "kernels/cpu/runtime/huge_pages.h"
@@ -34,9 +35,13 @@ void run_best(Attention op, const InstructionSet& set, Executor& executor) {
   shorten_keys(op);
   fold_mask_of_keys(op, executor);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
-  if (op.is_reordered() || !is_decoding(op)) return run_in_tiles(op, op, set, executor);
-  make_tables(op, false, executor);
-  decode(op, set, executor);
+  if (op.is_reordered() || !is_decoding(op)) {
+    run_in_tiles(op, op, set, executor);
+  } else {
+    make_tables(op, false, executor);
+    decode(op, set, executor);
+  }
+  decode_kept(op, set, executor);  // both have left it some sequences
 }
 
 void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {

@@ -4,6 +4,7 @@
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/tiled/bundle.h"
 #include "kernels/cpu/attention/tiled/forward.h"
+#include "kernels/cpu/attention/tolerance/decode.h"
 #include "kernels/cpu/attention/tolerance/forward.h"
 #include "kernels/cpu/checks/sequences.h"
 #include "kernels/cpu/runtime/parallel.h"
@@ -48,6 +49,7 @@ class Worker {
   void operator()(int64_t number) {
     const HeadTask task = tasks_.numbered(number);
     const Sequence sequence(op_, task.sample, task.head);
+    if (decodes_kept(op_, sequence)) return;
     const int64_t tiles = plan_.tiles(sequence.index);
     // From the end that has the longer row, so that the threads finish together.
     if (const int64_t first = number - task.part; std::exchange(first_task_, first) != first) {

@@ -17,12 +17,13 @@ BS_INLINE uint32_t bits_of(Integers x) { return _mm256_movemask_ps(bit_cast<Floa
 
 // The sum of two products saturates at 16 bits, so the queries' digits have only 7.
 struct PairedBytes {
+  using Sums = Integers;
   static constexpr int kPacking = 4, kLevels = 63, kKeyOffset = 128;
 
-  static BS_INLINE Floats add(Floats sum, Floats keys, Floats queries) {
+  static BS_INLINE Sums add(Sums sum, Sums keys, Sums queries) {
     const __m256i pairs = _mm256_maddubs_epi16(bit_cast<__m256i>(keys), bit_cast<__m256i>(queries));
     const __m256i fours = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    return bit_cast<Floats>(bit_cast<Integers>(sum) + bit_cast<Integers>(fours));
+    return sum + bit_cast<Sums>(fours);
   }
 };
 

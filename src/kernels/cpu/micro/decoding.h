@@ -2,6 +2,7 @@
 // put a head's columns there, and the softmax puts keys.
 #pragma once
 
+#include "kernels/common/sparsity/mask.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
 #include "kernels/cpu/micro/weights.h"
 
@@ -263,9 +264,38 @@ void weigh_span(const SpanScores& scores, Totals totals) {
   }
 }
 
+KeptKeys drop_light_keys(const ScoredSpan& scored, Totals totals) {
+  const ScoredSpan span = scored;  // a copy, which no store can alias
+  KeptKeys counts{};
+  for (int head = 0, r = 0; head < span.key_heads; ++head) {
+    uint64_t by_any = 0;
+    for (const int end = r + span.sharing; r < end; ++r) {
+      float* row = span.weights + r * kSpanKeys;
+      const float shift = totals.top[r] == -kInfinity ? 0 : totals.top[r], least = span.least[r];
+      const Floats factor = exp2(splat(span.tops[r] - shift));
+      Floats sum{};
+      uint64_t kept = 0;
+      for (int key = 0; key < span.key_count; key += kLanes) {
+        const Floats weight = load(row + key) * factor;
+        const Integers keeps = ~(weight <= least);  // NaN too
+        const Floats left = keeps ? weight : Floats{};
+        kept |= uint64_t{bits_of(keeps)} << key;
+        sum += left;
+        store(row + key, left);
+      }
+      totals.weight[r] += sum_of_lanes(sum)[0];
+      counts.scores += __builtin_popcountll(kept);
+      by_any |= kept;
+    }
+    span.kept[head] = by_any & first_bits(span.key_count);
+    counts.rows += __builtin_popcountll(span.kept[head]);
+  }
+  return counts;
+}
+
 constexpr DecodingKernels kDecoding{
     kUnpackedColumns, reorder_columns<false>, reorder_columns<true>, step_dots,
-    weigh_span,       add_step_values};
+    weigh_span,       add_step_values,        drop_light_keys};
 
 }  // namespace
 }  // namespace blocksparse::cpu

@@ -38,7 +38,8 @@
 // A NaN or an infinity in a query, a key, a value or a bias leaves the run unjudged, and so kept.
 //
 // `Digits` is an instruction set's way to multiply: its kPacking digits to a word, the queries'
-// kLevels, the kKeyOffset that makes the keys' digits unsigned, and `add` as for a RegisterTile.
+// kLevels, the kKeyOffset that makes the keys' digits unsigned, the type of its Sums, and
+// add(sums, a word of a key in each lane, a word of each lane's query).
 #pragma once
 
 #include "kernels/cpu/attention/tolerance/microkernels.h"
@@ -50,6 +51,7 @@ namespace {
 
 // For any processor. Whole numbers are exact in float32 too.
 struct FloatDigits : FusedMultiply {
+  using Sums = Floats;
   static constexpr int kPacking = 1, kLevels = 127, kKeyOffset = 0;
 };
 
@@ -75,12 +77,6 @@ BS_INLINE Floats digit_of(Floats x, float levels) {
   return (-max(-max(x, splat(-levels)), splat(-levels)) + kRounder) - kRounder;
 }
 
-// A sum of products of digits.
-template <class Digits>
-BS_INLINE Floats value_of(Floats sum) {
-  return Digits::kPacking == 1 ? sum : VectorMath::real(bit_cast<Integers>(sum));
-}
-
 // One word of digits for each lane, and their sum so far.
 template <class Digits>
 struct QueryWord {
@@ -99,7 +95,7 @@ struct QueryWord {
 template <class Digits>
 void round_queries(const float* transposed, int64_t columns, float factor, RoundedQueries& to) {
   constexpr float kLevels = Digits::kLevels;
-  columns = round_up(columns, Digits::kPacking);
+  columns = round_up(columns, kLanes);
   for (int lane = 0; lane < kGroupPositions; lane += kLanes) {
     const auto query = [&](int64_t c) {
       return load(transposed + c * kGroupPositions + lane) * factor;
@@ -210,7 +206,7 @@ void round_run(Tile keys, Tile values, int count, int64_t key_columns, int64_t v
 // 2^(x + 0.0861), but at least 2^-126. It takes x * kBitUnit + kBitsOfOne.
 constexpr float kBitUnit = 0x1p23f, kBitsOfOne = 127 * kBitUnit;
 BS_INLINE Floats power_by_line(Floats bits) {
-  return bit_cast<Floats>(__builtin_convertvector(max(bits, splat(kBitUnit)), Integers));
+  return bit_cast<Floats>(__builtin_convertvector(max(splat(kBitUnit), bits), Integers));
 }
 // From log2(x) - 0.0861 to log2(x).
 BS_INLINE Floats logarithm_by_line(Floats x) {
@@ -272,69 +268,94 @@ BS_INLINE void add_lower_bound(LowerBounds& lower, int lane, Floats bits, Intege
   store(lower.runs + lane, load(lower.runs + lane) + (judged ? splat(1) : Floats{}));
 }
 
-// The dot products of kRows rows of the keys' digits with kVectors vectors of the queries'.
+// Calls visit(row, vector, dot products) for kRows rows of the keys' digits and kVectors vectors of
+// the queries'.
 template <class Digits, int kRows, int kVectors, class Visit>
-BS_INLINE void multiply_digits(const float* keys, int64_t words, int64_t depth,
-                               const float* queries, const float* start, Visit visit) {
-  RegisterTile<kRows, kVectors> tile;
+BS_INLINE void multiply_digits(const float* keys, int64_t words, const float* queries,
+                               const float* start, Visit visit) {
+  using Sums = typename Digits::Sums;
+  Sums sums[kRows][kVectors];
   BS_UNROLL
   for (int r = 0; r < kRows; ++r) {
     BS_UNROLL
-    for (int v = 0; v < kVectors; ++v) tile.sums[r][v] = load(start + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = read<Sums>(start + v * kLanes);
   }
-  tile.template add_product<Digits>(keys, words, 1, queries, kGroupPositions, depth, [] {});
-  tile.for_each([&](int r, int at, Floats sum) { visit(r, at / kLanes, value_of<Digits>(sum)); });
+  const float* const end = keys + words;
+  do {
+    Sums row[kVectors];
+    BS_UNROLL
+    for (int v = 0; v < kVectors; ++v) row[v] = read<Sums>(queries + v * kLanes);
+    BS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Sums key = bit_cast<Sums>(Words{} + read<uint32_t>(keys + r * words));
+      BS_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Digits::add(sums[r][v], key, row[v]);
+    }
+    queries += kGroupPositions;
+  } while (++keys < end);
+  BS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    BS_UNROLL
+    for (int v = 0; v < kVectors; ++v) visit(r, v, __builtin_convertvector(sums[r][v], Floats));
+  }
+}
+
+// The log2 of the run's weight for kVectors vectors of queries from lane `first` on, as far as they
+// have `wanted` lanes.
+template <class Digits, int kVectors>
+BS_INLINE void estimate(const RoundedQueries& queries, const RoundedRun& run, int64_t words,
+                        const RunInPanel& place, const ScoreRule& rule, int first, uint64_t wanted,
+                        float* weights) {
+  constexpr int kKeys = 4;
+  const float *keys = reinterpret_cast<const float*>(&run + 1), *center = keys + kRunKeys * words;
+  const float *digits = queries.digits + first, *start = queries.start + first;
+  const int count = place.keys;
+  Floats dots[kVectors][kRunKeys], tops[kVectors], centers[kVectors];
+  multiply_digits<Digits, 1, kVectors>(center, words, digits, start,
+                                       [&](int, int v, Floats dot) { centers[v] = dot; });
+  multiply_digits<Digits, 1, kVectors>(
+      center, words, queries.fine_digits + first, queries.fine_start + first,
+      [&](int, int v, Floats dot) { centers[v] += dot * (0.5f / Digits::kLevels); });
+  for (Floats& top : tops) top = splat(kLowest);
+  for (int key = 0; key < count; key += kKeys) {
+    multiply_digits<Digits, kKeys, kVectors>(
+        keys + key * words, words, digits, start,
+        [&](int r, int v, Floats dot) { tops[v] = max(dots[v][key + r] = dot, tops[v]); });
+  }
+  for (int v = 0, lane = first; v < kVectors; ++v, lane += kLanes) {
+    if (!(wanted >> lane & first_bits(kLanes))) continue;
+    const Floats step = load(queries.step + lane);
+    const Estimates estimates{step * run.center_step * centers[v], step * run.step, dots[v], count};
+    store(weights + lane, rule.is_plain() ? plain_weight(estimates, tops[v])
+                                          : weight_under_options(estimates, place, rule, lane));
+  }
 }
 
 template <class Digits>
-uint64_t judge(const RoundedQueries& queries, const RoundedRun* rounded, int64_t columns,
+uint64_t judge(const RoundedQueries& queries, const RoundedRun* run, int64_t columns,
                const RunInPanel& place, const ScoreRule& rule, uint64_t wanted, float* upper,
                LowerBounds& lower) {
-  constexpr int kVectors = kRegisters / 8, kKeys = 4;
-  const RoundedRun run = *rounded;
-  const float* keys = reinterpret_cast<const float*>(rounded + 1);
+  constexpr int kVectors = kRegisters / 8;
   const int64_t words = round_up(columns, kLanes) / Digits::kPacking;
-  const int64_t depth = ceil_div(columns, Digits::kPacking);
-  const int count = place.keys;
-  uint64_t judged_lanes = 0;
+  alignas(kCacheLine) float weights[kGroupPositions];
+  for (int lane = 0; lane < kGroupPositions; lane += kLanes) store(weights + lane, Floats{});
   for (int first = 0; first < kGroupPositions; first += kVectors * kLanes) {
-    Floats dots[kVectors][kRunKeys], tops[kVectors], centers[kVectors];
-    if (wanted >> first & first_bits(kVectors * kLanes)) {
-      const float* center = keys + kRunKeys * words;
-      multiply_digits<Digits, 1, kVectors>(center, words, depth, queries.digits + first,
-                                           queries.start + first,
-                                           [&](int, int v, Floats dot) { centers[v] = dot; });
-      multiply_digits<Digits, 1, kVectors>(
-          center, words, depth, queries.fine_digits + first, queries.fine_start + first,
-          [&](int, int v, Floats dot) { centers[v] += dot * (0.5f / Digits::kLevels); });
-      for (Floats& top : tops) top = splat(kLowest);
-      for (int key = 0; key < count; key += kKeys) {
-        multiply_digits<Digits, kKeys, kVectors>(
-            keys + key * words, words, depth, queries.digits + first, queries.start + first,
-            [&](int r, int v, Floats dot) { tops[v] = max(dots[v][key + r] = dot, tops[v]); });
-      }
-    }
-    for (int v = 0, lane = first; v < kVectors; ++v, lane += kLanes) {
-      const uint32_t own = wanted >> lane & first_bits(kLanes);
-      if (own == 0) {
-        store(upper + lane, splat(kInfinity));
-        continue;
-      }
-      const Floats step = load(queries.step + lane);
-      const Estimates estimates{step * run.center_step * centers[v], step * run.step, dots[v],
-                                count};
-      const Floats weight = rule.is_plain() ? plain_weight(estimates, tops[v])
-                                            : weight_under_options(estimates, place, rule, lane);
-      Floats margin = load(queries.size + lane) * run.error + load(queries.error + lane) * run.size;
-      const Integers is_judged =
-          (where_bits(own, margin + weight * 0, kInfinity, Lanes{}) < kHugeMargin);
-      margin += magnitude(weight) * 0x1p-20f + kLineBits;
-      store(upper + lane, is_judged ? weight + margin : splat(kInfinity));
-      add_lower_bound(lower, lane, weight - margin, is_judged);
-      judged_lanes |= uint64_t{bits_of(is_judged)} << lane;
-    }
+    if (wanted >> first & first_bits(kVectors * kLanes))
+      estimate<Digits, kVectors>(queries, *run, words, place, rule, first, wanted, weights);
   }
-  return judged_lanes;
+  uint64_t judged = 0;
+  const float size = run->size, error = run->error;
+  _Pragma("GCC unroll 4") for (int lane = 0; lane < kGroupPositions; lane += kLanes) {
+    const Floats weight = load(weights + lane);
+    Floats margin = load(queries.size + lane) * error + load(queries.error + lane) * size;
+    const Integers is_judged =
+        where_bits(wanted >> lane, margin + weight * 0, kInfinity, Lanes{}) < kHugeMargin;
+    margin += magnitude(weight) * 0x1p-20f + kLineBits;
+    store(upper + lane, is_judged ? weight + margin : splat(kInfinity));
+    add_lower_bound(lower, lane, weight - margin, is_judged);
+    judged |= uint64_t{bits_of(is_judged)} << lane;
+  }
+  return judged;
 }
 
 // Calls visit(vector, its first lane) for the vectors from lane `first` on that go side by side.

@@ -58,6 +58,18 @@ struct Totals {
   }
 };
 
+// Under `tolerance`, the weights of a span once the whole row has been scored.
+struct ScoredSpan {
+  float* weights;      // [key_heads, sharing, kSpanKeys]
+  const float* tops;   // for each query, that to which they are relative
+  const float* least;  // for each query; relative to its totals' top
+  int key_count, key_heads, sharing;
+  uint64_t* kept;  // gets a bit for each key that some query of a key head keeps
+};
+struct KeptKeys {
+  int rows, scores;  // counted for each key head, and for each query
+};
+
 // Queries and sums are float32 [count, step.columns], with their columns in the order in which the
 // cache's type is fastest to unpack.
 struct DecodingKernels {
@@ -71,6 +83,8 @@ struct DecodingKernels {
   void (*weigh)(const SpanScores& scores, Totals totals);
   // sums += weights values.
   void (*add_values)(const CacheStep& values, const float* weights, int count, float* sums);
+  // Brings the weights to the totals' top, makes those up to `least` 0, and adds up the others.
+  KeptKeys (*drop)(const ScoredSpan& span, Totals totals);
 };
 
 }  // namespace blocksparse::cpu

@@ -24,9 +24,14 @@ int64_t widest_band(const Attention& op) {
 
 }  // namespace
 
-DecodingPlan::DecodingPlan(const Attention& op, int threads) {
+DecodingPlan::DecodingPlan(const Attention& op, int threads,
+                           bool (*takes)(const Attention&, const Placement&)) {
+  const auto positions = [&](int64_t index) {
+    const Placement sequence = op.placement(index);
+    return takes(op, sequence) ? sequence.queries.count : 0;
+  };
   for (int64_t index = 0; index < op.sequences; ++index) {
-    most_positions_ = std::max(most_positions_, op.placement(index).queries.count);
+    most_positions_ = std::max(most_positions_, positions(index));
   }
   KeyWalk walk(op, most_positions_);
   const auto live_keys = [&](int64_t index, int64_t key_head) {
@@ -41,7 +46,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads) {
   };
 
   for (int64_t index = 0; index < op.sequences; ++index) {
-    const int64_t sharing = op.placement(index).queries.count * op.heads_per_key_head;
+    const int64_t sharing = positions(index) * op.heads_per_key_head;
     if (sharing == 0) continue;
     const int64_t first_keys = live_keys(index, 0);
     const int64_t bands = std::max(ceil_div(op.k.heads, widest_band(op)),

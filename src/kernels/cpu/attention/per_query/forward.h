@@ -7,14 +7,17 @@
 #include "kernels/cpu/attention/longest.h"
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/instruction_set.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
 // Whether `run_per_query` serves the call. It leaves those that decoding may serve, whose lse the
 // backward kernel must find anew.
 inline bool gathers_queries(const Attention& op) {
-  return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
-         op.tolerance() == 0 && !op.scores.biases.dense.is_given() && !op.mask.is_given() &&
+  const bool may_leave_out =
+      op.tolerance() > 0 && op.selection.count * op.block_size() >= tuning::kLeastScreenedKeys;
+  return op.selection.is_given && op.selection.is_per_query && !op.is_paged() && !may_leave_out &&
+         !op.scores.biases.dense.is_given() && !op.mask.is_given() &&
          most_rows(op, &Placement::queries) > kMostDecodedQueries;
 }
 inline bool gathers_queries(const AttentionGrad& grad) {

@@ -1,5 +1,6 @@
 #include "kernels/cpu/attention/tolerance/forward.h"
 
+#include "kernels/cpu/attention/decode/forward.h"
 #include "kernels/cpu/attention/tolerance/left_out.h"
 #include "kernels/cpu/tuning.h"
 
@@ -37,6 +38,7 @@ void ScreenedForward::for_each_run_of(RowWalk& walk, Visit visit) {
 
 bool ScreenedForward::run(const QueryTile& tile, const TileForward& exact) {
   if (int64_t{tile.entries.count} * op_.block_size() < tuning::kLeastScreenedKeys ||
+      tile.sequence.queries.count <= kMostDecodedQueries ||
       tile.sequence.queries.count * op_.heads_per_key_head < tuning::kLeastScreenedQueries) {
     return false;
   }

@@ -28,10 +28,10 @@ def _request(model: Any, inputs: list[np.ndarray], threads: int) -> Any:
     return request
 
 
-def _prompt(inputs: list[np.ndarray], threads: int) -> Any:
+def _prompt(inputs: list[np.ndarray], threads: int, is_causal: bool) -> Any:
     """With fixed shapes and no cache, which is its fastest form."""
     parameters = [ops.parameter(x.shape, np.float32) for x in inputs]
-    out = ops.scaled_dot_product_attention(*parameters, causal=True)
+    out = ops.scaled_dot_product_attention(*parameters, causal=is_causal)
     return _request(ov.Model([out], parameters), inputs, threads)
 
 
@@ -68,13 +68,20 @@ def _step(inputs: list[np.ndarray], threads: int) -> Any:
     return request
 
 
+def _timed(request: Any) -> Callable[[], Any]:
+    return lambda: [request.infer(share_outputs=True)[0].swapaxes(1, 2)]
+
+
+def prompt(inputs: list[np.ndarray], is_causal: bool, threads: int) -> Callable[[], Any]:
+    return _timed(_prompt([x.swapaxes(1, 2) for x in inputs], threads, is_causal))
+
+
 def causal(q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int) -> Callable[[], Any]:
     """As `onnxruntime_steps.causal`.
 
     In decoding the cache is the model's state. So each run adds a key to it, and only the first has
     the rivals' result.
     """
-    request = (_step if q.shape[1] == 1 else _prompt)(
-        [x.swapaxes(1, 2) for x in (q, k, v)], threads
-    )
-    return lambda: [request.infer(share_outputs=True)[0].swapaxes(1, 2)]
+    if q.shape[1] > 1:
+        return prompt([q, k, v], True, threads)
+    return _timed(_step([x.swapaxes(1, 2) for x in (q, k, v)], threads))

@@ -7,12 +7,17 @@ from blocksparse._backends import numpy as numpy_backend
 
 # Their compute capabilities. On Hopper, the `wgmma` kernels take the calls that suit them.
 _EMULATED = {"emulated-mma": 8, "emulated-hopper": 9}
+# These differ from another instruction set only in the screen of `tolerance`.
+_WITH_ANOTHER_SCREEN = ("avx512_vnni", "neon_dot")
 
 
 def pytest_generate_tests(metafunc):
     """`run` runs a raw op on each backend; `cpu` and `cuda` on those of one kind."""
     on_gpu = metafunc.config.getoption("--torch-device") is not None
-    backends = {"cpu": [] if on_gpu else _kernels.instruction_sets()}
+    sets = [] if on_gpu else _kernels.instruction_sets()
+    if not metafunc.module.__name__.endswith("test_tolerance"):
+        sets = [name for name in sets if name not in _WITH_ANOTHER_SCREEN]
+    backends = {"cpu": sets}
     has_one_kind = metafunc.module.__name__.endswith(
         ("test_chain", "test_top_blocks", "test_top_blocks_documents")
     )

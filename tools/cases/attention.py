@@ -57,8 +57,8 @@ def fused(
 ):
     """[out, lse], and with `d_out` also [dq, dk, dv, d_scale].
 
-    `layout` may be `Selected` or `Dense`. If `learned`, then also [d_relative_bias, d_alibi_slopes], and
-    d_bias if there is a `bias`.
+    `layout` may be `Selected` or `Dense`. If `learned`, then also [d_relative_bias,
+    d_alibi_slopes], and d_bias if there is a `bias`.
     """
     kind = "Paged" if "page_table" in options else "Packed" if "q_bounds" in options else ""
     if isinstance(layout, Selected):

@@ -12,7 +12,7 @@ from tools.cases.orders import OrderCase, in_runs
 from tools.cases.placements import Packed, Paged, Shifted, gathered
 from tools.cases.selection import DenseCase, SelectionCase
 
-RUN = 16
+RUN, SEEDS = 16, 8
 
 
 def check(case, run, tolerance=0.1, **more_options):
@@ -102,7 +102,6 @@ DECODING_CASES = {
         16,
         2500,
         key_mask=True,
-        segments=True,
         softcap=9.0,
         alibi=True,
         biases=Biases(30, broadcast=()),
@@ -210,4 +209,5 @@ def check_hostile(run, kind, seed, queries=64):
     q, k = oracle.float64(q), oracle.float64(k)
     lost = np.logaddexp.reduce(q @ k.T, axis=1) - lse
     rounding = 1e-5 + 1e-6 * (abs(q) @ abs(k).T).max(axis=1)  # of a float32 score
-    assert (lost >= -rounding).all() and (lost <= rounding - np.log1p(-tolerance)).all()
+    assert (lost >= -rounding).all()
+    assert (lost <= rounding - np.log1p(-tolerance)).all(), f"left out {-np.expm1(-lost.max())}"

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import blocksparse as bs
+from tools.cases import tolerance
 from tools.cases.attention import EVERY_OPTION, AttentionCase
 from tools.cases.biases import Biases
 from tools.cases.chain import ChainCase
@@ -63,6 +64,13 @@ CASES += [
 CASES += [SelectionCase(count=0), SelectionCase(placement=Shifted(*[(2**24 - 70, 9)] * 2, True))]
 
 
+def check_tolerance(run):
+    for case in (*tolerance.CASES.values(), *tolerance.DECODING_CASES.values()):
+        assert tolerance.check(case, run) > 0
+    for kind in tolerance.HOSTILE:
+        tolerance.check_hostile(run, kind, seed=0)
+
+
 def sanitized(kinds, target="runner"):
     return build(target, CXXFLAGS=f"-fsanitize={kinds} -fno-sanitize-recover=all -O1 -w")
 
@@ -72,6 +80,7 @@ def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
         for isa in run.instruction_sets:
             for case in CASES + ORDER_CASES:
                 case.check(partial(run, isa=isa))
+            check_tolerance(partial(run, isa=isa))
         fuzz(run, 3000, is_cpu=True)
 
 
@@ -89,6 +98,7 @@ def test_the_threads_under_thread_sanitizer():
         for kv_heads in (1, 3):
             AttentionCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
             OrderCase(16, 400, 400, 64, 64, kv_heads=kv_heads).check(partial(run, threads=3))
+        check_tolerance(partial(run, threads=3))
         cut = AttentionCase(8, 512, 512, 448, 448, kv_heads=8, pattern=bs.patterns.window(8, 0))
         cut.check(partial(run, threads=2))
         for broadcast in ((0, 1), (2,)):
@@ -108,6 +118,7 @@ def test_the_threads_under_thread_sanitizer():
         ("x86_64", "Nehalem", "generic"),
         ("x86_64", "Haswell", "avx2"),
         ("aarch64", "cortex-a72", "neon"),
+        ("aarch64", "neoverse-n1", "neon_dot"),
     ],
 )
 def test_other_processors(machine, processor, best):
@@ -118,5 +129,6 @@ def test_other_processors(machine, processor, best):
     program = build("static_runner", **({} if native else {"CXX": compiler}))
     with running(f"qemu-{machine}", "-cpu", processor, program) as run:
         assert run.instruction_sets[-1] == best
-        for case in CASES + ORDER_CASES:
+        check_tolerance(run)
+        for case in CASES + ORDER_CASES if best != "neon_dot" else ():  # which shares those kernels
             case.check(run)

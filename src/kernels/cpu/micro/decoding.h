@@ -65,14 +65,6 @@ BS_INLINE void in_halving_pieces(int64_t first, int64_t end, Visit visit) {
   if constexpr (kWidth > 1) in_halving_pieces<kWidth / 2>(first, end, visit);
 }
 
-// Keeps the compiler from loading `x` anew for each use.
-BS_INLINE Floats in_register(Floats x) {
-#ifdef __AVX__
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
-
 constexpr int kTileQueries = 4, kTileSums = kRegisters / 2;
 
 template <class T>

@@ -206,7 +206,8 @@ void round_run(Tile keys, Tile values, int count, int64_t key_columns, int64_t v
 // 2^(x + 0.0861), but at least 2^-126. It takes x * kBitUnit + kBitsOfOne.
 constexpr float kBitUnit = 0x1p23f, kBitsOfOne = 127 * kBitUnit;
 BS_INLINE Floats power_by_line(Floats bits) {
-  return bit_cast<Floats>(__builtin_convertvector(max(splat(kBitUnit), bits), Integers));
+  return bit_cast<Floats>(
+      __builtin_convertvector(max(bits, in_register(splat(kBitUnit))), Integers));
 }
 // From log2(x) - 0.0861 to log2(x).
 BS_INLINE Floats logarithm_by_line(Floats x) {

@@ -49,6 +49,15 @@ BS_INLINE Words lane_numbers(std::integer_sequence<int, kLane...>) {
 // With a NaN on either side the result is `b`, on every instruction set.
 BS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+// Keeps the compiler from loading `x` anew for each use, and from seeing a constant in it: g++ 12
+// takes two instructions for the `max` with one.
+BS_INLINE Floats in_register(Floats x) {
+#ifdef __AVX__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // `to_bfloat16` for processors with no instruction for it.
 BS_INLINE HalfWords round_to_bfloat16(Floats x) {
   const Words bits = bit_cast<Words>(x);

@@ -73,6 +73,16 @@ struct Side {
     const int first = offset < 0 ? 0 : offset;
     return {first, offset + length - first, offset - static_cast<int>(claim.begin)};
   }
+
+  // The rows of a sample that belong to no sequence, if its sequences fit. They follow packed
+  // sequences, and come before any other.
+  struct Padding {
+    int begin, end;
+  };
+  BS_INLINE Padding padding(int64_t sample, int64_t sequences) const {
+    if (bounds) return {static_cast<int>(bounds[sequences]), rows};
+    return {0, rows - extent(claim(sample)).count};
+  }
 };
 
 // Keys and values in pools [pages, page_size, heads, size].
@@ -89,7 +99,7 @@ struct Pages {
 struct Placement {
   Extent queries, keys;
   bool fits;  // if not, the extents are some that lie inside both the tensors and the layout
-  // What to add to a position for the one that the user knows. 0 but under a Selection.
+  // Add these to a position to get the caller's. They are 0 except under a Selection.
   int q_shift = 0, k_shift = 0;
 
   // As a Selection needs it: a query's position is its row, and the first key's is below 64.

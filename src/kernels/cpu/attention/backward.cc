@@ -41,7 +41,8 @@ class Worker {
       own_.emplace(job.grad, uses_.size(), kernels, executor);
   }
 
-  // Takes the longest task that is left, whichever it is asked for.
+  // Ignores the number that it is given and takes the longest task that is left, so that the
+  // threads finish together.
   void operator()(int64_t) {
     const int64_t number = job_.next_task.fetch_add(1, std::memory_order_relaxed);
     const GradTask& task = job_.tasks[number];
@@ -75,7 +76,8 @@ class Worker {
     int64_t first, last;
   };
 
-  // Tile by tile, and for each the heads that share the key head, so that a key block's uses end.
+  // The steps go tile by tile, and within a tile through the heads that share the key head. So a
+  // key block is soon done with, and its sums can be written.
   QueryTile tile_at(const Sequence& sequence, int64_t step) const {
     const int64_t heads = op_.heads_per_key_head;
     return {sequence.sharer(step % heads), job_.plan, step / heads};
@@ -122,12 +124,9 @@ void sum_shares(Job& job, int64_t first, int nth) {
   const BlockRange keys(sequence.keys, op.block_size());
   if (nth >= keys.count()) return;
   const int block = keys.first + nth;
-  KeyGradients* total = nullptr;
-  for (int share = 0; share < task.shares; ++share) {
-    KeyGradients& own = *job.kept[first + share];
-    if (own.has(block)) total ? total->add(block, own) : void(total = &own);
-  }
-  if (total) total->write(sequence, block);
+  KeyGradients& total = KeyGradients::total(
+      block, task.shares, [&](int share) -> auto& { return *job.kept[first + share]; });
+  if (total.has(block)) total.write(sequence, block);
 }
 
 }  // namespace
@@ -136,7 +135,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   const Attention& op = grad.forward;
   const double live_blocks = check_sequences(op);
   const double work =
-      live_blocks * op.block_size() * op.block_size() * 2.5 * (op.k.size + op.v.size);
+      live_blocks * op.block_size() * op.block_size() * kBackwardWork * (op.k.size + op.v.size);
   Job job{grad, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
   std::vector<int64_t> first_shares;
@@ -155,7 +154,8 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
 
   const int64_t blocks = most_key_blocks(op);
   const auto sum = [&](int64_t at) { sum_shares(job, first_shares[at / blocks], at % blocks); };
-  parallel_for(executor, first_shares.size() * blocks, work / 8, [&] { return sum; });
+  parallel_for(executor, first_shares.size() * blocks, work * kWorkOfSummingShares,
+               [&] { return sum; });
   if (job.relative) job.relative->write(executor);
 }
 

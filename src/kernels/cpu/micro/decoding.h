@@ -2,7 +2,6 @@
 // put a head's columns there, and the softmax puts keys.
 #pragma once
 
-#include "kernels/common/sparsity/mask.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
 #include "kernels/cpu/micro/weights.h"
 
@@ -239,7 +238,7 @@ void weigh_span(const SpanScores& scores, Totals totals) {
   const SpanScores span = scores;  // a copy, which no store can alias
   for (int r = 0; r < span.query_count; ++r) {
     const Floats tops = score_span(span, r);
-    const float top = across_lanes(tops, [](Floats a, Floats b) { return max(a, b); })[0];
+    const float top = largest_lane(tops)[0];
     if (top > totals.top[r]) raise_top(totals.from(r), top);
   }
   for (int r = 0; r < span.query_count; ++r) {
@@ -256,38 +255,60 @@ void weigh_span(const SpanScores& scores, Totals totals) {
   }
 }
 
-KeptKeys drop_light_keys(const ScoredSpan& scored, Totals totals) {
-  const ScoredSpan span = scored;  // a copy, which no store can alias
-  KeptKeys counts{};
-  for (int head = 0, r = 0; head < span.key_heads; ++head) {
-    uint64_t by_any = 0;
-    for (const int end = r + span.sharing; r < end; ++r) {
-      float* row = span.weights + r * kSpanKeys;
-      const float shift = totals.top[r] == -kInfinity ? 0 : totals.top[r], least = span.least[r];
-      const Floats factor = exp2(splat(span.tops[r] - shift));
-      Floats sum{};
-      uint64_t kept = 0;
-      for (int key = 0; key < span.key_count; key += kLanes) {
-        const Floats weight = load(row + key) * factor;
-        const Integers keeps = ~(weight <= least);  // NaN too
-        const Floats left = keeps ? weight : Floats{};
-        kept |= uint64_t{bits_of(keeps)} << key;
-        sum += left;
-        store(row + key, left);
-      }
-      totals.weight[r] += sum_of_lanes(sum)[0];
-      counts.scores += __builtin_popcountll(kept);
-      by_any |= kept;
+void score_whole_span(const SpanScores& scores, float* tops) {
+  SpanScores span = scores;
+  span.key_count = kSpanKeys;  // the keys that it lacks are hidden
+  for (int r = 0; r < span.query_count; ++r, tops += kLanes)
+    store(tops, max(score_span(span, r), load(tops)));
+}
+
+template <class T>
+BS_INLINE T* in_span(T* first, const AcrossSpans& row, int64_t span) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + span * row.stride);
+}
+
+WeightSum exponentiate(AcrossSpans row, const float* tops) {
+  const float top = largest_lane(load(tops))[0], shift = top == -kInfinity ? 0 : top;
+  Floats total{};
+  for (int64_t span = 0; span < row.spans; ++span) {
+    float* scores = in_span(row.scores, row, span);
+    Floats sum{};
+    BS_UNROLL
+    for (int key = 0; key < kSpanKeys; key += kLanes) {
+      const Floats weight = exp2(load(scores + key) - shift);
+      sum += weight;
+      store(scores + key, weight);
     }
-    span.kept[head] = by_any & first_bits(span.key_count);
-    counts.rows += __builtin_popcountll(span.kept[head]);
+    total += sum;
   }
-  return counts;
+  return {top, sum_of_lanes(total)[0]};
+}
+
+float drop_light_keys(AcrossSpans row, float least, int64_t& count) {
+  Floats total{};
+  int64_t kept_keys = 0;
+  for (int64_t span = 0; span < row.spans; ++span) {
+    float* weights = in_span(row.scores, row, span);
+    Floats sum{};
+    uint64_t dropped = 0;
+    BS_UNROLL
+    for (int key = 0; key < kSpanKeys; key += kLanes) {
+      const Floats weight = load(weights + key), left = weight <= least ? Floats{} : weight;
+      dropped |= uint64_t{bits_of(weight <= least)} << key;  // never a NaN
+      sum += left;
+      store(weights + key, left);
+    }
+    total += sum;
+    *in_span(row.kept, row, span) |= ~dropped;
+    kept_keys += __builtin_popcountll(~dropped);
+  }
+  count += kept_keys;
+  return sum_of_lanes(total)[0];
 }
 
 constexpr DecodingKernels kDecoding{
-    kUnpackedColumns, reorder_columns<false>, reorder_columns<true>, step_dots,
-    weigh_span,       add_step_values,        drop_light_keys};
+    kUnpackedColumns, reorder_columns<false>, reorder_columns<true>, step_dots,      weigh_span,
+    add_step_values,  score_whole_span,       exponentiate,          drop_light_keys};
 
 }  // namespace
 }  // namespace blocksparse::cpu

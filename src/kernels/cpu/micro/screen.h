@@ -62,9 +62,6 @@ constexpr float kHugeMargin = 0x1p20f;  // below this, no estimate overflows
 constexpr float kWidestBiases = 1000;
 
 BS_INLINE Floats magnitude(Floats x) { return bit_cast<Floats>(bit_cast<Words>(x) & 0x7fffffff); }
-BS_INLINE Floats largest_lane(Floats x) {
-  return across_lanes(x, [](Floats a, Floats b) { return max(a, b); });
-}
 
 // At least the norm, from the sum of the squares in units of `step`. NaN stays NaN.
 BS_INLINE float norm_from(float squares, float step) {

@@ -180,6 +180,9 @@ BS_INLINE Floats across_lanes(Floats x, Combine combine) {
   return x;
 }
 
+BS_INLINE Floats largest_lane(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return max(a, b); });
+}
 BS_INLINE Floats sum_of_lanes(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }

@@ -32,10 +32,10 @@ class CacheReader {
   // starts to prefetch the rows that come `then`.
   template <class Use>
   static void read(Stretch now, Stretch then, int heads, Use use) {
-    constexpr int kStreamBytes = 8192;  // shorter streams were slower
     const Source& source = now.source;
     // While one chunk of keys is read, the next is prefetched.
-    const int chunk = kStreamRows * heads * source.bytes >= kStreamBytes ? kStepKeys : kSpanKeys;
+    const int chunk =
+        kStreamRows * heads * source.bytes >= kLeastStreamBytes ? kStepKeys : kSpanKeys;
     for (int first = 0; first < now.count; first += kStepKeys) {
       const int count = std::min(kStepKeys, now.count - first);
       const int into_chunk = first % chunk, next_chunk = first - into_chunk + chunk;
@@ -95,8 +95,8 @@ class CacheReader {
           heads_(heads),
           key_(key) {}
 
-    // Leaves the entry of a stream that has ended. So it does if there are gaps between the rows,
-    // which it then prefetches itself.
+    // Sets where each stream goes on. An entry stays as it is if its stream has ended, or if there
+    // are gaps between its rows; such rows are prefetched right here.
     BS_INLINE void advance(const char* (&upcoming)[kStreams]) {
       RowList rows[kStreamRows];
       const int first = key_;

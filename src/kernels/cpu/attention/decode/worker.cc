@@ -50,7 +50,7 @@ void DecodingWorker::operator()(int64_t index) {
   begin(task);
   for_each_span([&](const KeySpan& span, const KeySpan& next) {
     const CacheReader::Stretch values = reader_.values_at(span.values, span.count);
-    weigh(task, span, values, weights_, totals_);
+    kernels_.decoding.weigh(multiply_keys(task, span, values, weights_), totals_);
     add_values(task, values, reader_.keys_of(next), weights_);
   });
   finish(task);
@@ -94,19 +94,17 @@ void DecodingWorker::clear_totals(int queries) {
   std::fill_n(totals_.values, queries * totals_.columns, 0.f);
 }
 
-void DecodingWorker::weigh(const Task& task, const KeySpan& span, CacheReader::Stretch then,
-                           float* weights, Totals totals) {
-  const DecodingKernels& kernels = kernels_.decoding;
+SpanScores DecodingWorker::multiply_keys(const Task& task, const KeySpan& span,
+                                         CacheReader::Stretch then, float* dots) {
   CacheReader::read(reader_.keys_of(span), then, task.key_heads,
                     [&](const CacheStep& step, int key, int64_t head) {
                       const int64_t first = head * task.sharing;
-                      kernels.dots(step, query_tile_ + first * key_columns_, task.sharing,
-                                   weights + first * kSpanKeys + key);
+                      kernels_.decoding.dots(step, query_tile_ + first * key_columns_, task.sharing,
+                                             dots + first * kSpanKeys + key);
                     });
   const float* biases = biases_.look_up(task.first_head, span, queries_.data(), task.queries);
-  kernels.weigh({weights, biases, queries_.data(), task.queries, span.count, span.positions,
-                 span.visible.data()},
-                totals);
+  return {dots,       biases,         queries_.data(),    task.queries,
+          span.count, span.positions, span.visible.data()};
 }
 
 void DecodingWorker::add_values(const Task& task, CacheReader::Stretch values,
@@ -135,7 +133,7 @@ void DecodingWorker::keep_totals(Totals to, int queries) const {
   std::copy_n(totals_.values, queries * totals_.columns, to.values);
 }
 
-// Attends once more, with the parts for keys, their tops for scores and their sums for values.
+// Merges the parts' softmax states in their order, and adds up their sums of values.
 void DecodingWorker::merge(Totals first_part, int parts, int queries) {
   clear_totals(queries);
   for (int query = 0; query < queries; ++query) {

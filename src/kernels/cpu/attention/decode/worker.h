@@ -44,9 +44,10 @@ class DecodingWorker {
       visit(*span, *next);
     }
   }
-  // Both prefetch the rows that come `then`. The weights are [queries, kSpanKeys].
-  void weigh(const Task& task, const KeySpan& span, CacheReader::Stretch then, float* weights,
-             Totals totals);
+  // Both prefetch the rows that come `then`. The dot products and the weights are [queries,
+  // kSpanKeys].
+  SpanScores multiply_keys(const Task& task, const KeySpan& span, CacheReader::Stretch then,
+                           float* dots);
   void add_values(const Task& task, CacheReader::Stretch values, CacheReader::Stretch then,
                   const float* weights);
   // Writes the results, or keeps the totals for the part of the row that ends last.

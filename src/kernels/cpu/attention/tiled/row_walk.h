@@ -8,9 +8,7 @@
 
 namespace blocksparse::cpu {
 
-// Up to 16 KB of scores leave room in the L1 cache for the operands. More keys were slower, for a
-// narrow panel too, whose values then outgrow that cache.
-constexpr int kPanelKeys = 64, kPanelScores = kPanelKeys * kGroupPositions;
+constexpr int kPanelScores = kPanelKeys * kGroupPositions;
 constexpr int kPanelRuns = kPanelKeys / kUnit;
 
 // All units of the vectors that have one of `units`.
@@ -32,17 +30,10 @@ class RowWalk {
   bool advance();
 
   const QueryTile& tile() const { return tile_; }
-  // Its positions, and those of its runs, are the ones that the user knows.
+  // Its positions and those of its runs are the caller's, without a selection's shift.
   const ScorePanel& panel() const { return panel_; }
   // The units that see a key of an earlier panel.
   Units started() const { return started_; }
-
-  // Calls visit(block) for the entries after the panel, as far as they have `keys` keys.
-  template <class Visit>
-  void for_each_upcoming(int keys, Visit visit) const {
-    for (int64_t at = next_; at < std::min(end_, next_ + (keys >> shift_)); ++at)
-      visit(tile_.table.cross(at));
-  }
 
   // Says which tile will be walked after this one.
   void precede(const QueryTile& next) { next_tile_ = {next.table, next.entries}; }

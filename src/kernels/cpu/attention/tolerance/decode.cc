@@ -1,6 +1,7 @@
 #include "kernels/cpu/attention/tolerance/decode.h"
 
 #include <deque>
+#include <thread>
 
 #include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/decode/worker.h"
@@ -13,6 +14,9 @@ namespace {
 
 // Covers the rounding of a float32 sum over the spans of 2^24 keys.
 constexpr float kRoundingAllowance = 0.9f;
+
+// Without the processor's own instruction, counting is slow.
+int count_of(uint64_t bits) { return ~bits == 0 ? 64 : __builtin_popcountll(bits); }
 
 // The values of a span.
 struct ValueRows {
@@ -27,17 +31,19 @@ struct Seen {
 };
 
 // What the scoring of a task leaves for the reading of its values.
-class Scored {
- public:
+struct Scored {
   struct Span {
+    float* weights;  // [queries, kSpanKeys], relative to the top of what each has Seen
     ValueRows* rows;
-    float* weights;  // [queries, kSpanKeys]
-    float* tops;     // [queries], to which the weights are relative
     uint64_t* kept;  // for each key head, the keys that some query keeps
   };
 
+  static int64_t span_bytes(int queries) {
+    return round_up(queries * (kSpanKeys * sizeof(float) + sizeof(uint64_t)) + sizeof(ValueRows),
+                    kCacheLine);
+  }
   static int64_t bytes(int queries, int64_t spans) {
-    return lines(queries * sizeof(Seen)) + spans * span_bytes(queries);
+    return round_up(queries * sizeof(Seen), kCacheLine) + spans * span_bytes(queries);
   }
 
   char* memory = nullptr;
@@ -46,72 +52,95 @@ class Scored {
 
   Seen* seen() const { return reinterpret_cast<Seen*>(memory); }
   Span span(int64_t n) const {
-    char* start = memory + bytes(queries, n);
-    float* weights = reinterpret_cast<float*>(start);
+    float* weights = reinterpret_cast<float*>(memory + bytes(queries, n));
     auto* rows = reinterpret_cast<ValueRows*>(weights + queries * kSpanKeys);
-    auto* kept = reinterpret_cast<uint64_t*>(rows + 1);
-    return {rows, weights, reinterpret_cast<float*>(kept + queries), kept};
+    return {weights, rows, reinterpret_cast<uint64_t*>(rows + 1)};
+  }
+  AcrossSpans of_query(int query, int key_head) const {
+    return {span(0).weights + query * kSpanKeys, span(0).kept + key_head, spans,
+            span_bytes(queries)};
+  }
+};
+
+// The weights of a large batch would outgrow the caches, so its rows go in waves: adjacent tasks
+// that have all the parts of their rows. Each task takes two turns, to score and to read values.
+class Schedule {
+ public:
+  Schedule(const Attention& op, const DecodingPlan& plan, Executor& executor);
+
+  int64_t turns() const { return 2 * scored_.size(); }
+  Scored& scored(int64_t task) { return scored_[task]; }
+
+  // Calls score(task, allocate) or read_values(task) for the next turn, once the stages before its
+  // own are done. Other threads have begun all their turns, so it cannot wait for ever.
+  template <class Score, class ReadValues>
+  void take_turn(Score score, ReadValues read_values) {
+    const int64_t turn = begun_.fetch_add(1, std::memory_order_relaxed);
+    Wave& wave = *std::partition_point(waves_.begin(), waves_.end(),
+                                       [&](const Wave& x) { return 2 * x.end <= turn; });
+    const int64_t reading_from = wave.first + wave.end;
+    const int64_t stage = turn < reading_from ? 2 * wave.first : reading_from;
+    while (done_.load(std::memory_order_acquire) < stage) std::this_thread::yield();
+    if (turn < reading_from) {
+      score(wave.first + turn - stage, [&](int64_t bytes) {
+        return memory_ + wave.used.fetch_add(bytes, std::memory_order_relaxed);
+      });
+    } else {
+      read_values(wave.first + turn - stage);
+    }
+    done_.fetch_add(1, std::memory_order_release);
   }
 
  private:
-  static int64_t lines(int64_t bytes) { return round_up(bytes, kCacheLine); }
-  static int64_t span_bytes(int queries) {
-    return lines(sizeof(ValueRows) +
-                 queries * ((kSpanKeys + 1) * sizeof(float) + sizeof(uint64_t)));
-  }
+  struct Wave {
+    int64_t first, end;
+    std::atomic<int64_t> used{0};  // bytes of the memory, which all waves share
+
+    explicit Wave(int64_t first) : first(first), end(first) {}
+  };
+
+  std::deque<Wave> waves_;
+  std::vector<Scored> scored_;
+  char* memory_;
+  std::atomic<int64_t> begun_{0}, done_{0};
 };
 
-// The memory of the tasks that run together.
-struct Pool {
-  char* memory;
-  std::atomic<int64_t> used{0};
-  std::vector<Scored> of_tasks;
-};
+Schedule::Schedule(const Attention& op, const DecodingPlan& plan, Executor& executor)
+    : scored_(plan.tasks().size()) {
+  KeyWalk walk(op, plan.most_positions());
+  const int64_t threads = executor.threads();
+  int64_t bytes = 0, most_bytes = 0;
+  for (size_t index = 0; index < scored_.size(); index = waves_.back().end) {
+    if (index == 0 || (bytes >= threads * kWaveBytesPerThread &&
+                       waves_.back().end - waves_.back().first >= threads * kWaveTasksPerThread)) {
+      waves_.emplace_back(index);
+      bytes = 0;
+    }
+    const DecodingTask& task = plan.tasks()[index];
+    const Sequence sequence(op, task.sequence, task.first_key_head * op.heads_per_key_head);
+    walk.start(sequence);
+    const int queries = task.key_heads * op.heads_per_key_head * sequence.queries.count;
+    bytes += Scored::bytes(queries, walk.most_keys() / kSpanKeys) +
+             task.parts * Scored::bytes(queries, 1);
+    most_bytes = std::max(most_bytes, bytes);
+    waves_.back().end += task.parts;
+  }
+  memory_ = executor.scratch<char>(most_bytes);
+  ask_for_huge_pages(memory_, most_bytes);
+}
 
 class Worker : DecodingWorker {
  public:
   Worker(const Attention& op, const Microkernels& kernels, DecodingPlan& plan, Totals of_parts,
-         Pool& pool, Executor& executor)
+         Schedule& schedule, Executor& executor)
       : DecodingWorker(op, kernels, plan, of_parts, executor),
-        pool_(pool),
-        least_(plan.most_queries()) {}
+        schedule_(schedule),
+        tops_(executor.scratch<float>(plan.most_queries() * kernels.lanes)),
+        wholes_(plan.most_queries()) {}
 
-  void score(int64_t index) {
-    const Task task = task_at(index);
-    begin(task);
-    Scored& scored = pool_.of_tasks[index];
-    const int64_t bytes = Scored::bytes(task.queries, ceil_div(walk_.most_keys(), kSpanKeys));
-    scored = {pool_.memory + pool_.used.fetch_add(bytes, std::memory_order_relaxed), task.queries};
-    Seen* seen = scored.seen();
-    std::fill_n(seen, task.queries, Seen{});
-    const Totals without_values{totals_.top, totals_.weight, nullptr, 0};
-    for_each_span([&](const KeySpan& span, const KeySpan& next) {
-      const Scored::Span own = scored.span(scored.spans++);
-      weigh(task, span, reader_.keys_of(next), own.weights, without_values);
-      own.rows->count = span.count;
-      std::copy_n(span.values, kSpanKeys, own.rows->starts);
-      std::copy_n(totals_.top, task.queries, own.tops);
-      for (int n = 0; n < task.queries; ++n) {
-        const uint64_t visible = span.visible[queries_[n].viewer];
-        seen[n].keys += ~visible ? __builtin_popcountll(visible) : kSpanKeys;
-      }
-    });
-    for (int n = 0; n < task.queries; ++n) seen[n].softmax = {totals_.top[n], totals_.weight[n]};
-  }
-
-  // Once all parts of its row have been scored.
-  void read_values(int64_t index) {
-    const Task task = task_at(index);
-    const Scored& scored = pool_.of_tasks[index];
-    clear_totals(task.queries);
-    find_least_weights(task, &scored - task.part);
-    const auto [rows, kept_rows] = drop_light_keys(task, scored);
-    if (kept_rows > tuning::kMostGatheredValues * rows) {
-      read_all(task, scored);
-    } else {
-      read_kept(task, scored);
-    }
-    finish(task);
+  void operator()(int64_t) {
+    schedule_.take_turn([&](int64_t index, auto allocate) { score(task_at(index), allocate); },
+                        [&](int64_t index) { read_values(task_at(index)); });
   }
 
  private:
@@ -122,41 +151,80 @@ class Worker : DecodingWorker {
     int head;
   };
 
-  CacheReader::Stretch rows_of(const ValueRows& rows) const {
-    return reader_.values_at(rows.starts, rows.count);
-  }
-
-  // Also sets each query's top to that of its whole row.
-  void find_least_weights(const Task& task, const Scored* parts) {
+  template <class Allocate>
+  void score(const Task& task, Allocate allocate) {
+    begin(task);
+    Scored scored{allocate(Scored::bytes(task.queries, ceil_div(walk_.most_keys(), kSpanKeys))),
+                  task.queries};
+    Seen* seen = scored.seen();
+    std::fill_n(seen, task.queries, Seen{});
+    std::fill_n(tops_, task.queries * kernels_.lanes, -kInfinity);
+    for_each_span([&](const KeySpan& span, const KeySpan& next) {
+      const Scored::Span own = scored.span(scored.spans++);
+      kernels_.decoding.score(multiply_keys(task, span, reader_.keys_of(next), own.weights), tops_);
+      own.rows->count = span.count;
+      std::copy_n(span.values, kSpanKeys, own.rows->starts);
+      std::fill_n(own.kept, task.key_heads, 0);
+      for (int n = 0; n < task.queries; ++n)
+        seen[n].keys += count_of(span.visible[queries_[n].viewer]);
+    });
     for (int n = 0; n < task.queries; ++n) {
-      Seen whole{};
-      for (int part = 0; part < task.parts; ++part) {
-        whole.softmax.merge(parts[part].seen()[n].softmax);
-        whole.keys += parts[part].seen()[n].keys;
-      }
-      totals_.top[n] = whole.softmax.top;
-      least_[n] = whole.keys < tuning::kLeastDecodedKeys
-                      ? 0
-                      : kRoundingAllowance * op_.tolerance() * whole.softmax.sum / whole.keys;
+      const auto [top, sum] =
+          kernels_.decoding.exponentiate(scored.of_query(n, 0), tops_ + n * kernels_.lanes);
+      seen[n].softmax = {top, sum};
     }
+    schedule_.scored(task.index) = scored;
   }
 
-  // Returns how many rows of values the task has, and how many of them some query keeps.
-  std::pair<int64_t, int64_t> drop_light_keys(const Task& task, const Scored& scored) {
-    int64_t rows = 0, kept_rows = 0, left_out = 0;
-    for (int n = 0; n < task.queries; ++n) left_out += scored.seen()[n].keys;
+  void read_values(const Task& task) {
+    const Scored& scored = schedule_.scored(task.index);
+    clear_totals(task.queries);
+    join_parts(task);
+    int64_t seen = 0, kept = 0;
+    for (int n = 0; n < task.queries; ++n) {
+      const Seen& own = scored.seen()[n];
+      totals_.top[n] = own.softmax.top;
+      totals_.weight[n] =
+          kernels_.decoding.drop(scored.of_query(n, n / task.sharing), least_weight(task, n), kept);
+      seen += own.keys;
+    }
+    keys_left_out.fetch_add(std::max<int64_t>(seen - kept, 0), std::memory_order_relaxed);
+    int64_t rows = 0, kept_rows = 0;
     for (int64_t n = 0; n < scored.spans; ++n) {
       const Scored::Span span = scored.span(n);
-      const KeptKeys kept =
-          kernels_.decoding.drop({span.weights, span.tops, least_.data(), span.rows->count,
-                                  task.key_heads, task.sharing, span.kept},
-                                 totals_);
       rows += span.rows->count * task.key_heads;
-      kept_rows += kept.rows;
-      left_out -= kept.scores;
+      for (int head = 0; head < task.key_heads; ++head)
+        kept_rows += count_of(span.kept[head] &= first_bits(span.rows->count));
     }
-    keys_left_out.fetch_add(std::max<int64_t>(left_out, 0), std::memory_order_relaxed);
-    return {rows, kept_rows};
+    kept_rows > kMostGatheredValues* rows ? read_all(task, scored) : read_kept(task, scored);
+    finish(task);
+  }
+
+  // Finds what the queries have seen in their whole row, unless an earlier task has.
+  void join_parts(const Task& task) {
+    const int64_t first = task.index - task.part;
+    if (std::exchange(joined_, first) == first) return;
+    for (int n = 0; n < task.queries; ++n) {
+      Seen& whole = wholes_[n] = {};
+      for (int part = 0; part < task.parts; ++part) {
+        const Seen& own = schedule_.scored(first + part).seen()[n];
+        whole.softmax.merge(own.softmax);
+        whole.keys += own.keys;
+      }
+    }
+  }
+
+  // A query drops the keys whose weights in the task's part are at most this.
+  float least_weight(const Task& task, int query) const {
+    const Seen& whole = wholes_[query];
+    if (whole.keys < kLeastDecodedKeys) return 0;
+    const float average = whole.softmax.sum / whole.keys;
+    return kRoundingAllowance * op_.tolerance() * average /
+           whole.softmax.weight(totals_.top[query]);
+  }
+
+  CacheReader::Stretch rows_of(const ValueRows& rows) const {
+    return reader_.values_at(rows.starts, rows.count);
   }
 
   // Memory streams faster than it gives single rows. The dropped keys' weights are 0.
@@ -205,36 +273,11 @@ class Worker : DecodingWorker {
     }
   }
 
-  Pool& pool_;
-  std::vector<float> least_;  // a query drops the keys whose weights are at most this
+  Schedule& schedule_;
+  float* tops_;  // a vector for each query
+  std::vector<Seen> wholes_;
+  int64_t joined_ = -1;  // the first task of their row
 };
-
-// Adjacent tasks that have all the parts of their rows.
-struct Wave {
-  int64_t first, end, bytes;
-};
-
-// The weights of a large batch would outgrow the caches, so a few rows go at a time.
-std::vector<Wave> waves_of(const Attention& op, const DecodingPlan& plan, int threads) {
-  std::vector<Wave> waves;
-  KeyWalk walk(op, plan.most_positions());
-  for (size_t index = 0; index < plan.tasks().size(); index = waves.back().end) {
-    const DecodingTask& task = plan.tasks()[index];
-    const Sequence sequence(op, task.sequence, task.first_key_head * op.heads_per_key_head);
-    walk.start(sequence);
-    const int queries = task.key_heads * op.heads_per_key_head * sequence.queries.count;
-    const int64_t bytes = Scored::bytes(queries, walk.most_keys() / kSpanKeys) +
-                          task.parts * Scored::bytes(queries, 1);
-    if (waves.empty() ||
-        (waves.back().bytes >= threads * tuning::kWaveBytesPerThread &&
-         waves.back().end - waves.back().first >= threads * tuning::kWaveTasksPerThread)) {
-      waves.push_back({int64_t(index), int64_t(index), 0});
-    }
-    waves.back().end += task.parts;
-    waves.back().bytes += bytes;
-  }
-  return waves;
-}
 
 }  // namespace
 
@@ -242,27 +285,11 @@ void decode_kept(const Attention& op, const InstructionSet& set, Executor& execu
   if (op.tolerance() == 0) return;
   DecodingPlan plan(op, executor.threads(), decodes_kept);
   if (plan.tasks().empty()) return;
-  const std::vector<Wave> waves = waves_of(op, plan, executor.threads());
-  int64_t bytes = 0;
-  for (const Wave& wave : waves) bytes = std::max(bytes, wave.bytes);
-  Pool pool{executor.scratch<char>(bytes), {}, std::vector<Scored>(plan.tasks().size())};
-  ask_for_huge_pages(pool.memory, bytes);
-
+  Schedule schedule(op, plan, executor);
   const Microkernels& kernels = decoding_kernels(op, set);
   const Totals of_parts = allocate_totals(op, kernels, plan.kept_totals(), executor);
-  std::deque<Worker> workers;
-  for (const Wave& wave : waves) {
-    pool.used = 0;
-    for (const auto stage : {&Worker::score, &Worker::read_values}) {
-      const int64_t tasks = wave.end - wave.first;
-      size_t hired = 0;
-      parallel_for(executor, tasks, plan.work() * tasks / plan.tasks().size(), [&] {
-        if (hired == workers.size())
-          workers.emplace_back(op, kernels, plan, of_parts, pool, executor);
-        return [&, worker = &workers[hired++]](int64_t n) { (worker->*stage)(wave.first + n); };
-      });
-    }
-  }
+  parallel_for(executor, schedule.turns(), plan.work(),
+               [&] { return Worker(op, kernels, plan, of_parts, schedule, executor); });
 }
 
 }  // namespace blocksparse::cpu

@@ -13,8 +13,7 @@ namespace blocksparse::cpu {
 // have no say in what it leaves out.
 inline bool decodes_kept(const Attention& op, const Placement& sequence) {
   return op.tolerance() > 0 && !op.is_reordered() && sequence.queries.count > 0 &&
-         sequence.queries.count <= kMostDecodedQueries &&
-         sequence.keys.count >= tuning::kLeastDecodedKeys;
+         sequence.queries.count <= kMostDecodedQueries && sequence.keys.count >= kLeastDecodedKeys;
 }
 
 // Writes the results of those sequences, if there are any. `op` has been checked.

@@ -18,7 +18,7 @@ int64_t most_runs(const Attention& op) {
 
 bool may_screen(const Attention& op) {
   return op.tolerance() > 0 && op.k.size <= kMostScreenedColumns &&
-         int64_t{widest_row(op)} * op.block_size() >= tuning::kLeastScreenedKeys;
+         int64_t{widest_row(op)} * op.block_size() >= kLeastScreenedKeys;
 }
 
 ScreenedForward::ScreenedForward(const Attention& op, const InstructionSet& set,
@@ -37,9 +37,9 @@ void ScreenedForward::for_each_run_of(RowWalk& walk, Visit visit) {
 }
 
 bool ScreenedForward::run(const QueryTile& tile, const TileForward& exact) {
-  if (int64_t{tile.entries.count} * op_.block_size() < tuning::kLeastScreenedKeys ||
+  if (int64_t{tile.entries.count} * op_.block_size() < kLeastScreenedKeys ||
       tile.sequence.queries.count <= kMostDecodedQueries ||
-      tile.sequence.queries.count * op_.heads_per_key_head < tuning::kLeastScreenedQueries) {
+      tile.sequence.queries.count * op_.heads_per_key_head < kLeastScreenedQueries) {
     return false;
   }
   state_.sums.make_room(tile.lane_count);
@@ -52,7 +52,7 @@ bool ScreenedForward::run(const QueryTile& tile, const TileForward& exact) {
     dropped += __builtin_popcountll(dropping[n]);
     left += __builtin_popcountll(pending_[n].lanes &= ~dropping[n]);
   }
-  if (dropped == 0 && left * tuning::kKeptRunCost > left + done) return false;
+  if (dropped == 0 && left * kKeptRunCost > left + done) return false;
   keys_left_out.fetch_add(dropped * run_length(op_), std::memory_order_relaxed);
 
   RowWalk walk(tile, lanes_, kMaxBlocks);

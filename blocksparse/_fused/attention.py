@@ -130,8 +130,8 @@ def attention_for(
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), fixed)
         if scale is not None:
             inputs["scale"] = to.scalar("scale", scale)
-        if (type(tolerance) is not float or tolerance != 0) and tolerance_of(tolerance) > 0:
-            inputs["tolerance"] = to.scalar("tolerance", tolerance_of(tolerance))
+        if (type(tolerance) is not float or tolerance != 0) and (share := tolerance_of(tolerance)):
+            inputs["tolerance"] = to.scalar("tolerance", share)
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)

@@ -15,6 +15,17 @@ from tools.cases.selection import DenseCase, SelectionCase
 RUN, SEEDS = 16, 8
 
 
+def marks(shape, dtype):
+    """Values for keys [samples, rows, heads] with which the output shows each row's weight.
+
+    The first row has the last column. They all share one vector of memory.
+    """
+    count, size = shape[0] * shape[1], np.dtype(dtype).itemsize
+    line = np.zeros(2 * count, dtype)
+    line[count - 1] = 2**14  # which keeps small weights in float16
+    return np.ndarray((*shape, count), dtype, line, strides=(shape[1] * size, size, 0, size))
+
+
 def check(case, run, tolerance=0.1, **more_options):
     """That each query gets exact attention over some of its keys, which hold enough of its weight.
 
@@ -42,20 +53,20 @@ def check(case, run, tolerance=0.1, **more_options):
         out, *_, lse = oracle.attention(*own, d_out, visible, scale, case.softcap, bias)
         return out, lse
 
+    shielded = case._shielded_keys(placed, live, options)[..., None, None]
+    k, v = (np.where(shielded, x.dtype.type(np.nan), x) for x in (k, v))
+
     def results(v):
-        shielded = case._shielded_keys(placed, live, options)[..., None, None]
-        k_and_v = (np.where(shielded, x.dtype.type(np.nan), x) for x in (k, v))
         call = case.reordering(run) if isinstance(case, OrderCase) else run
-        out, lse = fused(call, layout, q, *k_and_v, softcap=case.softcap, **options)
+        out, lse = fused(call, layout, q, k, v, softcap=case.softcap, **options)
         return gathered(out, placed.queries), gathered(lse, placed.queries)
 
-    # Where each value marks its own key, the output shows which keys have any weight.
-    marks = np.zeros((np.prod(placed.k_shape), case.kv_heads, placed.keys.shape[1]), v.dtype)
-    columns = np.zeros(len(marks), int)
-    columns[placed.keys[placed.keys >= 0]] = np.nonzero(placed.keys >= 0)[1]
-    marks[np.arange(len(marks)), :, columns] = 2**14  # which keeps small weights in float16
-    kept = results(marks.reshape(*keys, -1))[0].swapaxes(1, 2) != 0
-    assert not (kept & ~visible).any()
+    weighed = results(marks(keys, v.dtype))[0][..., ::-1].swapaxes(1, 2) != 0
+    kept = (
+        np.take_along_axis(weighed, placed.keys[:, None, None], 3)
+        & (placed.keys >= 0)[:, None, None]
+    )
+    assert kept.sum() == weighed.sum() and not (kept & ~visible).any()
 
     (out, lse), (want, want_lse), whole_lse = results(v), exact(kept), exact(visible)[1]
     sees = np.isfinite(whole_lse)

@@ -124,6 +124,8 @@ constexpr float kLeastDroppedShare = 1 - 1 / kKeptRunCost;
 constexpr int kKeptRunBytes = 16 << 20;
 // Against fewer keys, decoding loses more by going through them twice than it saves.
 constexpr int kLeastDecodedKeys = 1024;
+// Each part of a row starts twice on memory that has not been prefetched, so it makes only a few.
+constexpr int kPartsPerThread = 2;
 // It reads all values of a part if it would otherwise pick out more than this share of them.
 constexpr double kMostGatheredValues = 0.6;
 // It scores rows until each thread has this many weights, which stay in the L2 cache, and enough

@@ -24,9 +24,9 @@ bool is_decoding(const Attention& op) {
 void decode(const Attention& op, const InstructionSet& set, Executor& executor) {
   check_sequences(op);
   write_padding(op);
-  DecodingPlan plan(op, executor.threads(), [](const Attention& op, const Placement& sequence) {
-    return !decodes_kept(op, sequence);
-  });
+  DecodingPlan plan(
+      op, executor.threads(), kMostParts,
+      [](const Attention& op, const Placement& sequence) { return !decodes_kept(op, sequence); });
   const Microkernels& kernels = decoding_kernels(op, set);
   const Totals of_parts = allocate_totals(op, kernels, plan.kept_totals(), executor);
   parallel_for(executor, plan.tasks().size(), plan.work(),

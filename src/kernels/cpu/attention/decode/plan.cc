@@ -18,7 +18,7 @@ int64_t widest_band(const Attention& op) {
 
 }  // namespace
 
-DecodingPlan::DecodingPlan(const Attention& op, int threads,
+DecodingPlan::DecodingPlan(const Attention& op, int threads, int most_parts,
                            bool (*takes)(const Attention&, const Placement&)) {
   const auto positions = [&](int64_t index) {
     const Placement sequence = op.placement(index);
@@ -33,8 +33,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads,
     walk.start(sequence);
     return std::min<int64_t>(walk.length() * op.block_size(), sequence.keys.count);
   };
-  const int64_t most_parts =
-      clamp(ceil_div(kEnoughParts, op.sequences * op.k.heads), 1, kMostParts);
+  most_parts = clamp(ceil_div(kEnoughParts, op.sequences * op.k.heads), 1, most_parts);
   const auto parts_for = [&](int64_t keys) -> int {
     return clamp(keys / kLeastPartKeys, 1, most_parts);
   };

@@ -19,8 +19,9 @@ struct DecodingTask {
 // change no bit, and go by the strides and the threads.
 class DecodingPlan {
  public:
-  // For the sequences that it `takes`. `op` has been checked.
-  DecodingPlan(const Attention& op, int threads, bool (*takes)(const Attention&, const Placement&));
+  // For the sequences that it `takes`, in up to `most_parts` a row. `op` has been checked.
+  DecodingPlan(const Attention& op, int threads, int most_parts,
+               bool (*takes)(const Attention&, const Placement&));
 
   const std::vector<DecodingTask>& tasks() const { return tasks_; }
   double work() const { return work_; }  // in multiply-adds, with reading counted as some

@@ -1,13 +1,13 @@
 #include "kernels/cpu/attention/tolerance/decode.h"
 
 #include <deque>
-#include <thread>
+#include <utility>
 
 #include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/decode/worker.h"
 #include "kernels/cpu/attention/tolerance/left_out.h"
 #include "kernels/cpu/runtime/huge_pages.h"
-#include "kernels/cpu/runtime/parallel.h"
+#include "kernels/cpu/runtime/stage.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -62,72 +62,48 @@ struct Scored {
   }
 };
 
-// The weights of a large batch would outgrow the caches, so its rows go in waves: adjacent tasks
-// that have all the parts of their rows. Each task takes two turns, to score and to read values.
-class Schedule {
- public:
-  Schedule(const Attention& op, const DecodingPlan& plan, Executor& executor);
+// The weights of a large batch would outgrow the caches, so its rows go in waves, which use the
+// same memory in turn. A wave is a run of tasks that has all the parts of their rows.
+struct Wave {
+  int64_t first;
+  Stage scoring,
+      reading;  // a thread mostly gets the same tasks in both, and finds their weights in its cache
 
-  int64_t turns() const { return 2 * scored_.size(); }
-  Scored& scored(int64_t task) { return scored_[task]; }
-
-  // Calls score(task, allocate) or read_values(task) for the next turn, once the stages before its
-  // own are done. Other threads have begun all their turns, so it cannot wait for ever.
-  template <class Score, class ReadValues>
-  void take_turn(Score score, ReadValues read_values) {
-    const int64_t turn = begun_.fetch_add(1, std::memory_order_relaxed);
-    Wave& wave = *std::partition_point(waves_.begin(), waves_.end(),
-                                       [&](const Wave& x) { return 2 * x.end <= turn; });
-    const int64_t reading_from = wave.first + wave.end;
-    const int64_t stage = turn < reading_from ? 2 * wave.first : reading_from;
-    while (done_.load(std::memory_order_acquire) < stage) std::this_thread::yield();
-    if (turn < reading_from) {
-      score(wave.first + turn - stage, [&](int64_t bytes) {
-        return memory_ + wave.used.fetch_add(bytes, std::memory_order_relaxed);
-      });
-    } else {
-      read_values(wave.first + turn - stage);
-    }
-    done_.fetch_add(1, std::memory_order_release);
-  }
-
- private:
-  struct Wave {
-    int64_t first, end;
-    std::atomic<int64_t> used{0};  // bytes of the memory, which all waves share
-
-    explicit Wave(int64_t first) : first(first), end(first) {}
-  };
-
-  std::deque<Wave> waves_;
-  std::vector<Scored> scored_;
-  char* memory_;
-  std::atomic<int64_t> begun_{0}, done_{0};
+  Wave(int64_t first, int64_t tasks, int threads)
+      : first(first), scoring(tasks, threads), reading(tasks, threads) {}
 };
 
-Schedule::Schedule(const Attention& op, const DecodingPlan& plan, Executor& executor)
-    : scored_(plan.tasks().size()) {
-  KeyWalk walk(op, plan.most_positions());
-  const int64_t threads = executor.threads();
-  int64_t bytes = 0, most_bytes = 0;
-  for (size_t index = 0; index < scored_.size(); index = waves_.back().end) {
-    if (index == 0 || (bytes >= threads * kWaveBytesPerThread &&
-                       waves_.back().end - waves_.back().first >= threads * kWaveTasksPerThread)) {
-      waves_.emplace_back(index);
-      bytes = 0;
+struct Schedule {
+  std::deque<Wave> waves;
+  std::vector<Scored> of_tasks;
+
+  Schedule(const Attention& op, const DecodingPlan& plan, Executor& executor) {
+    const int threads = executor.threads();
+    KeyWalk walk(op, plan.most_positions());
+    std::vector<int64_t> offsets;
+    int64_t first = 0, bytes = 0, most_bytes = 0;
+    for (const DecodingTask& task : plan.tasks()) {
+      const Sequence sequence(op, task.sequence, task.first_key_head * op.heads_per_key_head);
+      walk.start(sequence);
+      walk.narrow(task.part, task.parts);
+      const int queries = task.key_heads * op.heads_per_key_head * sequence.queries.count;
+      of_tasks.push_back({nullptr, queries});
+      offsets.push_back(bytes);
+      bytes += Scored::bytes(queries, ceil_div(walk.most_keys(), kSpanKeys));
+      most_bytes = std::max(most_bytes, bytes);
+      const int64_t count = of_tasks.size() - first;
+      const bool is_full =
+          bytes / threads >= kWaveBytesPerThread && count / threads >= kWaveTasksPerThread;
+      if (task.part + 1 == task.parts && (is_full || &task == &plan.tasks().back())) {
+        waves.emplace_back(first, count, threads);
+        first += count, bytes = 0;
+      }
     }
-    const DecodingTask& task = plan.tasks()[index];
-    const Sequence sequence(op, task.sequence, task.first_key_head * op.heads_per_key_head);
-    walk.start(sequence);
-    const int queries = task.key_heads * op.heads_per_key_head * sequence.queries.count;
-    bytes += Scored::bytes(queries, walk.most_keys() / kSpanKeys) +
-             task.parts * Scored::bytes(queries, 1);
-    most_bytes = std::max(most_bytes, bytes);
-    waves_.back().end += task.parts;
+    char* memory = executor.scratch<char>(most_bytes);
+    ask_for_huge_pages(memory, most_bytes);
+    for (size_t n = 0; n < of_tasks.size(); ++n) of_tasks[n].memory = memory + offsets[n];
   }
-  memory_ = executor.scratch<char>(most_bytes);
-  ask_for_huge_pages(memory_, most_bytes);
-}
+};
 
 class Worker : DecodingWorker {
  public:
@@ -138,9 +114,12 @@ class Worker : DecodingWorker {
         tops_(executor.scratch<float>(plan.most_queries() * kernels.lanes)),
         wholes_(plan.most_queries()) {}
 
-  void operator()(int64_t) {
-    schedule_.take_turn([&](int64_t index, auto allocate) { score(task_at(index), allocate); },
-                        [&](int64_t index) { read_values(task_at(index)); });
+  void operator()(int64_t thread) {
+    for (Wave& wave : schedule_.waves) {
+      wave.scoring.run(thread, [&](int64_t n) { score(task_at(wave.first + n)); });
+      wave.reading.run(thread, [&](int64_t n) { read_values(task_at(wave.first + n)); });
+    }
+    keys_left_out.fetch_add(std::exchange(left_out_, 0), std::memory_order_relaxed);
   }
 
  private:
@@ -151,11 +130,9 @@ class Worker : DecodingWorker {
     int head;
   };
 
-  template <class Allocate>
-  void score(const Task& task, Allocate allocate) {
+  void score(const Task& task) {
     begin(task);
-    Scored scored{allocate(Scored::bytes(task.queries, ceil_div(walk_.most_keys(), kSpanKeys))),
-                  task.queries};
+    Scored scored = schedule_.of_tasks[task.index];
     Seen* seen = scored.seen();
     std::fill_n(seen, task.queries, Seen{});
     std::fill_n(tops_, task.queries * kernels_.lanes, -kInfinity);
@@ -173,11 +150,11 @@ class Worker : DecodingWorker {
           kernels_.decoding.exponentiate(scored.of_query(n, 0), tops_ + n * kernels_.lanes);
       seen[n].softmax = {top, sum};
     }
-    schedule_.scored(task.index) = scored;
+    schedule_.of_tasks[task.index] = scored;
   }
 
   void read_values(const Task& task) {
-    const Scored& scored = schedule_.scored(task.index);
+    const Scored& scored = schedule_.of_tasks[task.index];
     clear_totals(task.queries);
     join_parts(task);
     int64_t seen = 0, kept = 0;
@@ -185,10 +162,10 @@ class Worker : DecodingWorker {
       const Seen& own = scored.seen()[n];
       totals_.top[n] = own.softmax.top;
       totals_.weight[n] =
-          kernels_.decoding.drop(scored.of_query(n, n / task.sharing), least_weight(task, n), kept);
+          kernels_.decoding.drop(scored.of_query(n, n / task.sharing), least_weight(n), kept);
       seen += own.keys;
     }
-    keys_left_out.fetch_add(std::max<int64_t>(seen - kept, 0), std::memory_order_relaxed);
+    left_out_ += std::max<int64_t>(seen - kept, 0);
     int64_t rows = 0, kept_rows = 0;
     for (int64_t n = 0; n < scored.spans; ++n) {
       const Scored::Span span = scored.span(n);
@@ -207,15 +184,15 @@ class Worker : DecodingWorker {
     for (int n = 0; n < task.queries; ++n) {
       Seen& whole = wholes_[n] = {};
       for (int part = 0; part < task.parts; ++part) {
-        const Seen& own = schedule_.scored(first + part).seen()[n];
+        const Seen& own = schedule_.of_tasks[first + part].seen()[n];
         whole.softmax.merge(own.softmax);
         whole.keys += own.keys;
       }
     }
   }
 
-  // A query drops the keys whose weights in the task's part are at most this.
-  float least_weight(const Task& task, int query) const {
+  // A query drops the keys whose weights in its current part are at most this.
+  float least_weight(int query) const {
     const Seen& whole = wholes_[query];
     if (whole.keys < kLeastDecodedKeys) return 0;
     const float average = whole.softmax.sum / whole.keys;
@@ -276,6 +253,7 @@ class Worker : DecodingWorker {
   Schedule& schedule_;
   float* tops_;  // a vector for each query
   std::vector<Seen> wholes_;
+  int64_t left_out_ = 0;
   int64_t joined_ = -1;  // the first task of their row
 };
 
@@ -283,12 +261,13 @@ class Worker : DecodingWorker {
 
 void decode_kept(const Attention& op, const InstructionSet& set, Executor& executor) {
   if (op.tolerance() == 0) return;
-  DecodingPlan plan(op, executor.threads(), decodes_kept);
+  const int threads = executor.threads();
+  DecodingPlan plan(op, threads, std::min(kMostParts, kPartsPerThread * threads), decodes_kept);
   if (plan.tasks().empty()) return;
   Schedule schedule(op, plan, executor);
   const Microkernels& kernels = decoding_kernels(op, set);
   const Totals of_parts = allocate_totals(op, kernels, plan.kept_totals(), executor);
-  parallel_for(executor, schedule.turns(), plan.work(),
+  parallel_for(executor, std::min<int64_t>(threads, plan.tasks().size()), plan.work(),
                [&] { return Worker(op, kernels, plan, of_parts, schedule, executor); });
 }
 

@@ -1,7 +1,8 @@
 """JAX behind the interface: its arrays, the layout's tables, and an op with its gradient."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.jax import library, meshes, primitive, private
-from blocksparse._backends.jax.call import Arrays, Call
-from blocksparse._backends.ops import OPS
+from blocksparse._backends.jax.call import Arrays, Call, halves
+from blocksparse._backends.ops import OPS, layout_attributes
 from blocksparse._layout import Layout
-
-
-def _halves(x: Any) -> Any:
-    """int64 values as int32 [..., 2], since JAX has no int64 by default."""
-    if isinstance(x, np.ndarray):
-        return np.asarray(x, np.int64, order="C")[..., None].view(np.int32)
-    high = x >> 32 if x.dtype.itemsize == 8 else jnp.where(x < 0, -1, 0)
-    return jnp.stack([x.astype(jnp.int32), high.astype(jnp.int32)], axis=-1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -63,14 +56,28 @@ def _backward(call: Call, kept: Any, upstream: Any) -> Any:
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=private.HAS_SHARD_MAP)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # or each eager call would be traced anew
-def _compiled(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -> Any:
+def _check_and_bind(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -> Any:
     call.check(inputs, dict(labels))
     lengths = call.index_lengths(inputs)
-    inputs = {**inputs, **{name: _halves(jnp.arange(n)) for name, n in lengths.items()}}
+    inputs = {**inputs, **{name: halves(jnp.arange(n)) for name, n in lengths.items()}}
     call = replace(call, inputs=_in_order(call.op, inputs))
     bind = _differentiable if call.described.gradient_ops else primitive.bind
     return bind(call, meshes.varying_alike(inputs))
+
+
+def _new_program() -> Any:
+    """Compiled, or each eager call would be traced anew. Its compiled code goes when it does."""
+    return jax.jit(functools.partial(_check_and_bind), static_argnums=(0, 1))
+
+
+_WITHOUT_LAYOUT = _new_program()
+_PROGRAMS: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(8)  # for a caller who makes a like layout at each step, and keeps none
+def _program_for(sizes: Hashable) -> Any:
+    """Layouts of the same sizes share one program, and keep it alive."""
+    return _PROGRAMS.setdefault(sizes, _new_program())
 
 
 def _in_order(op: str, inputs: Arrays) -> tuple[str, ...]:
@@ -104,7 +111,7 @@ def _tables(layout: Layout, tables: Tables) -> Arrays:
     return kept["placed"]
 
 
-class _Jax(Backend):
+class Jax(Backend):
     math = jnp
 
     def convert(self, value: Any) -> Any:
@@ -116,7 +123,7 @@ class _Jax(Backend):
         return np.asarray(value)  # JAX would cut int64 and float64 short
 
     def cast(self, x: Any, dtype: str) -> Any:
-        if dtype == "int64":  # which JAX may lack; `_halves` widens them for the op
+        if dtype == "int64":  # which JAX may lack; `halves` widens them for the op
             return x.astype("int32") if x.dtype.itemsize < 4 else x
         return x.astype(dtype)
 
@@ -142,6 +149,23 @@ class _Jax(Backend):
     def tables(self, layout: Layout, tables: Tables) -> Arrays:
         return _tables(layout, tables)
 
+    def run_layout(
+        self,
+        op: str,
+        inputs: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+        layout: Layout,
+        tables: Tables,
+        labels: Mapping[str, str],
+        wanted: int,
+    ) -> Sequence[Any]:
+        own, attributes = self.tables(layout, tables), {**layout_attributes(layout), **attributes}
+        program = layout._once(
+            ("jax program", tables),
+            lambda: _program_for((layout.shape, *(x.shape for x in own.values()))),
+        )
+        return self.run(op, {**inputs, **own}, attributes, labels, wanted, program)
+
     def run(
         self,
         op: str,
@@ -149,15 +173,16 @@ class _Jax(Backend):
         attributes: Mapping[str, Any],
         labels: Mapping[str, str],
         wanted: int,
+        program: Any = _WITHOUT_LAYOUT,
     ) -> Sequence[Any]:
         operands = OPS[op].inputs
         inputs = {
-            name: _halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
+            name: halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
         }
         library.load()
         # The precision is read now: a local setting has ended when the gradient is traced.
         call = Call(op, _in_order(op, inputs), tuple(attributes.items()), _allows_tf32())
-        return _compiled(call, tuple(labels.items()), inputs)
+        return program(call, tuple(labels.items()), inputs)
 
 
-JAX = _Jax()
+JAX = Jax()

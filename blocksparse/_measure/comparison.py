@@ -34,7 +34,7 @@ class Cost(NamedTuple):
 
 
 class Dense(NamedTuple):
-    forms: tuple[str, str]  # the fastest for a forward pass, and for a training step
+    forms: tuple[str, str]  # the fastest for a forward call, and for a training step
     causal: bool
     cost: Cost
 
@@ -70,7 +70,7 @@ def random_arrays(problem: Problem, q_len: int, k_len: int) -> Arrays:
 def _seconds(
     framework: Framework, contenders: Mapping[Hashable, Steps], count: int, rounds: int
 ) -> dict[Hashable, np.ndarray]:
-    """Of each one's forward pass and, if `count` is 2, its training step."""
+    """Of each one's forward call and, if `count` is 2, its training step."""
     runs = {(name, n): steps[n] for name, steps in contenders.items() for n in range(count)}
     seconds = median_seconds(runs, rounds, framework.wait)
     return {name: np.array([seconds[name, n] for n in range(count)]) for name in contenders}

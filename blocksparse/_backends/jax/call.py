@@ -112,7 +112,7 @@ class Call:
         """
         outputs = self.described.outputs.values()
         in_all = set.intersection(*({cut_as(a.rstrip("?")) for a in x.axes} for x in outputs))
-        return {BATCH, "rows", HEADS} & in_all | set(self.leading_axes())
+        return {BATCH, HEADS} & in_all | set(self.leading_axes())
 
     def index_lengths(self, inputs: Arrays) -> dict[str, Any]:
         """The inputs that must count along an axis for it to be separable, with their lengths.

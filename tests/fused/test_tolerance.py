@@ -10,7 +10,7 @@ from tools.cases.attention import Dense, fused
 from tools.cases.inputs import normal
 from tools.harness.processes import ROOT
 
-Q, K, V = normal(0, (1, 600, 2, 16), (1, 600, 1, 16), (1, 600, 1, 8))
+Q, K, V = normal(0, (1, 900, 2, 16), (1, 900, 1, 16), (1, 900, 1, 8))
 ARRAYS = 4 * Q, K, V
 SMALL = Q[:, :20]
 
@@ -33,7 +33,7 @@ def test_eagerly_and_compiled(framework):
 
 def test_each_pass_of_a_reordered_layout_keeps_its_share():
     torch = pytest.importorskip("torch")
-    pattern = bs.patterns.parse("causal & (window(400, 0) | strided(8))")
+    pattern = bs.patterns.parse("causal & (window(700, 0) | strided(8))")
     layout = pattern.layout(4096, reorder=True)
     assert len(layout._passes) > 1
     q, k = map(torch.tensor, normal(1, *[(1, 4096, 1, 16)] * 2))

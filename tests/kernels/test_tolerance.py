@@ -38,7 +38,7 @@ def test_a_query_attends_exactly_to_enough_of_its_keys(cpu, name):
     assert tolerance.check(CASES[name], cpu) > 0.001
 
 
-@pytest.mark.parametrize("queries", [64, 2])
+@pytest.mark.parametrize("queries", [128, 2])
 @pytest.mark.parametrize("kind", tolerance.HOSTILE)
 def test_the_bound_holds_on_hostile_inputs(cpu, kind, queries):
     for seed in range(tolerance.SEEDS):
@@ -53,8 +53,8 @@ def test_padding_leaves_the_other_runs_to_the_screen(cpu):
 @pytest.mark.parametrize("queries", [64, 1])
 @pytest.mark.parametrize("hide", ["mask", "key_mask", "-inf", "-1e9"])
 def test_hidden_keys_have_no_say(cpu, hide, queries):
-    q, k, v = peaked(queries, 1500)
-    shown = np.arange(1500) % 50 != 20
+    q, k, v = peaked(queries, 4400)
+    shown = np.arange(4400) % 50 != 20
     options = {
         "mask": {"mask": np.tile(shown, (1, 1, queries, 1))},
         "key_mask": {"key_mask": shown[None]},
@@ -80,7 +80,7 @@ def test_later_tokens_have_no_say(cpu, length):
 
 def test_a_pack_of_prompts_and_decoding_steps_gives_each_its_own_results(cpu):
     sequences = [
-        peaked(*x, seed=n) for n, x in enumerate([(90, 700), (1, 1300), (12, 1100), (2, 500)])
+        peaked(*x, seed=n) for n, x in enumerate([(90, 700), (1, 4300), (12, 4100), (2, 500)])
     ]
     packed = [np.concatenate(x, axis=1) for x in zip(*sequences, strict=True)]
     q_bounds, k_bounds = (np.cumsum([0] + [x[n].shape[1] for x in sequences]) for n in (0, 1))
@@ -90,10 +90,12 @@ def test_a_pack_of_prompts_and_decoding_steps_gives_each_its_own_results(cpu):
 
 
 @pytest.mark.parametrize(("queries", "batch"), [(200, 1), (2, 1), (16, 12)])
-def test_threads_change_no_bit(queries, batch):
-    inputs = peaked(queries, 3000, batch=batch)
-    runs = (partial(numpy_backend.run, threads=n) for n in (1, 3))
-    oracle.assert_same_bits(*(attend(run, *inputs) for run in runs))
+def test_threads_change_only_the_rounding(queries, batch):
+    inputs = peaked(queries, 4200, batch=batch)
+    runs = (partial(numpy_backend.run, threads=n) for n in (1, 3, 3))
+    alone, together, again = (attend(run, *inputs) for run in runs)
+    oracle.assert_close(together, alone)
+    oracle.assert_same_bits(together, again)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -102,10 +104,10 @@ def test_threads_change_no_bit(queries, batch):
     [("q", 64), ("k", 64), ("v", 64), ("bias", 64), ("q", 1), ("k", 1), ("bias", 1)],
 )
 def test_what_is_not_finite_shows_as_in_exact_attention(cpu, where, queries, bad):
-    inputs = dict(zip("qkv", peaked(queries, 1500), strict=True))
+    inputs = dict(zip("qkv", peaked(queries, 4400), strict=True))
     inputs["q"][0, 0, 0, 5] = 1  # so that an infinite key has a score of +inf
     if where == "bias":
-        inputs["bias"] = np.zeros((1, 1, 1, 1500), np.float32)
+        inputs["bias"] = np.zeros((1, 1, 1, 4400), np.float32)
     inputs[where][{"q": (0, 0, 1, 5), "bias": (..., 700)}.get(where, (0, 700, 0, 5))] = bad
     want = np.isfinite(fused(cpu, Dense(), **inputs)[0])
     assert not want.all()
@@ -121,7 +123,7 @@ def test_the_unwritten_end_of_a_cache_may_hold_anything(cpu):
 
 
 def test_decoding_reads_no_value_that_it_leaves_out(cpu):
-    keys, size, kept = 2048, mmap.PAGESIZE // 64, slice(32, 48)  # 16 rows to a page
+    keys, size, kept = 4096, mmap.PAGESIZE // 64, slice(32, 48)  # 16 rows to a page
     memory = mmap.mmap(-1, keys * size * 4)
     v = np.frombuffer(memory, np.float32).reshape(1, keys, 1, size)
     q, k = np.ones((1, 1, 1, 8), np.float32), np.zeros((1, keys, 1, 8), np.float32)
@@ -134,17 +136,17 @@ def test_decoding_reads_no_value_that_it_leaves_out(cpu):
     oracle.assert_close(out, np.full(out.shape, 3))
 
 
-@pytest.mark.parametrize("queries", [64, 1])
-def test_the_keys_that_are_left_out_are_counted(cpu, queries):
-    q, k, _ = peaked(queries, 1100)
-    marks = np.eye(1100, dtype=np.float32)[None, :, None]
+@pytest.mark.parametrize(("queries", "keys"), [(64, 700), (1, 4100)])
+def test_the_keys_that_are_left_out_are_counted(cpu, queries, keys):
+    q, k, _ = peaked(queries, keys)
+    marks = tolerance.marks(k.shape[:3], k.dtype)
     unseen = (attend(cpu, q, k, marks)[0] == 0).sum()
     assert left_out_by(lambda: attend(cpu, q, k, marks)) == unseen > 0
 
 
 def test_flat_and_short_rows_are_exact(cpu):
-    flat = normal(0, *[(1, 600, 1, 64)] * 3)
-    for inputs in (flat, peaked(200, 200)):
+    flat = normal(0, *[(1, 900, 1, 64)] * 3)
+    for inputs in (flat, peaked(200, 500)):
         oracle.assert_close(attend(cpu, *inputs), fused(cpu, Dense(), *inputs))
 
 

@@ -85,41 +85,35 @@ CASES = {
     "no layout": DenseCase(64, 130, 700, 64, 64),
     "causal": DenseCase(64, 70, 1000, 21, 70, causal=True, placement=_END, kv_heads=2),
     "bfloat16": DenseCase(64, 70, 600, 70, 21, "bfloat16"),
-    "float16, wide": DenseCase(32, 40, 600, 256, 136, "float16"),
-    "a head of 2": DenseCase(16, 40, 600, 2, 1, scale=-3.0),
+    "float16, wide": DenseCase(32, 40, 600, 256, 136, "float16", group=4),
+    "a head of 2": DenseCase(16, 70, 600, 2, 1, scale=-3.0),
     "blocks of 8": AttentionCase(8, 70, 1000, pattern=_WINDOW, placement=_END),
     "blocks of 16, by head": AttentionCase(16, 70, 2500, density=0.9),
     "softcap and ALiBi": AttentionCase(
         32, 70, 1000, pattern=_WINDOW, placement=_END, softcap=9.0, alibi=True
     ),
     "relative_bias": DenseCase(64, 70, 600, dtype="bfloat16", biases=Biases(300)),
-    "bias": DenseCase(64, 70, 2000, biases=Biases(30, broadcast=(0,))),
+    "bias": DenseCase(64, 70, 3500, biases=Biases(30, broadcast=(0,))),
     "mask": DenseCase(16, 70, 3000, mask=Mask()),
     "segments": DenseCase(64, 70, 2000, segments=True),
     "offsets": DenseCase(16, 90, 800, causal=True, placement=Shifted((-9, 777), (-600, 37))),
-    "packed": DenseCase(64, placement=Packed((70, 0, 1, 33, 9), (600, 5, 1500, 411, 90), (3, 9))),
-    "pages": DenseCase(16, 40, placement=Paged((900, 45, 411), 2, missing=0.2)),
-    "selection": SelectionCase(32, 70, 900, count=30),
-    "selection for each query": SelectionCase(16, 70, 900, count=60, per_query=True),
-    "reordered": OrderCase(
-        16, 70, 700, pattern=bs.patterns.window(700, 700), order=in_runs, alibi=True
+    "packed": DenseCase(64, placement=Packed((70, 0, 1, 65, 9), (600, 5, 300, 711, 90), (3, 9))),
+    "pages": DenseCase(16, 70, placement=Paged((900, 45, 811), 2, missing=0.2)),
+    "selection": SelectionCase(32, 70, 900, count=60),
+    "selection for each query, in pages": SelectionCase(
+        16, 70, count=200, per_query=True, placement=Paged((900,))
     ),
+    "reordered": OrderCase(16, 70, 900, pattern=bs.patterns.full(), order=in_runs, alibi=True),
 }
 DECODING_CASES = {
-    "one query": DenseCase(64, 1, 1500, 64, 64, kv_heads=3, group=3),
-    "odd sizes": DenseCase(64, 3, 1100, 21, 70, "bfloat16", kv_heads=2, batch=2),
+    "one query": DenseCase(64, 1, 4200, 64, 64, kv_heads=3, group=3),
+    "odd sizes": DenseCase(64, 3, 4100, 21, 70, "bfloat16", kv_heads=2),
     "every option": DenseCase(
-        16,
-        16,
-        2500,
-        key_mask=True,
-        softcap=9.0,
-        alibi=True,
-        biases=Biases(30, broadcast=()),
+        16, 5, 8000, key_mask=True, softcap=9.0, alibi=True, biases=Biases(30, broadcast=())
     ),
-    "by head": AttentionCase(8, 2, 2500, dtype="float16", kv_heads=2, density=0.9),
-    "pages": DenseCase(16, 1, placement=Paged((1900, 45, 1411), 2, missing=0.1), group=1),
-    "selection": SelectionCase(64, 4, 2000, count=40, per_query=True),
+    "by head": AttentionCase(8, 2, 7000, dtype="float16", density=0.9),
+    "pages": DenseCase(16, 1, placement=Paged((4800, 45), 2, missing=0.1), group=1),
+    "selection": SelectionCase(64, 4, 4500, count=600),
 }
 
 
@@ -206,10 +200,10 @@ HOSTILE = {
 }
 
 
-def check_hostile(run, kind, seed, queries=64):
+def check_hostile(run, kind, seed, queries=128):
     """The bound, through the lse, on inputs of one of the HOSTILE kinds."""
     rng = np.random.default_rng(seed)
-    size, keys = rng.choice([7, 32, 64, 100]), RUN * rng.integers(70, 140)
+    size, keys = rng.choice([7, 32, 64, 100]), RUN * (rng.integers(40, 140) + 256 * (queries <= 16))
     tolerance = rng.choice([0.001, 0.05, 0.3, 0.9])
     q, k = rng.standard_normal((queries, size)) * 4 / size**0.5, rng.standard_normal((keys, size))
     HOSTILE[kind](rng, q, k)

@@ -113,9 +113,9 @@ constexpr int kPlacesPerTask = 16;
 // ---- `tolerance`. These were measured on Zen 5, and also decide which keys are left out.
 
 // A query that the screen would judge on fewer keys keeps them all, since it could drop too few.
-constexpr int kLeastScreenedKeys = 256;
+constexpr int kLeastScreenedKeys = 512;
 // The queries of a key head share the cost of rounding its keys, which pays from this many on.
-constexpr int kLeastScreenedQueries = 64;
+constexpr int kLeastScreenedQueries = 128;
 // A kept run takes this many times as long as the same scores in a whole tile.
 constexpr double kKeptRunCost = 1.25;
 // So a query that could drop less of its runs keeps them all, and its tile may be computed whole.
@@ -123,7 +123,7 @@ constexpr float kLeastDroppedShare = 1 - 1 / kKeptRunCost;
 // A worker's copies of kept runs may always take this much, which holds 32,768 keys of size 64.
 constexpr int kKeptRunBytes = 16 << 20;
 // Against fewer keys, decoding loses more by going through them twice than it saves.
-constexpr int kLeastDecodedKeys = 1024;
+constexpr int kLeastDecodedKeys = 4096;
 // Each part of a row starts twice on memory that has not been prefetched, so it makes only a few.
 constexpr int kPartsPerThread = 2;
 // It reads all values of a part if it would otherwise pick out more than this share of them.

@@ -7,16 +7,14 @@
 #include "kernels/cpu/attention/longest.h"
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/instruction_set.h"
-#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
 // Whether `run_per_query` serves the call. It does not take calls that are short enough for
-// decoding, since only the tiled backward kernel can recompute their lse.
+// decoding, since only the tiled backward kernel can recompute their lse. It ignores
+// `tolerance`: to screen all the blocks that a tile's queries chose took longer than it saved.
 inline bool gathers_queries(const Attention& op) {
-  const bool may_leave_out =
-      op.tolerance() > 0 && op.selection.count * op.block_size() >= kLeastScreenedKeys;
-  return op.selection.is_given && op.selection.is_per_query && !op.is_paged() && !may_leave_out &&
+  return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
          !op.scores.biases.dense.is_given() && !op.mask.is_given() &&
          most_rows(op, &Placement::queries) > kMostDecodedQueries;
 }

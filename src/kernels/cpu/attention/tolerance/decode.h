@@ -12,8 +12,9 @@ namespace blocksparse::cpu {
 // Whether `decode_kept` serves a sequence. That goes by the sequence alone, so that its batch mates
 // have no say in what it leaves out.
 inline bool decodes_kept(const Attention& op, const Placement& sequence) {
-  return op.tolerance() > 0 && !op.is_reordered() && sequence.queries.count > 0 &&
-         sequence.queries.count <= kMostDecodedQueries && sequence.keys.count >= kLeastDecodedKeys;
+  return op.tolerance() > 0 && !op.is_reordered() && !op.selection.is_per_query &&
+         sequence.queries.count > 0 && sequence.queries.count <= kMostDecodedQueries &&
+         sequence.keys.count >= kLeastDecodedKeys;
 }
 
 // Writes the results of those sequences, if there are any. `op` has been checked.

@@ -156,6 +156,12 @@ def test_the_op_checks_the_tolerance(bad):
         fused(numpy_backend.run, Dense(), *peaked(20, 20), tolerance=np.float32(bad))
 
 
+def test_the_gradient_ops_refuse_it():
+    q, k, v = peaked(20, 20)
+    with pytest.raises(ValueError, match="tolerance is forward only"):
+        attend(numpy_backend.run, q, k, v, d_out=q)
+
+
 def test_a_gpu_leaves_nothing_out(cuda):
     inputs = peaked(32, 300)
     oracle.assert_same_bits(attend(cuda, *inputs), fused(cuda, Dense(), *inputs))

@@ -213,6 +213,6 @@ def check_hostile(run, kind, seed, queries=128):
 
     q, k = oracle.float64(q), oracle.float64(k)
     lost = np.logaddexp.reduce(q @ k.T, axis=1) - lse
-    rounding = 1e-5 + 1e-6 * (abs(q) @ abs(k).T).max(axis=1)  # of a float32 score
+    rounding = 1e-5 + (size + 4) * 2.0**-24 * (abs(q) @ abs(k).T).max(axis=1)  # of a float32 score
     assert (lost >= -rounding).all()
     assert (lost <= rounding - np.log1p(-tolerance)).all(), f"left out {-np.expm1(-lost.max())}"

@@ -79,9 +79,6 @@ Operand like(Operand operand, const char* name) {
 // outputs come with further ops.
 void add_with_gradients(Op forward, std::vector<Op>& ops) {
   std::vector<Operand> inputs = forward.inputs;
-  // It is forward only.
-  inputs.erase(std::find_if(inputs.begin(), inputs.end(),
-                            [](const Operand& input) { return input.name == "tolerance"; }));
   const Operand &out = forward.outputs[0], &lse = forward.outputs[1];
   inputs.insert(inputs.begin() + 3,
                 {out, lse, like(out, "d_out").with_strides(), like(lse, "d_lse")});

@@ -199,6 +199,8 @@ Shape lse_shape(const Attention& op) { return {op.batch, op.q.axis.length, op.q.
 
 // Also checks what every gradient op takes.
 Attention backward_parameters_of(const Call& call) {
+  // They take it only so that no binding can drop it, and get exact attention's gradient.
+  require(!call.has("tolerance"), "attention with a tolerance is forward only");
   const Attention op = parameters_of(call);
   for (const char* input : {"out", "d_out"}) {
     require_shape(call, input, shape_of(op, op.out), "[batch, q_len, heads, dv]");

@@ -29,17 +29,33 @@ def _first_position(bias: Any, q_len: int, k_len: int) -> int:
     return k_len - q_len
 
 
-def _with_four_axes(
+def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
 ) -> Tensor:
+    """With the op's axes."""
     if "dropout" in options:
         options = {**options, "seed": torch.randint(2**62, (2,), device=q.device)}
     if mask is not None and mask.dtype == torch.bool:
         options = {**options, **shared.mask_option(torch, mask, layout, q.shape[0])}
     elif mask is not None:
         options = {**options, "bias": mask}
-    out = _attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), layout, **options)
+    return _attention(q, k, v, layout, **options)
+
+
+def _with_four_axes(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
+) -> Tensor:
+    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, layout, options)
     return out.transpose(1, 2)
+
+
+def _with_heads_as_samples(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
+) -> Tensor:
+    """The result and the gradients are then contiguous without a copy."""
+    batch, heads, q_len, _ = q.shape
+    q, k, v = [x.view(batch * heads, x.shape[2], 1, x.shape[3]) for x in (q, k, v)]
+    return _attend(q, k, v, mask, layout, options).view(batch, heads, q_len, v.shape[3])
 
 
 def _with_any_axes(
@@ -98,7 +114,13 @@ def _dense(
         if mask.shape[-1] != k_len:
             query_mask, mask = mask if mask.dtype == torch.bool else mask.float(), None
 
-    out = _with_any_axes(q, k, v, mask, layout, options)
+    heads_are_alike = (layout is None or layout.shape[0] == 1) and (
+        mask is None or (mask.shape[0] == 1 and mask.shape[1] == 1)
+    )
+    if is_usual and heads_are_alike and torch_axes.are_contiguous(q, k, v):
+        out = _with_heads_as_samples(q, k, v, mask, layout, options)
+    else:
+        out = _with_any_axes(q, k, v, mask, layout, options)
     if query_mask is not None:
         is_bool = query_mask.dtype == torch.bool
         out = shared.under_query_mask(torch, out, query_mask, is_bool).to(out.dtype)

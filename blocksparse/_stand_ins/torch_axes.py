@@ -21,6 +21,11 @@ def with_axes(x: Tensor, count: int) -> Tensor:
     return x if x.dim() >= count else x[(None,) * (count - x.dim())]
 
 
+def are_contiguous(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """And plain: a subclass such as `DTensor` may have its heads on several devices."""
+    return type(q) is Tensor and q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
+
+
 def _unfit(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> ValueError:
     heads = "divide the query's" if enable_gqa else "broadcast too, unless enable_gqa=True"
     return ValueError(

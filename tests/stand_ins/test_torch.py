@@ -93,6 +93,19 @@ def test_like_pytorch(call, dtype, kind, is_contiguous, seed):
     assert out.dtype == dtype and (out.is_contiguous() or not floats[0].is_contiguous())
 
 
+@pytest.mark.parametrize("of_mask", [None, (), (1, 1), (2, 1), (1, 3)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_contiguous_tensors_of_four_axes(of_mask, is_causal):
+    floats = normal((2, 3, 40, 8), (2, 3, 70, 8), (2, 3, 70, 4))
+    floats += [] if of_mask is None else normal((*of_mask, 40, 70))
+    hidden = torch.full((40, 70), -np.inf).triu(1 if is_causal else 70)
+
+    def reference(q, k, v, bias=0):
+        return stock(q, k, v, hidden.double() + bias)
+
+    assert compare(lambda *x: ours(*x, is_causal=is_causal), reference, floats).is_contiguous()
+
+
 def test_it_has_pytorchs_arguments_and_pickles():
     names = [x.name for x in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments]
     assert list(inspect.signature(ours).parameters)[: len(names)] == names
@@ -264,6 +277,7 @@ def test_ragged_idx_and_maybe_seqlen():
 
 COMPILED = {
     "causal": lambda n: ((2, 4), (2, 2), {"is_causal": True, "enable_gqa": True}),
+    "contiguous": lambda n: ((2, 3), (2, 3), {}),
     "windows": lambda n: ((2, 3, 2), (1, 2), {"attn_mask": torch.tensor(patchy((3, 1, n, n + 9)))}),
     "bias": lambda n: ((2,), (2,), {"attn_mask": torch.tensor(patchy((n + 9,)))[None].float()}),
     "lower right": lambda n: ((2, 2), (2, 2), {"attn_mask": causal_lower_right(n, n + 9)}),

@@ -8,7 +8,7 @@ from blocksparse._structure.structure import Grid, Structure
 _NO_PLAIN_FORM = (
     "this layout has too many live blocks in the plain order, so it can be used only reordered, by "
     "the fused op; offsets, packing, pages, a mask, a bias over several passes, the Keras layer, "
-    "the three-op chain and pictures need the plain order"
+    "partition, the three-op chain and pictures need the plain order"
 )
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
-from blocksparse._backends.join import join
 from blocksparse._backends.ops import (
     DENSE,
     DENSE_PACKED,
@@ -19,6 +18,7 @@ from blocksparse._backends.ops import (
 )
 from blocksparse._checks import tolerance_of
 from blocksparse._fused import arguments, known_places, passes, places
+from blocksparse._fused.merge import with_sink
 from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs, causal_inputs
 from blocksparse._layout import Layout
@@ -130,8 +130,8 @@ def attention_for(
             arguments.warn_of_likely_mistakes(to.shape(inputs["q"]), to.shape(inputs["k"]), fixed)
         if scale is not None:
             inputs["scale"] = to.scalar("scale", scale)
-        if (type(tolerance) is not float or tolerance != 0) and tolerance_of(tolerance) > 0:
-            inputs["tolerance"] = to.scalar("tolerance", tolerance_of(tolerance))
+        if (type(tolerance) is not float or tolerance != 0) and (share := tolerance_of(tolerance)):
+            inputs["tolerance"] = to.scalar("tolerance", share)
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)
@@ -176,8 +176,7 @@ def attention_for(
                     op, inputs, attributes, layout, tables, arguments.LABELS, wanted
                 )
         if sink_logits is not None:
-            sink_logits = to.real_for_each_head("sink_logits", sink_logits, results[1])
-            results = join(to, [results], sink_logits)
+            results = with_sink(to, results, to.real("sink_logits", sink_logits))
         if poison is not None:
             poison = places.poison_of_samples(to, poison, inputs)
             results = [to.poisoned(x, poison) for x in results[:wanted]]

@@ -113,7 +113,7 @@ BS_INLINE void raise_tops(const KeptRun& run, const uint8_t* lanes, int count, c
     Floats top = splat(kLowest);
     for (int j = 0; j < kRunKeys; j += kLanes) top = max(load(scores + j), top);
     if (bits_of(top - totals.top[lane] > kHeadroomBits) == 0) continue;
-    top = across_lanes(top, [](Floats a, Floats b) { return max(a, b); });
+    top = largest_lane(top);
     const Floats shrink = exp2(totals.top[lane] - top);
     totals.top[lane] = top[0];
     float *weights = totals.weights + lane * kLanes,

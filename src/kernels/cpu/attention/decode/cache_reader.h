@@ -11,18 +11,46 @@
 namespace blocksparse::cpu {
 
 class CacheReader {
+  class Source;
+
  public:
+  // The keys of a span, or its values.
+  struct Stretch {
+    const Source& source;
+    const char* const* starts;
+    int count;
+  };
+
   CacheReader(const Attention& op, const DecodingKernels& kernels, Executor& executor)
       : keys_(op.k, kernels, executor), values_(op.v, kernels, executor) {}
 
-  // Both call use(step, its first key in the span, head), for `heads` from the span's own on.
+  Stretch keys_of(const KeySpan& span) const { return {keys_, span.keys, span.count}; }
+  // `starts` is filled up as in a KeySpan.
+  Stretch values_at(const char* const* starts, int count) const { return {values_, starts, count}; }
+
+  // Calls use(step, its first key in the span, head), for `heads` from the span's own on. It also
+  // starts to prefetch the rows that come `then`.
   template <class Use>
-  void read_keys(const KeySpan& span, int heads, Use use) {
-    read({keys_, span.keys, span.count}, {values_, span.values, span.count}, heads, use);
-  }
-  template <class Use>
-  void read_values(const KeySpan& span, const KeySpan& next, int heads, Use use) {
-    read({values_, span.values, span.count}, {keys_, next.keys, next.count}, heads, use);
+  static void read(Stretch now, Stretch then, int heads, Use use) {
+    const Source& source = now.source;
+    // While one chunk of keys is read, the next is prefetched.
+    const int chunk =
+        kStreamRows * heads * source.bytes >= kLeastStreamBytes ? kStepKeys : kSpanKeys;
+    for (int first = 0; first < now.count; first += kStepKeys) {
+      const int count = std::min(kStepKeys, now.count - first);
+      const int into_chunk = first % chunk, next_chunk = first - into_chunk + chunk;
+      const bool is_last = next_chunk >= now.count;
+      Streams streams(is_last ? then : now, (is_last ? 0 : next_chunk) + into_chunk / kStreams,
+                      chunk, heads);
+      for (int head = 0; head < heads; ++head) {
+        const RowList rows{now.starts + first, head * source.dense.head_bytes};
+        CacheStep step{
+            source.readable(rows, count), {}, source.dense.elements.dtype, count, source.columns};
+        std::fill_n(step.upcoming, kStreams, rows.starts[0] + rows.shift);
+        streams.advance(step.upcoming);
+        use(step, first, head);
+      }
+    }
   }
 
  private:
@@ -53,13 +81,6 @@ class CacheReader {
     char* copies_[kStepKeys] = {};
   };
 
-  // The keys of a span, or its values.
-  struct Stretch {
-    const Source& source;
-    const char* const* starts;
-    int count;
-  };
-
   // Finds what each product prefetches. It cuts the rows of `chunk` keys, in all heads, into
   // kStreams equal streams, and moves along them.
   class Streams {
@@ -74,8 +95,8 @@ class CacheReader {
           heads_(heads),
           key_(key) {}
 
-    // Leaves the entry of a stream that has ended. So it does if there are gaps between the rows,
-    // which it then prefetches itself.
+    // Sets where each stream goes on. An entry stays as it is if its stream has ended, or if there
+    // are gaps between its rows; such rows are prefetched right here.
     BS_INLINE void advance(const char* (&upcoming)[kStreams]) {
       RowList rows[kStreamRows];
       const int first = key_;
@@ -98,29 +119,6 @@ class CacheReader {
     int64_t head_bytes_, bytes_;
     int count_, apart_, heads_, key_, head_ = 0;
   };
-
-  template <class Use>
-  static void read(Stretch now, Stretch then, int heads, Use use) {
-    constexpr int kStreamBytes = 8192;  // shorter streams were slower
-    const Source& source = now.source;
-    // While one chunk of keys is read, the next is prefetched.
-    const int chunk = kStreamRows * heads * source.bytes >= kStreamBytes ? kStepKeys : kSpanKeys;
-    for (int first = 0; first < now.count; first += kStepKeys) {
-      const int count = std::min(kStepKeys, now.count - first);
-      const int into_chunk = first % chunk, next_chunk = first - into_chunk + chunk;
-      const bool is_last = next_chunk >= now.count;
-      Streams streams(is_last ? then : now, (is_last ? 0 : next_chunk) + into_chunk / kStreams,
-                      chunk, heads);
-      for (int head = 0; head < heads; ++head) {
-        const RowList rows{now.starts + first, head * source.dense.head_bytes};
-        CacheStep step{
-            source.readable(rows, count), {}, source.dense.elements.dtype, count, source.columns};
-        std::fill_n(step.upcoming, kStreams, rows.starts[0] + rows.shift);
-        streams.advance(step.upcoming);
-        use(step, first, head);
-      }
-    }
-  }
 
   Source keys_, values_;
 };

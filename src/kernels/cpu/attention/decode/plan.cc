@@ -3,16 +3,10 @@
 #include <algorithm>
 
 #include "kernels/cpu/attention/decode/key_walk.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-constexpr int kLeastPartKeys = 512;  // starting and merging a part cost as much as about 10 keys
-constexpr int kMostParts = 64;
-constexpr int kEnoughParts =
-    512;                          // of all key heads and sequences together; bounds the totals kept
-constexpr int kBandBytes = 4096;  // of one row; a step and its prefetches then fit any L2 cache
-constexpr int kWorkPerByte = 2;   // multiply-adds that take as long as reading one
 
 // The key heads that are best read together.
 int64_t widest_band(const Attention& op) {
@@ -24,9 +18,14 @@ int64_t widest_band(const Attention& op) {
 
 }  // namespace
 
-DecodingPlan::DecodingPlan(const Attention& op, int threads) {
+DecodingPlan::DecodingPlan(const Attention& op, int threads, int most_parts,
+                           bool (*takes)(const Attention&, const Placement&)) {
+  const auto positions = [&](int64_t index) {
+    const Placement sequence = op.placement(index);
+    return takes(op, sequence) ? sequence.queries.count : 0;
+  };
   for (int64_t index = 0; index < op.sequences; ++index) {
-    most_positions_ = std::max(most_positions_, op.placement(index).queries.count);
+    most_positions_ = std::max(most_positions_, positions(index));
   }
   KeyWalk walk(op, most_positions_);
   const auto live_keys = [&](int64_t index, int64_t key_head) {
@@ -34,14 +33,13 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads) {
     walk.start(sequence);
     return std::min<int64_t>(walk.length() * op.block_size(), sequence.keys.count);
   };
-  const int64_t most_parts =
-      clamp(ceil_div(kEnoughParts, op.sequences * op.k.heads), 1, kMostParts);
+  most_parts = clamp(ceil_div(kEnoughParts, op.sequences * op.k.heads), 1, most_parts);
   const auto parts_for = [&](int64_t keys) -> int {
     return clamp(keys / kLeastPartKeys, 1, most_parts);
   };
 
   for (int64_t index = 0; index < op.sequences; ++index) {
-    const int64_t sharing = op.placement(index).queries.count * op.heads_per_key_head;
+    const int64_t sharing = positions(index) * op.heads_per_key_head;
     if (sharing == 0) continue;
     const int64_t first_keys = live_keys(index, 0);
     const int64_t bands = std::max(ceil_div(op.k.heads, widest_band(op)),
@@ -56,7 +54,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads) {
       if (parts > 1) kept_totals_ += parts * heads * sharing;
       most_queries_ = std::max(most_queries_, heads * sharing);
       work_ += 1.0 * keys * heads * (op.k.size + op.v.size) *
-               (sharing + kWorkPerByte * size_of(op.k.elements.dtype));
+               (sharing + kWorkPerCacheByte * size_of(op.k.elements.dtype));
     }
   }
   finished_ = std::vector<std::atomic<int>>(tasks_.size());

@@ -7,6 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 
 import blocksparse as bs
+from tests.sharded.sockets import LOOPBACK, listening_addresses
 
 
 def results(strategy, problem, dtype="float32", is_traced=False):
@@ -45,6 +46,7 @@ def _error_where_one_piece_is_short(strategy):
 
 def main(folder):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    assert listening_addresses() == {LOOPBACK}
     problems = pickle.loads((folder / "problems").read_bytes())
     got = [results(strategy, x, dtype, is_traced=True)[0] for x, dtype in problems]
     answer = got, _error_where_one_piece_is_short(strategy)

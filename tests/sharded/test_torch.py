@@ -1,9 +1,6 @@
 """`sharded_attention` over four local processes, and over groups of some of them."""
 
-import contextlib
 import functools
-import os
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,6 +9,7 @@ import pytest
 import blocksparse as bs
 from blocksparse import _kernels
 from tests.sharded.problems import Problem, special_masks
+from tests.sharded.sockets import LOOPBACK, listening_addresses
 from tools.cases.inputs import normal
 from tools.cases.oracle import assert_same_bits
 
@@ -192,14 +190,5 @@ def test_an_empty_batch(on_four_workers):
     assert set(on_four_workers(empty_batch)) == {(0, 128, 2, 8)}
 
 
-def listening_addresses():
-    own = set()
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            own.add(os.readlink(descriptor))
-    lines = [x.split() for n in Path("/proc/self/net").glob("tcp*") for x in n.open()]
-    return {x[1].split(":")[0] for x in lines if x[3] == "0A" and f"socket:[{x[9]}]" in own}
-
-
 def test_the_workers_listen_on_the_loopback_address_only(on_four_workers):
-    assert on_four_workers(listening_addresses) == [{"0100007F"}] * 4
+    assert on_four_workers(listening_addresses) == [{LOOPBACK}] * 4

@@ -26,12 +26,12 @@ class Block(layers.Layer):
         self.first = layers.MultiHeadAttention(2, 4, dropout=0.1, name="own")
 
     def build(self, x_shape):
-        self.later = {"own": [layers.GroupQueryAttention(4, 2, 1, name="grouped")]}
+        self.later = {"own": layers.GroupQueryAttention(4, 2, 1, name="grouped")}
         self.cross = layers.MultiHeadAttention(2, 4, name="cross")
 
     def call(self, x, memory):
         x = x + self.first(x, x, **self.options())
-        x = x + self.later["own"][0](query=x, value=x, use_causal_mask=True, **self.options())
+        x = x + self.later["own"](query=x, value=x, use_causal_mask=True, **self.options())
         return x + self.cross(x, memory)
 
 

@@ -23,12 +23,13 @@ BS_INLINE uint32_t bits_of(Integers x) { return _mm512_movepi32_mask(bit_cast<__
 
 // The sum of two products saturates at 16 bits, so the queries' digits have only 7.
 struct PairedBytes {
+  using Sums = Integers;
   static constexpr int kPacking = 4, kLevels = 63, kKeyOffset = 128;
 
-  static BS_INLINE Floats add(Floats sum, Floats keys, Floats queries) {
+  static BS_INLINE Sums add(Sums sum, Sums keys, Sums queries) {
     const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(keys), bit_cast<__m512i>(queries));
     const __m512i fours = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-    return bit_cast<Floats>(bit_cast<Integers>(sum) + bit_cast<Integers>(fours));
+    return sum + bit_cast<Sums>(fours);
   }
 };
 

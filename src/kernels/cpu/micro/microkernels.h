@@ -7,6 +7,7 @@
 #include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/scores.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
@@ -62,18 +63,12 @@ struct Product {
   // trickle of bytes for each multiply-add. Bursts stall when they have to come from main memory.
   int upcoming_bytes = 0;
   float trickle = 0;
-  // Each vector of `b` and `c` is followed by one that is left out, and that `columns` does not
-  // count. For two or more vectors, without `a_transposed`, `accumulate` or `trickle`.
-  bool alternates = false;
   Tile c{};
   const uint32_t* c_rows = nullptr;  // picks the rows of `c`; only with `accumulate`
   bool accumulate = false;
   const float* rescale = nullptr;  // a factor for each row of what is accumulated to
   Lookahead* lookahead = nullptr;
 };
-
-// The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.
-constexpr int kStripRows = 4;
 
 // The live blocks of one query block, which lie side by side in a packed tensor.
 struct BlockRow {
@@ -136,7 +131,8 @@ struct RunningSoftmax {
   float *top, *sum, *rescale;
 };
 
-// What the backward kernel knows of a panel. Each has its shape, but for the two rows at the end.
+// What the backward kernel knows of a panel. All arrays have the panel's shape, except the last
+// two, which have a number for each lane.
 struct BackwardScores {
   float* weights;       // come as dot products, and leave as weights after dropout
   float* d_scores;      // come as the gradients of those, and leave as the scores'
@@ -145,7 +141,8 @@ struct BackwardScores {
   const float *lse_bits, *means;
 };
 
-// The dense bias and an entry of relative_bias together. The former's -inf hides in any case.
+// The dense bias plus an entry of relative_bias. A dense -inf hides the score whatever the entry
+// is.
 template <class Real>
 BS_INLINE Real with_entry(Real dense, Real entry) {
   return dense == -kInfinity ? dense : dense + entry;
@@ -178,6 +175,10 @@ struct Microkernels {
                             Tile copy);
   // The dot product of each row of `a` with that of `b`, which picks none.
   void (*row_dots)(const Patch& a, const Patch& b, float* dots);
+  // Row r of `to` becomes a[r] * of_a[r] + b[r] * of_b[r], or the first term if `b` has no data.
+  // The patches differ in their memory alone, and pick no rows.
+  void (*weighted_sum)(const Patch& a, const float* of_a, const Patch& b, const float* of_b,
+                       const Patch& to);
 
   // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room
   // for kStripRows * count * block_size floats.
@@ -190,8 +191,7 @@ struct Microkernels {
   void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
   void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
 
-  // Writes each score's entry of one head's relative_bias to `biases`, or adds it to what they
-  // hold.
+  // Looks up each score in one head's relative_bias, and writes or adds that to `biases`.
   void (*look_up_relative)(const ScorePanel& panel, RelativeBias relative, float* biases,
                            bool accumulate);
   // Both take a term for each score, which is 0 if that is hidden or its lane has no query.

@@ -38,6 +38,17 @@ const KeyWalk::Line& KeyWalk::longest() const {
                            [](const Line& a, const Line& b) { return a.left() < b.left(); });
 }
 
+int64_t KeyWalk::most_keys() const {
+  int64_t blocks = 0, first = op_.keys.blocks, end = 0;
+  for (const Line& line : lines_) {
+    if (line.left() == 0) continue;
+    blocks += line.left();
+    first = std::min<int64_t>(first, line.table.cross(line.next));
+    end = std::max<int64_t>(end, line.table.cross(line.end - 1) + 1);
+  }
+  return clamp(end - first, 0, blocks) * op_.block_size();
+}
+
 void KeyWalk::narrow(int part, int parts) {
   const Line ruler = longest();
   const auto first_block = [&](int64_t of_part) -> uint32_t {

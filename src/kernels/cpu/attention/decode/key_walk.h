@@ -33,6 +33,8 @@ class KeyWalk {
   void start(const Sequence& sequence);
   // The live blocks of the longest row of the layout that the queries lie in.
   int64_t length() const { return longest().left(); }
+  // How many keys are left, at most.
+  int64_t most_keys() const;
   // Keeps only one of `parts` stretches of about the same length. At most length() parts.
   void narrow(int part, int parts);
 

@@ -1,5 +1,6 @@
-// The tasks of the backward kernel. Each has a key head while those go around the threads. The
-// chunks of the rest are dealt out to shares, whose sums for the keys are then added up in order.
+// The tasks of the backward kernel. As long as there is a key head for every thread, a task is a
+// whole key head. The chunks of the remaining heads are dealt out to shares, whose sums for the
+// keys are then added up in order.
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/per_query/backward.h"
 #include "kernels/cpu/attention/per_query/forward.h"
@@ -8,9 +9,6 @@
 
 namespace blocksparse::cpu {
 namespace {
-
-// Each share may need float32 sums for all keys and values of its key head.
-constexpr int kMostShares = 16;
 
 class KeyHeads {
  public:
@@ -40,7 +38,7 @@ class KeyHeads {
 
   // For fewer key heads than threads. It leaves the sums open.
   void run_in_shares(int64_t first, int count) {
-    const int most_shares = std::min(executor_.threads() / count, kMostShares);
+    const int most_shares = std::min(executor_.threads() / count, kMostChunkShares);
     const ChunkPlan plan(op_, most_shares);
     const int shares = std::min<int64_t>(most_shares, plan.per_key_head());
     gradients(count * shares - 1);
@@ -53,7 +51,7 @@ class KeyHeads {
       };
     });
     const int64_t blocks = op_.keys.blocks;
-    parallel_for(executor_, count * blocks, work(plan, count) / 8, [&] {
+    parallel_for(executor_, count * blocks, work(plan, count) * kWorkOfSummingShares, [&] {
       return [&](int64_t at) {
         write_total(plan.chunk(first + at / blocks, 0).sequence, at % blocks,
                     &gradients_[at / blocks * shares], shares);
@@ -63,7 +61,7 @@ class KeyHeads {
 
  private:
   double work(const ChunkPlan& plan, int64_t key_heads) const {
-    return 2.5 * plan.work() * key_heads / (op_.sequences * op_.k.heads);
+    return kBackwardWork * plan.work() * key_heads / (op_.sequences * op_.k.heads);
   }
 
   KeyGradients& gradients(size_t number) {
@@ -75,11 +73,9 @@ class KeyHeads {
   void write_total(const Sequence& sequence, int block, KeyGradients* sums, int shares) const {
     const BlockRange keys(sequence.keys, op_.block_size());
     if (block < keys.first || block >= keys.end) return;
-    KeyGradients* total = sums;
-    for (KeyGradients* own = sums + 1; own < sums + shares; ++own) {
-      if (own->has(block)) total->has(block) ? total->add(block, *own) : void(total = own);
-    }
-    total->write(sequence, block);
+    KeyGradients::total(block, shares, [&](int n) -> auto& {
+      return sums[n];
+    }).write(sequence, block);
   }
 
   const AttentionGrad& grad_;

@@ -10,8 +10,7 @@ namespace {
 // The workers together may take as much as k and v would in float32.
 double budget(const Attention& op, int threads) {
   const double keys = 1.0 * op.sequences * op.k.heads * most_key_blocks(op) * op.block_size();
-  return std::max<double>(tuning::kKeptRunBytes,
-                          keys * (op.k.size + op.v.size) * sizeof(float) / threads);
+  return std::max<double>(kKeptRunBytes, keys * (op.k.size + op.v.size) * sizeof(float) / threads);
 }
 
 }  // namespace

@@ -58,9 +58,8 @@ void Screen::add_known_weight(int lane, SoftmaxState<> known) {
 }
 
 const uint64_t* Screen::choose() {
-  kernels_.choose(upper_, runs_, lower_, op_.tolerance(),
-                  tuning::kLeastScreenedKeys / run_length(op_), tuning::kLeastDroppedShare,
-                  dropping_);
+  kernels_.choose(upper_, runs_, lower_, op_.tolerance(), kLeastScreenedKeys / run_length(op_),
+                  kLeastDroppedShare, dropping_);
   return dropping_;
 }
 

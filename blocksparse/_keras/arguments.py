@@ -113,6 +113,11 @@ def all_of(like: Tensor, **masks: Tensor) -> Tensor:
     return functools.reduce(ops.logical_and, given) if given else None
 
 
+def are_as_long(query: Tensor, value: Tensor) -> bool:
+    """As far as is known in a trace."""
+    return value is query or (isinstance(n := query.shape[1], int) and n == value.shape[1])
+
+
 def no_padding(real_queries: Tensor, real_keys: Tensor) -> Tensor:
     """In self-attention, padding is hidden as a key, and is not known to be real as a query."""
     if real_queries is None or real_keys is None:

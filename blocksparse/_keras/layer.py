@@ -155,20 +155,34 @@ class BlocksparseAttention(Projections):
         if not (is_early or private.only_finds_shapes()):
             poisons = [*poisons, *lengths.refuse_or_poison(self._demands, query, value, is_causal)]
         reads_positions = self._reads_positions() or (is_causal and value is not query)
-        count = order.real_or_last if self._counts_tokens() else order.from_the_first
         counted: Sequence[Tensor] = None, None
         if self._skips_left_padding() and (reads_positions or is_early):
-            if value is not query:
-                counted = [None if x is None else count(x) for x in real]
-            else:
-                shared = arguments.no_padding(*real)
-                if is_early:
-                    shared = real[0] if real[1] is None else real[1]
-                counted = [None if shared is None else count(shared)] * 2
+            counted = self._counted(query, value, real)
         step = steps.uncached(query, value, counted, poisons, moves=not is_early)
         if real[1] is not None:
             step.options["key_mask"] = step.keys.moved(real[1])
+        has_unmasked_padding = real[0] is None and counted[0] is not None
+        looks_ahead = not (is_causal or self._demands.is_one_way)  # else that padding sees no key
+        if self._counts_tokens() and has_unmasked_padding and looks_ahead:
+            step.for_the_rest = steps.for_leading_queries(real[1], poisons)
         return step
+
+    def _counted(self, query: Tensor, value: Tensor, real: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The queries and the keys that take a position, without a cache."""
+        if value is not query and self._counts_tokens():
+            return [
+                None if own is None else order.but_for_padding(own, other, ops.shape(x)[1])
+                for own, other, x in ((real[0], real[1], value), (real[1], real[0], query))
+            ]
+        if value is not query:
+            return [None if x is None else order.from_the_first(x) for x in real]
+        shared = arguments.no_padding(*real)
+        if self._rules == 1:
+            shared = real[0] if real[1] is None else real[1]
+        # Without a mask of the queries, a hidden key after a real one is a token all the same.
+        has_holes = self._counts_tokens() and real[0] is not None
+        count = order.real_or_last if has_holes else order.from_the_first
+        return [None if shared is None else count(shared)] * 2
 
     def _cached_step(
         self,
@@ -183,19 +197,20 @@ class BlocksparseAttention(Projections):
         keys = ops.ones(ops.shape(value)[:2], "bool") if real[1] is None else real[1]
         common, skips = (cache, index, keys, poisons), self._skips_left_padding()
         counted: Sequence[Tensor] = None, None
-        if self._counts_tokens() and value is query:
+        is_shifted = skips and not self._counts_tokens() and real[1] is not None
+        if self._counts_tokens() and arguments.are_as_long(query, value):
             counted = [arguments.no_padding(*real)] * 2
+            is_shifted = real[0] is None and real[1] is not None
         elif self._counts_tokens():
             counted = real
             if real[0] is None and real[1] is not None and (is_causal or self._reads_positions()):
                 open_ = steps.refuse_or_poison(query, value, order.real_or_last(keys))
                 common = cache, index, keys, [*poisons, *open_]
         if arguments.is_rolling(cache):
-            is_shifted = skips and not self._counts_tokens() and real[1] is not None
             sizes: tuple[Any, Any] = self._layout_for_pages(), self._max_length
             return InRollingCache(*common, counted, query if is_shifted else None, *sizes)
         if self._counts_tokens():
-            return whole.ByPosition(*common, counted)
+            return whole.ByPosition(*common, counted, is_shifted)
         return whole.ByRow(*common, skips)
 
     def _positions(self, step: steps.Step, query: Tensor) -> Tensor:
@@ -211,17 +226,14 @@ class BlocksparseAttention(Projections):
         documents = Documents(q_ids, k_ids, step.options.get("q_offset"))
         return step.queries.moved_back(documents.positions())
 
-    def _projected(
-        self, query: Tensor, value: Tensor, key: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _projected(self, query: Tensor, value: Tensor, key: Tensor) -> Sequence[Tensor]:
         v = self._value_dense(value)
-        q, k = self._query_dense(query), self._key_dense(value if key is None else key)
-        q, k = (ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
-        return q, k, v
+        return self._query_dense(query), self._key_dense(value if key is None else key), v
 
     def _of_the_right_shape(self, query: Tensor, value: Tensor, key: Tensor) -> Tensor:
         """It runs all but the attention, so that the layers in `transform_qk` get built."""
-        q, _, v = self._projected(query, value, key, rows.counting(query.shape[1]))
+        q, k, v = self._projected(query, value, key)
+        q, _ = self.transform_qk(q, k, rows.counting(query.shape[1]))
         return self._output_dense(ops.zeros((*q.shape[:3], self._value_dim), v.dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -302,12 +314,12 @@ class BlocksparseAttention(Projections):
             step, keys = self._uncached_step(*common), value
         else:
             step, keys = self._cached_step(*common, cache, cache_update_index), cache[0]
-        if segment_ids is not None:
-            step.options["segment_ids"] = step.moved_ids(
-                *arguments.ids_of(segment_ids, query, keys)
-            )
-        if use_causal_mask:
-            step.options["causal"] = True
+        for each in filter(None, (step, step.for_the_rest)):
+            if segment_ids is not None:
+                ids = arguments.ids_of(segment_ids, query, keys)
+                each.options["segment_ids"] = each.moved_ids(*ids)
+            if use_causal_mask:
+                each.options["causal"] = True
         return self._through(step, (query, value, key), query_mask, visible, wants_scores, training)
 
     def _through(
@@ -320,26 +332,38 @@ class BlocksparseAttention(Projections):
         training: bool | None,
     ) -> Tensor:
         """The results of a call whose `step` is known."""
-        q, k, v = self._projected(*inputs, self._positions(step, inputs[0]))
-        q, (k, v) = step.queries.moved(q), step.keys_and_values(k, v)
-        if visible is not None:
-            step.options["mask"] = step.moved_mask(dense.for_each_key(visible, q, k))
-        if self._tolerance and not training:
-            step.options["tolerance"] = self._tolerance
-        drops = {}
+        projected, drops = self._projected(*inputs), {}
         if training and self._dropout:
             drops = {"dropout": self._dropout, "seed": recomputing.next_seed(self._seed_generator)}
 
-        def attended(v: Tensor, **more: Any) -> Tensor:
-            result = step.queries.moved_back(self.attend(q, k, v, **step.options, **more))
-            if query_mask is not None:
-                result = ops.where(query_mask[:, :, None, None], result, 0)
-            return arguments.poisoned(result, step.poisons)
+        def heads_and_scores(step: steps.Step) -> tuple[Tensor, Tensor]:
+            q, k, v = projected
+            positions = self._positions(step, inputs[0])
+            q, k = (ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
+            q, (k, v) = step.queries.moved(q), step.keys_and_values(k, v)
+            if visible is not None:
+                step.options["mask"] = step.moved_mask(dense.for_each_key(visible, q, k))
+            if self._tolerance and not training:
+                step.options["tolerance"] = self._tolerance
 
-        output, scores = self._output_dense(attended(v, **drops)), None
-        if wants_scores:
-            scores = dense.weights(lambda marks: attended(step.keys.moved(marks)), v)
-        return _results(output, scores, step.cache)
+            def attended(v: Tensor, **more: Any) -> Tensor:
+                result = step.queries.moved_back(self.attend(q, k, v, **step.options, **more))
+                if query_mask is not None:
+                    result = ops.where(query_mask[:, :, None, None], result, 0)
+                return arguments.poisoned(result, step.poisons)
+
+            heads, scores = attended(v, **drops), None
+            if wants_scores:
+                scores = dense.weights(lambda marks: attended(step.keys.moved(marks)), v)
+            return heads, scores
+
+        heads, scores = heads_and_scores(step)
+        if step.for_the_rest is not None:
+            counted, rest = step.queries.counted, heads_and_scores(step.for_the_rest)
+            heads = ops.where(counted[:, :, None, None], heads, rest[0])
+            if wants_scores:
+                scores = ops.where(counted[:, None, :, None], scores, rest[1])
+        return _results(self._output_dense(heads), scores, step.cache)
 
     def _shape_of_scores(self, query: Any, value: Any, cache: Any) -> tuple[int | None, ...]:
         keys = cache[0] if cache is not None else query if value is None else value

@@ -17,6 +17,19 @@ def real_or_last(real: Tensor) -> Tensor:
     return ops.logical_or(real, ops.equal(so_far, so_far[:, -1:]))
 
 
+def but_for_padding(real: Tensor, other: Tensor, others_length: Tensor) -> Tensor:
+    """The rows of the queries or the keys that take a position, if these are different tensors.
+
+    Two of one length may be the same tokens, so there a row after the first real one is padding
+    only if the `other` side's mask hides it too. Else the two sides would slip against each other.
+    """
+    length = ops.shape(real)[1]
+    are_as_long = ops.equal(*(ops.cast(x, "int32") for x in (length, others_length)))
+    beside = ops.ones_like(real) if other is None else ops.concatenate([other, real], 1)[:, :length]
+    shown = ops.logical_or(real, ops.logical_and(are_as_long, beside))
+    return ops.logical_and(from_the_first(real), real_or_last(shown))
+
+
 class Order:
     """`counted` is bool `[batch, length]`: the rows that take a position. None stands for all."""
 

@@ -7,7 +7,7 @@ from keras import ops
 
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
-from blocksparse._keras import private, rows
+from blocksparse._keras import arguments, private, rows
 from blocksparse._keras.order import Order
 
 Cache = tuple[Tensor, ...]
@@ -21,6 +21,7 @@ class Step:
         self.poisons, (self.queries, self.keys) = list(poisons), map(Order, counted)
         self.options: dict[str, Tensor] = {}  # of the op
         self.cache: Cache | None = None  # the new one, after `keys_and_values`
+        self.for_the_rest: Step | None = None  # gives results to the queries without a position
 
     def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Of the new rows."""
@@ -43,6 +44,20 @@ class Step:
         return self.keys.moved_along(self.queries.moved_along(visible, 2), 3)
 
 
+def for_leading_queries(real_keys: Tensor, poisons: Sequence[Tensor]) -> Step | None:
+    """Rows before the first real key take no position, but without a mask they are still queries.
+
+    They attend from their rows. A sample that has none shows no key, so that its work is skipped.
+    """
+    has_some = ops.logical_not(real_keys[:, :1])
+    known = None if private.only_finds_shapes() else backend_of(has_some).readable(has_some)
+    if known is not None and not known.any():
+        return None
+    step = Step(poisons)
+    step.options["key_mask"] = ops.logical_and(real_keys, has_some)
+    return step
+
+
 def refuse_or_poison(query: Tensor, value: Tensor, counted_keys: Tensor) -> list[Tensor]:
     """Queries without a mask may be the keys' tokens, with their padding, or others without."""
     lengths = (ops.cast(ops.shape(x)[1], "int32") for x in (query, value))
@@ -63,11 +78,11 @@ def uncached(
 ) -> Step:
     """Unless it `moves` the padding to the end, the op is told of it by offsets."""
     are_known = all(isinstance(x.shape[1], int) for x in (query, value))
-    are_as_long = are_known and query.shape[1] == value.shape[1]
+    are_as_long = arguments.are_as_long(query, value)
     if counted[0] is None and counted[1] is not None and (are_as_long or not are_known):
         poisons = [*poisons, *refuse_or_poison(query, value, counted[1])]
     step = Step(poisons, counted) if moves else Step(poisons)
-    if not (value is query or are_as_long):
+    if not are_as_long:
         step.options["q_offset"] = 0  # only here, since it keeps the op from reordering
     if not moves and any(x is not None for x in counted):
         for name, x in zip(("q_offset", "k_offset"), counted, strict=True):

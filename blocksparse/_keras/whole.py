@@ -6,7 +6,7 @@ from keras import ops
 
 from blocksparse._backends.interface import Tensor
 from blocksparse._keras import arguments, rows
-from blocksparse._keras.order import Order
+from blocksparse._keras.order import Order, from_the_first
 from blocksparse._keras.steps import Cache, Step
 
 
@@ -62,11 +62,18 @@ class ByPosition(ByRow):
         real: Tensor,
         poisons: Sequence[Tensor],
         counted: Sequence[Tensor],
+        is_shifted: bool,
     ) -> None:
+        """If it `is_shifted`, all rows from the first real key on are counted."""
         if len(cache) != 4:
             raise ValueError("cache is of a layer with other rules; take it from this empty_cache")
         Step.__init__(self, poisons, (counted[0], None))
-        self._begin(cache, index, real)
+        start = self._begin(cache, index, real)
+        if is_shifted:
+            is_earlier = rows.counting(ops.shape(cache[3])[1]) < ops.expand_dims(start, -1)
+            has_begun = ops.any(ops.logical_and(cache[3], is_earlier), axis=1, keepdims=True)
+            counted = [ops.logical_or(has_begun, from_the_first(real))] * 2
+            self.queries = Order(counted[0])
         new = Order(self._or_poisoned(ops.ones_like(real) if counted[1] is None else counted[1]))
         self.keys = Order(self._with_new_rows(cache[3], new.counted))
         first = self.keys.count - new.count

@@ -32,7 +32,7 @@ def documents_and_holes(trace, pattern="window(5, 3) | sinks(2)"):
     layer = by_position(pattern)
 
     def calls(real, ids):
-        return layer(X, X, value_mask=real), layer(X, mask=real, segment_ids=ids)
+        return layer(X, X, query_mask=real, value_mask=real), layer(X, mask=real, segment_ids=ids)
 
     holes, both = trace(calls)(ops.array(REAL), ops.array(IDS))
     assert_as_alone(layer, holes, REAL)
@@ -57,7 +57,23 @@ def holes_in_a_cache(trace, rolling):
     assert_as_alone(layer, got, REAL)
 
 
+def hidden_keys(trace):
+    """Without a mask of the queries, every row has a result, and only left padding moves any."""
+    layer = by_position("window(30, 25) | sinks(2)")
+    visible = layer.layout.to_mask()[:, :LENGTH, :LENGTH]
+    call = trace(lambda real: layer(X, X, value_mask=real, return_attention_scores=True))
+    got, scores = call(ops.array(REAL))
+    for sample, pad in enumerate(REAL.argmax(1).tolist()):
+        by_rows, weights = dense(layer, X[sample], visible & REAL[sample])
+        shown = visible[:, : LENGTH - pad, : LENGTH - pad] & REAL[sample, pad:]
+        alone, own_weights = dense(layer, X[sample, pad:], shown)
+        assert_close(got[sample], np.concatenate([by_rows[:pad], alone]))
+        weights[:, pad:, pad:] = own_weights
+        assert_close(scores[sample], weights)
+
+
 def everything(trace):
+    hidden_keys(trace)
     documents_and_holes(trace)
     under_dense_masks(trace)
     holes_in_a_cache(trace, rolling=False)

@@ -13,6 +13,7 @@ from tests.keras.layer_as_stock import LENGTH, STREAMING, X, assert_close, by_po
 from tests.keras.layer_positions import IDS, REAL, SHOWN, assert_as_alone
 
 XLA = functools.partial(tf.function, jit_compile=True)
+HOLES = REAL | (np.arange(LENGTH) < 14)  # and no padding on the left
 
 
 def eagerly(function):
@@ -78,6 +79,50 @@ def test_a_hidden_key_whose_query_is_real_keeps_its_position(rolling):
     x = X[:1]
     got = keras.tree.flatten(layer(x, x, **options))[0]
     assert_close(got[0], dense(layer, X[0], layer.layout.to_mask()[:, :LENGTH, :LENGTH] & shown)[0])
+
+
+@pytest.mark.parametrize("trace", [eagerly, XLA])
+def test_a_row_that_is_only_hidden_as_a_key_has_a_result(trace):
+    checks.hidden_keys(trace)
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_hidden_keys_keep_their_positions_in_a_cache(rolling, is_a_copy):
+    layer, outputs = by_position(), []
+    cache = layer.empty_cache(3, rolling)
+    for new in slice(0, 2), slice(2, 31), slice(31, 33), slice(33, LENGTH):
+        x, options = X[:, new], {"cache": cache, "cache_update_index": new.start}
+        output, cache = layer(x + 0 if is_a_copy else x, x, value_mask=REAL[:, new], **options)
+        outputs.append(output)
+    for sample, pad in enumerate(REAL.argmax(1)):
+        visible = layer.layout.to_mask()[:, : LENGTH - pad, : LENGTH - pad] & REAL[sample, pad:]
+        want, _ = dense(layer, X[sample, pad:], visible)
+        assert_close(tf.concat(outputs, 1)[sample, pad:], want)
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"query_mask": HOLES},
+        {"value_mask": HOLES},
+        {"query_mask": ~HOLES | (np.arange(LENGTH) < 60), "value_mask": HOLES},
+    ],
+)
+@pytest.mark.parametrize("length", [LENGTH, None])
+def test_two_tensors_of_the_same_tokens_stay_in_line(masks, length):
+    """If only the keys lost their holes, a causal query would see later tokens."""
+    stock, is_real = keras.layers.MultiHeadAttention(2, 4), masks.get("query_mask", HOLES | True)
+    masks = {name: tf.constant(x) for name, x in masks.items()}
+    want = stock(X + 1, X, use_causal_mask=True, **masks)
+    layer, spec = BlocksparseAttention.from_layer(stock), tf.TensorSpec([3, length, 12])
+    call = tf.function(lambda q, v: layer(q, v, use_causal_mask=True, **masks), [spec, spec])
+    assert_close(call(X + 1, X)[is_real], want[is_real])
+
+
+def test_two_tensors_skip_the_padding_that_both_masks_hide():
+    layer = by_position()
+    assert_as_alone(layer, layer(X + 0, X, query_mask=REAL, value_mask=REAL), REAL)
 
 
 def test_documents_of_other_keys_than_the_queries():

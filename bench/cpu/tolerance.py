@@ -150,11 +150,12 @@ def measure() -> Tables:
             if not model.is_causal:
                 continue
             noise = [torch.randn_like(x) for x in own[0]]
-            for name, inputs in {
+            kinds: dict[str, list[Layer]] = {
                 "random prompt": [noise],
                 "decoding step": [*map(last_step, own)],
                 "random decoding step": [last_step(noise)],
-            }.items():
+            }
+            for name, inputs in kinds.items():
                 others.append({"model": model.name, "input": name, **speedup(inputs, True, 5)})
     return {
         f"All layers' attention at tolerance={TOLERANCE}": prompts,

@@ -18,12 +18,14 @@ execute_process(COMMAND sh -c "\"$0\" ${CMAKE_CXX_COMPILER_ARG1} -dumpmachine" $
   OUTPUT_VARIABLE machine COMMAND_ERROR_IS_FATAL ANY)
 set(INSTRUCTION_SETS generic)
 if(machine MATCHES "^x86_64")
-  list(APPEND INSTRUCTION_SETS avx2 avx512 avx512_bf16)
+  list(APPEND INSTRUCTION_SETS avx2 avx512 avx512_vnni avx512_bf16)
   set(FLAGS_avx2 -mavx2 -mfma -mf16c)
   set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(FLAGS_avx512_vnni ${FLAGS_avx512} -mavx512vnni)
   set(FLAGS_avx512_bf16 ${FLAGS_avx512} -mavx512bf16)
 elseif(machine MATCHES "^aarch64")
-  list(APPEND INSTRUCTION_SETS neon)
+  list(APPEND INSTRUCTION_SETS neon neon_dot)
+  set(FLAGS_neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 # The CPU's entry stays apart, since the emulator puts its own in that place.

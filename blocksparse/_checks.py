@@ -45,6 +45,13 @@ def finite_number(name: str, value: Any) -> float:
     return float(number)
 
 
+def tolerance_of(value: Any) -> float:
+    """A share of the softmax weight, which stays below 1 in float32."""
+    if not 0 <= finite_number("tolerance", value) < 1:
+        raise ValueError(f"tolerance must be at least 0 and below 1, got {value}")
+    return min(float(value), 1 - 2.0**-24)
+
+
 def block_size_of(value: Any) -> int:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"block_size must be 8, 16, 32 or 64, got {value!r}")
@@ -74,8 +81,12 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def too_many_blocks(got: str, advice: str = "") -> ValueError:
-    return ValueError(
+class TooManyBlocks(ValueError):
+    """A layout is past a limit on its live blocks."""
+
+
+def too_many_blocks(got: str, advice: str = "") -> TooManyBlocks:
+    return TooManyBlocks(
         f"a layout may have at most {MAX_BLOCKS:,} live blocks, got {got}; "
         f"use a larger block_size or a sparser layout{advice}"
     )
@@ -88,7 +99,7 @@ def check_live_blocks(count: int, advice: str = "") -> None:
 
 def check_fullest_head(heads: int, live_blocks: int) -> None:
     if heads * live_blocks > MAX_LINES:
-        raise ValueError(
+        raise TooManyBlocks(
             f"a layout's heads times the live blocks of its fullest head may be at most "
             f"{MAX_LINES:,}, got {heads * live_blocks:,} or more"
         )

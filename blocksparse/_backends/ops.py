@@ -9,13 +9,16 @@ from blocksparse._layout import Layout
 
 Tensor = Any  # a framework's tensor, or anything that it converts to one
 
-# The fused op's forms under a layout, and under a selection.
+# The fused op's forms under a layout, under a selection, and with neither.
 IN_SAMPLES = "BlocksparseAttention"
 PACKED = "BlocksparsePackedAttention"
 PAGED = "BlocksparsePagedAttention"
 SELECTED = "BlocksparseSelectedAttention"
 SELECTED_PACKED = "BlocksparseSelectedPackedAttention"
 SELECTED_PAGED = "BlocksparseSelectedPagedAttention"
+DENSE = "BlocksparseDenseAttention"
+DENSE_PACKED = "BlocksparseDensePackedAttention"
+DENSE_PAGED = "BlocksparseDensePagedAttention"
 
 TOP_BLOCKS = "BlocksparseTopBlocks"
 PACKED_TOP_BLOCKS = "BlocksparsePackedTopBlocks"
@@ -32,6 +35,10 @@ NO_SECOND_DERIVATIVE = (
 NO_GRADIENT_THROUGH_PAGES = (
     "attention with page_table is forward only. To train, gather each sample's pages into k and v "
     "of [batch, k_len, kv_heads, size]; otherwise stop the gradients of its inputs."
+)
+NO_GRADIENT_UNDER_TOLERANCE = (
+    "attention with a tolerance is forward only. To train, pass tolerance=0; otherwise stop the "
+    "gradients of its inputs."
 )
 
 
@@ -99,6 +106,8 @@ class Op(NamedTuple):
         `run` calls one of them. `sum_like(terms, x)` sums over the axes along which `x` would be
         broadcast, and casts to its type.
         """
+        if "tolerance" in inputs:
+            raise NotImplementedError(NO_GRADIENT_UNDER_TOLERANCE)
         if not self.gradient_ops:
             raise NotImplementedError(self.why_no_derivative)
         gradients = dict[str, Tensor]()

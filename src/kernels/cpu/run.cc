@@ -8,9 +8,10 @@
 #include "kernels/cpu/attention/longest.h"
 #include "kernels/cpu/attention/per_query/forward.h"
 #include "kernels/cpu/attention/tiled/reordering.h"
+#include "kernels/cpu/attention/tolerance/decode.h"
 #include "kernels/cpu/chain/chain.h"
+#include "kernels/cpu/masks/tables.h"
 #include "kernels/cpu/runtime/huge_pages.h"
-#include "kernels/cpu/selection/tables.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -21,7 +22,7 @@ void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
                   Executor& executor) {
   std::optional<Reordering> reordering;
   if (forward.is_reordered()) reordering.emplace(forward);
-  if (forward.selection.is_given) make_selection_tables(forward, true, executor);
+  make_tables(forward, true, executor);
   run(op, set, executor);
 }
 
@@ -32,20 +33,27 @@ void run_best(const Parameters& op, const InstructionSet& set, Executor& executo
 
 void run_best(Attention op, const InstructionSet& set, Executor& executor) {
   shorten_keys(op);
+  fold_mask_of_keys(op, executor);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
-  if (op.is_reordered() || !is_decoding(op)) return run_in_tiles(op, op, set, executor);
-  if (op.selection.is_given) make_selection_tables(op, false, executor);
-  decode(op, set, executor);
+  if (op.is_reordered() || !is_decoding(op)) {
+    run_in_tiles(op, op, set, executor);
+  } else {
+    make_tables(op, false, executor);
+    decode(op, set, executor);
+  }
+  decode_kept(op, set, executor);  // both have left it some sequences
 }
 
 void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
   shorten_keys(grad.forward);
+  fold_mask_of_keys(grad.forward, executor);
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
   run_in_tiles(grad, grad.forward, set, executor);
 }
 
 void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
   shorten_keys(grad.forward);
+  fold_mask_of_keys(grad.forward, executor);
   run_in_tiles(grad, grad.forward, set, executor);
 }
 

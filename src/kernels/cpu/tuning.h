@@ -110,6 +110,28 @@ constexpr int kPanelPlaces = 96;
 // A task averages this many blocks, and so writes whole cache lines of a panel.
 constexpr int kPlacesPerTask = 16;
 
+// ---- `tolerance`. These were measured on Zen 5, and also decide which keys are left out.
+
+// A query that the screen would judge on fewer keys keeps them all, since it could drop too few.
+constexpr int kLeastScreenedKeys = 512;
+// The queries of a key head share the cost of rounding its keys, which pays from this many on.
+constexpr int kLeastScreenedQueries = 128;
+// A kept run takes this many times as long as the same scores in a whole tile.
+constexpr double kKeptRunCost = 1.25;
+// So a query that could drop less of its runs keeps them all, and its tile may be computed whole.
+constexpr float kLeastDroppedShare = 1 - 1 / kKeptRunCost;
+// A worker's copies of kept runs may always take this much, which holds 32,768 keys of size 64.
+constexpr int kKeptRunBytes = 16 << 20;
+// Against fewer keys, decoding loses more by going through them twice than it saves.
+constexpr int kLeastDecodedKeys = 4096;
+// Each part of a row starts twice on memory that has not been prefetched, so it makes only a few.
+constexpr int kPartsPerThread = 2;
+// It reads all values of a part if it would otherwise pick out more than this share of them.
+constexpr double kMostGatheredValues = 0.6;
+// It scores rows until each thread has this many weights, which stay in the L2 cache, and enough
+// tasks to finish together with the others. Then it reads their values.
+constexpr int kWaveBytesPerThread = 512 << 10, kWaveTasksPerThread = 8;
+
 // ---- The chain
 
 // A task of the sampled product takes adjacent blocks with this many scores, which reuse its

@@ -21,10 +21,9 @@ int64_t check_samples(const Call& call, const Attention& op, const Shape& q, con
     return k[0];
   }
   if (!has_layout(call)) {
-    require(
-        call.has("q_offset") || !call.flag("causal") || may_be(q[1], k[1], k[1]),
-        "q_offset is required for ", q[1], " queries and ", k[1],
-        " keys under a causal selection: give the position of the first query, even if it is 0");
+    require(call.has("q_offset") || !call.flag("causal") || may_be(q[1], k[1], k[1]),
+            "q_offset is required for ", q[1], " queries and ", k[1],
+            " keys under a causal rule: give the position of the first query, even if it is 0");
     return k[0];
   }
   require(k[1] <= op.keys.length, "k may be at most as long as the layout's ", op.keys.length,
@@ -62,6 +61,7 @@ void check_rates(const Call& call) {
           "softcap must be positive and finite, got ", softcap);
   require(0 <= dropout && dropout < 1, "dropout must be at least 0 and below 1, got ", dropout);
   require(dropout == 0 || call.has("seed"), "dropout needs a seed, which you change at each step");
+  require(dropout == 0 || !call.has("tolerance"), "tolerance cannot be combined with dropout");
 }
 
 void check_options(const Call& call, const Shape& q, const Shape& k, int64_t sequences) {
@@ -170,7 +170,8 @@ Attention sequences_of(const Call& call, const char* values) {
 // Checks all that the fused ops share.
 Attention parameters_of(const Call& call) {
   Attention op = sequences_of(call, "v");
-  has_layout(call) ? read_layout(call, op) : read_selection(call, op);
+  (has_layout(call) ? read_layout : call.has("blocks") ? read_selection : select_all)(call, op);
+  op.mask = mask_of(call, op);
   check_rates(call);
   op.default_scale = call.number_or<float>("scale", 1 / std::sqrt(static_cast<double>(op.k.size)));
   // Over a larger cap a score would be denormal, which processors may flush. This one changes no
@@ -180,6 +181,8 @@ Attention parameters_of(const Call& call) {
                biases_of(call, op)};
   op.dropout_rate = call.real("dropout");
   op.given_scale = call.data<float>("scale");
+  op.constant_tolerance = call.number_or<float>("tolerance", 0);
+  op.given_tolerance = call.data<float>("tolerance");
   op.seed = call.data<int64_t>("seed");
   op.constant_seed = call.number_or<int64_t>("seed", 0);
   op.batch_indices = call.data<int64_t>("batch_indices");
@@ -196,6 +199,8 @@ Shape lse_shape(const Attention& op) { return {op.batch, op.q.axis.length, op.q.
 
 // Also checks what every gradient op takes.
 Attention backward_parameters_of(const Call& call) {
+  // They take it only so that no binding can drop it, and get exact attention's gradient.
+  require(!call.has("tolerance"), "attention with a tolerance is forward only");
   const Attention op = parameters_of(call);
   for (const char* input : {"out", "d_out"}) {
     require_shape(call, input, shape_of(op, op.out), "[batch, q_len, heads, dv]");

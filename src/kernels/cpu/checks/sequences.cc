@@ -18,8 +18,8 @@ double check_sequence(const Attention& op, int64_t index) {
     const Sequence sequence(op, index, head);
     const Extent queries = sequence.queries;
     for (int row = queries.first / size; queries.count > 0 && row * size < queries.end(); ++row) {
-      blocks += op.selection.is_given ? sequence.table(op.rows).span(row).count
-                                      : check_record(op, op.rows, "rows", head, row);
+      blocks += op.has_own_tables ? sequence.table(op.rows).span(row).count
+                                  : check_record(op, op.rows, "rows", head, row);
     }
   }
   return blocks;
@@ -28,6 +28,8 @@ double check_sequence(const Attention& op, int64_t index) {
 }  // namespace
 
 void check_places(const Attention& op) {
+  require(0 <= op.tolerance() && op.tolerance() < 1,
+          "tolerance must be at least 0 and below 1, got ", op.tolerance());
   const bool has_layout = !op.selection.is_given;
   check_side(op.q_side, op.sequences, {false, has_layout, op.has_k_offset()});
   check_side(op.k_side, op.sequences, {true, has_layout, op.has_k_offset()});

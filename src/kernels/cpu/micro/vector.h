@@ -1,7 +1,7 @@
 // The vector type over which every microkernel is written.
 //
 // A file under isa/ defines BS_VECTOR_BYTES and BS_VECTOR_REGISTERS, includes micro/all.h, and
-// defines the three conversions declared here. All of micro/ has internal linkage.
+// defines the four functions declared here. All of micro/ has internal linkage.
 #pragma once
 
 #include <cstring>
@@ -29,6 +29,8 @@ using Lanes = std::make_integer_sequence<int, kLanes>;
 BS_INLINE Floats from_float16(HalfWords x);
 BS_INLINE HalfWords to_float16(Floats x);
 BS_INLINE HalfWords to_bfloat16(Floats x);
+// A bit for each lane of a comparison's result.
+BS_INLINE uint32_t bits_of(Integers x);
 
 template <class To, class From>
 BS_INLINE To bit_cast(From x) {
@@ -46,6 +48,15 @@ BS_INLINE Words lane_numbers(std::integer_sequence<int, kLane...>) {
 
 // With a NaN on either side the result is `b`, on every instruction set.
 BS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// Keeps the compiler from loading `x` anew for each use, and from seeing a constant in it: g++ 12
+// takes two instructions for the `max` with one.
+BS_INLINE Floats in_register(Floats x) {
+#ifdef __AVX__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 // `to_bfloat16` for processors with no instruction for it.
 BS_INLINE HalfWords round_to_bfloat16(Floats x) {
@@ -169,6 +180,9 @@ BS_INLINE Floats across_lanes(Floats x, Combine combine) {
   return x;
 }
 
+BS_INLINE Floats largest_lane(Floats x) {
+  return across_lanes(x, [](Floats a, Floats b) { return max(a, b); });
+}
 BS_INLINE Floats sum_of_lanes(Floats x) {
   return across_lanes(x, [](Floats a, Floats b) { return a + b; });
 }

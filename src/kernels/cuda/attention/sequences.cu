@@ -31,7 +31,9 @@ struct PreparingKernel {
   BS_INLINE int64_t first_item(int64_t sequence, int64_t first_row) const {
     return first_row / (op.selection.is_given ? kGroupPositions : line_size()) + 2 * sequence;
   }
-  BS_INLINE int64_t item_count() const { return first_item(op.sequences, side().rows); }
+  BS_INLINE int64_t item_count() const {
+    return op.narrowed.sequence_of_group ? table().groups : first_item(op.sequences, side().rows);
+  }
 
   BS_DEVICE Extent extent_of(int64_t sequence) const {
     const Placement placement = op.placement(sequence);
@@ -97,6 +99,13 @@ struct PreparingKernel {
 
     const int thread = task.part * kThreads + thread_index();
     if (thread == 0) store_global(items + item_count(), Schedule::Item{sound ? 0 : -1, 0});
+    if (const int* sequence_of_group = op.narrowed.sequence_of_group) {
+      for (int group = thread; group < item_count(); group += parts * kThreads) {
+        const int sequence = sound ? load_global<int>(sequence_of_group + group) : -1;
+        store_global(items + group, Schedule::Item{sequence, group});
+      }
+      return;
+    }
     leave_spare((sound ? first_item(op.sequences, begin) : 0) + thread, item_count(),
                 parts * kThreads);
     for (int sequence = thread / 32; sound && sequence < op.sequences; sequence += parts * kWarps)

@@ -5,8 +5,8 @@
 
 #include "kernels/common/attention/sequence.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
+#include "kernels/cpu/masks/block_masks.h"
 #include "kernels/cpu/selection/table_sharing.h"
-#include "kernels/cpu/selection/tables.h"
 
 namespace blocksparse::cpu {
 
@@ -33,6 +33,8 @@ class KeyWalk {
   void start(const Sequence& sequence);
   // The live blocks of the longest row of the layout that the queries lie in.
   int64_t length() const { return longest().left(); }
+  // How many keys are left, at most.
+  int64_t most_keys() const;
   // Keeps only one of `parts` stretches of about the same length. At most length() parts.
   void narrow(int part, int parts);
 
@@ -43,7 +45,6 @@ class KeyWalk {
   // What is left of one row of the layout.
   struct Line {
     GroupTable table;
-    SelectionMasks selected;
     uint32_t next, end;
     Extent queries;
     int first_viewer;

@@ -58,6 +58,17 @@ struct Totals {
   }
 };
 
+// Under `tolerance`, what one query has for the spans of a part: kSpanKeys floats, or a word with a
+// bit for each key. Each span's lie `stride` bytes after the last one's.
+struct AcrossSpans {
+  float* scores;
+  uint64_t* kept;
+  int64_t spans, stride;
+};
+struct WeightSum {
+  float top, sum;
+};
+
 // Queries and sums are float32 [count, step.columns], with their columns in the order in which the
 // cache's type is fastest to unpack.
 struct DecodingKernels {
@@ -71,6 +82,15 @@ struct DecodingKernels {
   void (*weigh)(const SpanScores& scores, Totals totals);
   // sums += weights values.
   void (*add_values)(const CacheStep& values, const float* weights, int count, float* sums);
+
+  // `tolerance` takes three steps in place of `weigh`. The first turns dot products into scores,
+  // and raises a vector of `tops` for each query.
+  void (*score)(const SpanScores& scores, float* tops);
+  // Turns them into weights, relative to the largest of one query's `tops`.
+  WeightSum (*exponentiate)(AcrossSpans row, const float* tops);
+  // Makes the weights up to `least` 0, and sets the bits of the others. Returns their sum, and adds
+  // their number to `count`.
+  float (*drop)(AcrossSpans row, float least, int64_t& count);
 };
 
 }  // namespace blocksparse::cpu

@@ -11,10 +11,11 @@
 namespace blocksparse::cpu {
 
 // Whether `run_per_query` serves the call. It does not take calls that are short enough for
-// decoding, since only the tiled backward kernel can recompute their lse.
+// decoding, since only the tiled backward kernel can recompute their lse. It ignores
+// `tolerance`: to screen all the blocks that a tile's queries chose took longer than it saved.
 inline bool gathers_queries(const Attention& op) {
   return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
-         !op.scores.biases.dense.is_given() &&
+         !op.scores.biases.dense.is_given() && !op.mask.is_given() &&
          most_rows(op, &Placement::queries) > kMostDecodedQueries;
 }
 inline bool gathers_queries(const AttentionGrad& grad) {

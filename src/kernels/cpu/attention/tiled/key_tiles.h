@@ -54,7 +54,6 @@ class KeyTiles {
     }
   }
 
- private:
   // How many blocks are worth keeping. A local pattern reuses a few entries in turn, which then
   // stay in the processor's cache. If several heads share the keys, it is faster to keep all
   // blocks.
@@ -63,6 +62,7 @@ class KeyTiles {
     return op.heads_per_key_head > 1 ? all : std::min(all, widest_row(op) + per_tile - 1);
   }
 
+ private:
   // In bytes. If a selection keeps all its blocks, the workers together take as much as the source
   // would in float32.
   static int64_t budget(const Attention& op, const Dense& source, int threads) {

@@ -29,15 +29,15 @@ def _documents() -> np.ndarray:
 
 
 def _padding() -> np.ndarray:
-    lengths = np.array([2900, 1300])[:, None, None, None]
-    return (lengths > _J) & (_J <= _I)
+    return _J < np.array([2900, 1300])[:, None, None, None]
 
 
-# Each is [batch, 1, LENGTH, LENGTH].
+# Each is [batch, 1, LENGTH or 1, LENGTH].
 MASKS: dict[str, Callable[[], np.ndarray]] = {
     "packed documents": _documents,
     "window with a prefix": lambda: ((_J <= _I) & ((_I - _J < 512) | (_J < 100)))[None, None],
     "padding of two samples": _padding,
+    "the same, and causal": lambda: _padding() & (_J <= _I),
 }
 
 
@@ -47,7 +47,7 @@ def _with_layouts(mask: np.ndarray, arrays: list[np.ndarray], train: bool) -> Ru
         torch_steps.ours(
             bs.Layout.from_mask(own, BLOCK_SIZE), [x[n : n + 1] for x in arrays], train
         )
-        for n, own in enumerate(mask)
+        for n, own in enumerate(np.broadcast_to(mask, (len(mask), 1, LENGTH, LENGTH)))
     ]
     return lambda: [run() for run in runs]
 
@@ -76,7 +76,7 @@ def compare(name: str, train: bool, with_peers: bool = True) -> Row:
             partial(scaled_dot_product_attention, attn_mask=mask), arrays, train
         )
     if with_peers and not train:
-        runs["Flex"] = torch_steps.step(_flex(mask), arrays, train)
+        runs["Flex"] = torch_steps.step(_flex(mask.expand(-1, -1, LENGTH, -1)), arrays, train)
     layouts = _with_layouts(visible, arrays, train)
     check_agreement(
         runs | {"layout": lambda: [*map(torch.cat, zip(*layouts(), strict=True))]}, 2e-5

@@ -8,7 +8,7 @@ from blocksparse._measure.comparison import Comparison, Cost
 from blocksparse._measure.steps.interface import Sparse
 
 _EVEN = 1.1  # a smaller factor is within the noise of timing
-_STEPS = {"training": "a training step", "forward": "a forward pass"}
+_STEPS = {"training": "a training step", "forward": "a forward call"}
 Row = dict[str, Any]
 
 

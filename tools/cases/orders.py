@@ -48,14 +48,18 @@ class OrderCase(AttentionCase):
         orders = {"q_order": queries.astype(np.uint32), "k_order": keys.astype(np.uint32)}
         return attention_inputs(bs.Layout.from_mask(mask, size)) | orders
 
-    def check(self, run, damage=lambda tables: tables):
+    def reordering(self, run, damage=lambda tables: tables):
+        """Takes a call under the plain layout, and runs it in this order."""
         tables = damage(self._tables(self._mask(), self.order))
 
         def reordered(name, inputs, attributes):
             inputs = {key: x for key, x in inputs.items() if key != "mask_bits"}
             return run(name, inputs | tables, attributes)
 
-        return super().check(reordered)
+        return reordered
+
+    def check(self, run, damage=lambda tables: tables):
+        return super().check(self.reordering(run, damage))
 
     def _shielded_keys(self, placed, live, options):
         """Other keys share their blocks with visible ones, in some order."""

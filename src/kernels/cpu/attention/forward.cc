@@ -4,6 +4,7 @@
 #include "kernels/cpu/attention/padding.h"
 #include "kernels/cpu/attention/tiled/bundle.h"
 #include "kernels/cpu/attention/tiled/forward.h"
+#include "kernels/cpu/attention/tolerance/decode.h"
 #include "kernels/cpu/attention/tolerance/forward.h"
 #include "kernels/cpu/checks/sequences.h"
 #include "kernels/cpu/runtime/parallel.h"
@@ -48,8 +49,10 @@ class Worker {
   void operator()(int64_t number) {
     const HeadTask task = tasks_.numbered(number);
     const Sequence sequence(op_, task.sample, task.head);
+    if (decodes_kept(op_, sequence)) return;
     const int64_t tiles = plan_.tiles(sequence.index);
-    // From the end that has the longer row, so that the threads finish together.
+    // Starts at the end of the sequence that has the longer rows, so that the threads finish
+    // together.
     if (const int64_t first = number - task.part; std::exchange(first_task_, first) != first) {
       const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
       backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);
@@ -81,11 +84,10 @@ void run(const Attention& op, const InstructionSet& set, Executor& executor) {
   const int queries = clamp(op.q.axis.length, 16, std::max(16, op.block_size()));
   const double work = blocks * op.block_size() * queries * (op.k.size + op.v.size);
   const TilePlan plan(op);
-  constexpr int kLeastTasksPerThread = 8;
   const bool screens = may_screen(op);
   const int tiles_per_task =
       screens ? 1
-              : clamp(plan.tiles() * op.q.heads / (kLeastTasksPerThread * executor.threads()), 1,
+              : clamp(plan.tiles() * op.q.heads / (kForwardTasksPerThread * executor.threads()), 1,
                       bundle_size(op, plan, blocks, TileForward::footprint(op)));
   const Tasks tasks(op, plan, tiles_per_task);
   write_padding(op);

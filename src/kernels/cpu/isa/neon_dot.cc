@@ -5,11 +5,12 @@ namespace blocksparse::cpu {
 namespace {
 
 struct DotBytes {
+  using Sums = Integers;
   static constexpr int kPacking = 4, kLevels = 127, kKeyOffset = 0;
 
-  static BS_INLINE Floats add(Floats sum, Floats keys, Floats queries) {
-    return bit_cast<Floats>(vdotq_s32(bit_cast<int32x4_t>(sum), bit_cast<int8x16_t>(keys),
-                                      bit_cast<int8x16_t>(queries)));
+  static BS_INLINE Sums add(Sums sum, Sums keys, Sums queries) {
+    return bit_cast<Sums>(vdotq_s32(bit_cast<int32x4_t>(sum), bit_cast<int8x16_t>(keys),
+                                    bit_cast<int8x16_t>(queries)));
   }
 };
 

@@ -64,14 +64,6 @@ BS_INLINE void in_halving_pieces(int64_t first, int64_t end, Visit visit) {
   if constexpr (kWidth > 1) in_halving_pieces<kWidth / 2>(first, end, visit);
 }
 
-// Keeps the compiler from loading `x` anew for each use.
-BS_INLINE Floats in_register(Floats x) {
-#ifdef __AVX__
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
-
 constexpr int kTileQueries = 4, kTileSums = kRegisters / 2;
 
 template <class T>
@@ -246,7 +238,7 @@ void weigh_span(const SpanScores& scores, Totals totals) {
   const SpanScores span = scores;  // a copy, which no store can alias
   for (int r = 0; r < span.query_count; ++r) {
     const Floats tops = score_span(span, r);
-    const float top = across_lanes(tops, [](Floats a, Floats b) { return max(a, b); })[0];
+    const float top = largest_lane(tops)[0];
     if (top > totals.top[r]) raise_top(totals.from(r), top);
   }
   for (int r = 0; r < span.query_count; ++r) {
@@ -263,9 +255,60 @@ void weigh_span(const SpanScores& scores, Totals totals) {
   }
 }
 
+void score_whole_span(const SpanScores& scores, float* tops) {
+  SpanScores span = scores;
+  span.key_count = kSpanKeys;  // the keys that it lacks are hidden
+  for (int r = 0; r < span.query_count; ++r, tops += kLanes)
+    store(tops, max(score_span(span, r), load(tops)));
+}
+
+template <class T>
+BS_INLINE T* in_span(T* first, const AcrossSpans& row, int64_t span) {
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + span * row.stride);
+}
+
+WeightSum exponentiate(AcrossSpans row, const float* tops) {
+  const float top = largest_lane(load(tops))[0], shift = top == -kInfinity ? 0 : top;
+  Floats total{};
+  for (int64_t span = 0; span < row.spans; ++span) {
+    float* scores = in_span(row.scores, row, span);
+    Floats sum{};
+    BS_UNROLL
+    for (int key = 0; key < kSpanKeys; key += kLanes) {
+      const Floats weight = exp2(load(scores + key) - shift);
+      sum += weight;
+      store(scores + key, weight);
+    }
+    total += sum;
+  }
+  return {top, sum_of_lanes(total)[0]};
+}
+
+float drop_light_keys(AcrossSpans row, float least, int64_t& count) {
+  Floats total{};
+  int64_t kept_keys = 0;
+  for (int64_t span = 0; span < row.spans; ++span) {
+    float* weights = in_span(row.scores, row, span);
+    Floats sum{};
+    uint64_t dropped = 0;
+    BS_UNROLL
+    for (int key = 0; key < kSpanKeys; key += kLanes) {
+      const Floats weight = load(weights + key), left = weight <= least ? Floats{} : weight;
+      dropped |= uint64_t{bits_of(weight <= least)} << key;  // never a NaN
+      sum += left;
+      store(weights + key, left);
+    }
+    total += sum;
+    *in_span(row.kept, row, span) |= ~dropped;
+    kept_keys += __builtin_popcountll(~dropped);
+  }
+  count += kept_keys;
+  return sum_of_lanes(total)[0];
+}
+
 constexpr DecodingKernels kDecoding{
-    kUnpackedColumns, reorder_columns<false>, reorder_columns<true>, step_dots,
-    weigh_span,       add_step_values};
+    kUnpackedColumns, reorder_columns<false>, reorder_columns<true>, step_dots,      weigh_span,
+    add_step_values,  score_whole_span,       exponentiate,          drop_light_keys};
 
 }  // namespace
 }  // namespace blocksparse::cpu

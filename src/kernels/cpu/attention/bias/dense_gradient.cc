@@ -42,10 +42,7 @@ class TileBiasGradient {
   // Where the following tiles add their parts: memory in the shape of the gradient.
   void sum_into(float* sums) { sums_ = sums; }
 
-  void look_ahead(const QueryTile&, const QueryTile& next) {
-    scores_.expect_queries(next);
-    scores_.expect_keys(next);
-  }
+  void look_ahead(const QueryTile& next) { scores_.look_ahead(next); }
   void begin(const QueryTile& tile, State& state) { scores_.begin(tile, state, reach()); }
   void finish(const RowWalk&, const State&) const {}
 
@@ -116,11 +113,10 @@ constexpr int64_t kPieceFloats = 1024;
 // Calls visit(first, count) for pieces that cover `size` elements, in parallel.
 template <class Visit>
 void for_each_piece(Executor& executor, int64_t size, const Copies& copies, Visit visit) {
-  constexpr double kWorkPerFloat = 8;
   const auto piece = [&](int64_t n) {
     visit(n * kPieceFloats, std::min(kPieceFloats, size - n * kPieceFloats));
   };
-  parallel_for(executor, ceil_div(size, kPieceFloats), kWorkPerFloat * size * copies.size(),
+  parallel_for(executor, ceil_div(size, kPieceFloats), kWorkPerSummedFloat * size * copies.size(),
                [&] { return piece; });
 }
 

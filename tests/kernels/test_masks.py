@@ -54,6 +54,26 @@ def test_with_every_option(run, case, placement):
     )
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [16, 64])
+@pytest.mark.parametrize(
+    "placement",
+    [Shifted((-37, 130), (-37, 83)), Packed((70, 0, 3, 150), (100, 9, 3, 200), (5, 2))],
+    ids=["shifted", "packed"],
+)
+def test_a_mask_with_one_row_for_each_head(run, placement, size, causal):
+    options = {"placement": placement, "causal": causal, "mask": Mask((2,))}
+    DenseCase(size, 150, 270, 8, 8, batch=2, **options).check(run)
+
+
+@each_sparsity
+@pytest.mark.parametrize("broadcast", [(0, 1), (0,), (1,)], ids=str)
+def test_a_shared_mask_with_padding_and_a_bias_that_are_not(run, case, broadcast):
+    case = case(90, 140, 8, 8, batch=2, mask=Mask(broadcast), key_mask=True)
+    case.check(run)
+    replace(case, biases=Biases(broadcast=(), patchy=True)).check(run)
+
+
 @each_sparsity
 @pytest.mark.parametrize("broadcast", [(1,), (1, 2), (0, 2)], ids=str)
 def test_the_fastest_kernels(run, case, broadcast):

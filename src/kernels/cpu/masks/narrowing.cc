@@ -16,14 +16,25 @@
 namespace blocksparse::cpu {
 namespace {
 
+// Where the group records of some tables lie. A table starts `stride` records after the one before
+// it, so they overlap if that is less than `groups`. Each may then use only some of its groups.
+struct Spacing {
+  int64_t tables;
+  int groups, stride;
+
+  int64_t records() const { return (tables - 1) * stride + groups; }
+};
+
 // Tables of very different sizes in one GroupTable. The group records of them all come first, and
 // then the entries, so a table's offsets reach past the group records of the later ones.
 class Draft {
  public:
-  Draft(int64_t tables, int groups, int members, int64_t entries, Executor& executor) {
-    const int64_t records = tables * groups + entries;
+  Draft(Spacing spacing, int members, int64_t entries, Executor& executor)
+      : first_entry_(spacing.records()) {
+    const int64_t records = first_entry_ + entries;
     require(records < kSpare, "the mask is too large: its tables need ", records, " records");
-    table_ = {executor.scratch<uint32_t>(records * (2 + members)), tables, groups, groups, members};
+    table_ = {executor.scratch<uint32_t>(records * (2 + members)), spacing.tables, spacing.stride,
+              spacing.groups, members};
   }
 
   const GroupTable& table() const { return table_; }
@@ -33,12 +44,44 @@ class Draft {
   }
   // The offset, in one table, of the entry that has this place among those of all.
   uint32_t offset(int64_t number, int64_t place) const {
-    return (table_.heads - number) * table_.groups + place;
+    return first_entry_ - number * table_.records + place;
   }
 
  private:
   GroupTable table_;
+  int64_t first_entry_;
 };
+
+Sequence sequence_of_table(const Attention& op, const TableSharing& sharing, int64_t table) {
+  return {op, table / sharing.heads, table % sharing.heads * sharing.sharers};
+}
+
+// The tables lie as close as they can, with each one's own rows past those of the one before.
+Spacing space_rows(const Attention& op) {
+  const TableSharing sharing = op.narrowed_sharing();
+  Spacing spacing{sharing.tables(op.sequences), 0, 1};
+  int last_end = 0;
+  for (int64_t table = 0; table < spacing.tables; ++table) {
+    const BlockRange rows(sequence_of_table(op, sharing, table).queries, op.block_size());
+    if (rows.count() == 0) continue;
+    spacing.stride = std::max(spacing.stride, last_end - rows.first);
+    spacing.groups = std::max(spacing.groups, last_end = rows.end);
+  }
+  return spacing;
+}
+
+// For tables that only save time: whether they are small, or at least in proportion to q.
+bool is_affordable(const Attention& op, Spacing spacing) {
+  constexpr int64_t kFewRecords = 1 << 20, kRecordsPerQuery = 4;
+  return spacing.records() <=
+         std::max(kFewRecords, kRecordsPerQuery * op.batch * op.q_side.rows * op.q.heads);
+}
+
+// How the tables would be shared without the bias. That changes their entries, but not their bits.
+TableSharing sharing_of_bits(Attention op) {
+  op.scores.biases.dense = {};
+  return op.narrowed_sharing();
+}
 
 // A row or a group of a new table, which has room for its entries from `place` on.
 struct Task {
@@ -47,18 +90,24 @@ struct Task {
   int64_t place;
 };
 
+// Of the rows that have the same element masks, the first one stores them.
+struct RowTask : Task {
+  int64_t first_mask;
+  bool stores_masks;
+};
+
 class Narrowing {
  public:
-  Narrowing(const Attention& op, Executor& executor)
+  Narrowing(const Attention& op, Spacing spacing, Executor& executor)
       : op_(op),
         executor_(executor),
         bias_(op.scores.biases.dense),
         sharing_(op.narrowed_sharing()),
         tables_(sharing_.tables(op.sequences)),
         rows_are_alike_(op.selection.is_all && op.mask.row_stride == 0 && bias_.row_stride == 0),
-        rows_(plan_rows()) {
+        rows_(plan_rows(spacing)) {
     const int size = op.block_size();
-    if (op.mask.is_given()) bits_ = executor.scratch<uint8_t>(room_ * size * size / 8);
+    if (op.mask.is_given()) bits_ = executor.scratch<uint8_t>(mask_room_ * size * size / 8);
   }
 
   // False if the tables stay as they are.
@@ -84,10 +133,12 @@ class Narrowing {
     return reads_all || kept < room_;
   }
 
-  // The groups keep their members.
+  // The groups keep their members. Without a table of them, each row gets a tile of its own.
   GroupTable merge_groups() const {
     if (!op_.has_own_tables) RowGroups{op_};  // which checks the members
     const GroupTable old = op_.row_groups.of_head(0);
+    const Spacing spacing{tables_, old.groups, old.groups};
+    if (!is_affordable(op_, spacing)) return {};
     std::vector<Task> tasks;
     int64_t room = 0;
     for (int64_t table = 0; table < tables_; ++table) {
@@ -103,7 +154,7 @@ class Narrowing {
         room += std::min<int64_t>(entries, op_.keys.blocks);
       }
     }
-    const Draft groups(tables_, old.groups, old.members, room, executor_);
+    const Draft groups(spacing, old.members, room, executor_);
     const auto merge = [&](int64_t number) {
       const auto [table, group, place] = tasks[number];
       const BlockRange rows = rows_of(table);
@@ -125,7 +176,7 @@ class Narrowing {
     op.sharing = sharing_;
     op.has_own_tables = true;
     if (!op.mask.is_given()) return;
-    op.masks = {bits_, room_, op.block_size()};
+    op.masks = {bits_, mask_room_, op.block_size()};
     op.selection.choosers = nullptr;
   }
 
@@ -133,9 +184,7 @@ class Narrowing {
   // So many blocks of a row are read together, query by query, which follows the mask's memory.
   static constexpr uint32_t kStretch = 64;
 
-  Sequence sequence_of(int64_t table) const {
-    return {op_, table / sharing_.heads, table % sharing_.heads * sharing_.sharers};
-  }
+  Sequence sequence_of(int64_t table) const { return sequence_of_table(op_, sharing_, table); }
   BlockRange rows_of(int64_t table) const { return {sequence_of(table).queries, op_.block_size()}; }
 
   // In the new table, which has only these `rows`.
@@ -159,19 +208,24 @@ class Narrowing {
     return {first, old.lower_bound(old.span(row), keys.end) - first};
   }
 
-  Draft plan_rows() {
-    int end = 0;
+  Draft plan_rows(Spacing spacing) {
+    const TableSharing of_bits = sharing_of_bits(op_);
+    std::vector<int64_t> first_masks(of_bits.tables(op_.sequences), -1);
     for (int64_t table = 0; table < tables_; ++table) {
       const Sequence sequence = sequence_of(table);
       const BlockRange rows = rows_of(table);
-      end = std::max(end, rows.end);
+      int64_t& first_mask = first_masks[of_bits.number(sequence.index, sequence.head)];
+      const bool stores_masks = first_mask < 0;
+      if (stores_masks) first_mask = mask_room_;
+      const int64_t start = room_;
       for (int row = rows.first; row < rows.end; ++row) {
-        tasks_.push_back({table, row, room_});
+        tasks_.push_back({{table, row, room_}, first_mask + room_ - start, stores_masks});
         room_ += candidates(sequence, row).count;
         if (rows_are_alike_) break;
       }
+      if (stores_masks) mask_room_ += room_ - start;
     }
-    return {tables_, end, 1, room_, executor_};
+    return {spacing, 1, room_, executor_};
   }
 
   // Fills words[n * block_size + query's place] for `entries`.
@@ -223,7 +277,7 @@ class Narrowing {
     return others == 0 && (n == length || std::memcmp(bytes + n, &hiding, length - n) == 0);
   }
 
-  void narrow_row(const Task& task, uint64_t* words) const {
+  void narrow_row(const RowTask& task, uint64_t* words) const {
     const Sequence sequence = sequence_of(task.table);
     const GroupTable old = sequence.table(op_.rows);
     const BlockMasks old_masks(sequence);
@@ -233,7 +287,7 @@ class Narrowing {
     uint32_t* record = rows_.record(task.table, task.record);
     record[0] = rows_.offset(task.table, task.place);
     record[1] = 0;
-    uint32_t next_id = task.place + 1;
+    uint32_t next_id = task.first_mask + 1;
 
     for (uint32_t n = 0; n < count; ++n) {
       const uint32_t block = old.cross(first + n);
@@ -250,7 +304,7 @@ class Narrowing {
         const uint64_t present = first_bits(keys.count) << (keys.first & (size - 1));
         if (some == 0) continue;
         id = every == present ? kFullBlock : next_id++;
-        if (id != kFullBlock) store_bits(id, queries, own);
+        if (id != kFullBlock && task.stores_masks) store_bits(id, queries, own);
       }
       if (bias_hides(sequence, queries, keys)) continue;
       uint32_t* entry = rows_.record(task.table, record[0] + record[1]++);
@@ -262,7 +316,7 @@ class Narrowing {
 
   void store_bits(uint32_t id, const Extent& queries, const uint64_t* words) const {
     const int size = op_.block_size();
-    auto* to = const_cast<uint8_t*>(MaskBits{bits_, room_, size}.byte(id, queries.first, 0));
+    auto* to = const_cast<uint8_t*>(MaskBits{bits_, mask_room_, size}.byte(id, queries.first, 0));
     if (size == 64) return void(std::memcpy(to, words, queries.count * sizeof *words));
     for (int r = 0; r < queries.count; ++r) std::memcpy(to + r * size / 8, words + r, size / 8);
   }
@@ -273,8 +327,8 @@ class Narrowing {
   const TableSharing sharing_;
   const int64_t tables_;
   const bool rows_are_alike_;
-  std::vector<Task> tasks_;
-  int64_t room_ = 0;  // for so many entries, and for as many masks
+  std::vector<RowTask> tasks_;
+  int64_t room_ = 0, mask_room_ = 0;  // for so many entries, and element masks
   const Draft rows_;
   uint8_t* bits_ = nullptr;
 };
@@ -283,7 +337,9 @@ class Narrowing {
 
 void narrow_tables(Attention& op, bool wants_groups, Executor& executor) {
   check_sequences(op);
-  const Narrowing narrowing(op, executor);
+  const Spacing spacing = space_rows(op);
+  if (!op.mask.is_given() && op.is_packed() && !is_affordable(op, spacing)) return;
+  const Narrowing narrowing(op, spacing, executor);
   if (!narrowing.narrow_rows()) return;
   op.row_groups =
       wants_groups && op.row_groups.members > 1 ? narrowing.merge_groups() : GroupTable{};

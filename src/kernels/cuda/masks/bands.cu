@@ -65,9 +65,13 @@ Bands::Bands(const Attention& op, Owner owner, bool decodes, const Stream& strea
   plan.op = op;
   if (!is_needed_) return;
   plan.owner = owner;
-  // A few queries take so little time that a second launch would not pay.
-  plan.drops_padding = op.selection.is_all && op.key_mask && !decodes && !op.is_paged();
   plan.sharing = op.narrowed_sharing();
+  // Dropping padding takes tables for each sample, and each would repeat a shared mask's bits.
+  const bool shares_bits =
+      op.mask.is_given() && op.sequences > 1 && !plan.sharing.varies_by_sequence;
+  // A few queries take so little time that a second launch would not pay.
+  plan.drops_padding =
+      op.selection.is_all && op.key_mask && !decodes && !op.is_paged() && !shares_bits;
   if (decodes && op.mask.head_stride == 0 && plan.sharing.heads > op.sharing.heads) {
     // The heads of a key head can fill one tile only if they keep sharing their table.
     plan.sharing.heads = std::max(op.sharing.heads, op.k.heads);
@@ -85,7 +89,8 @@ Bands::Bands(const Attention& op, Owner owner, bool decodes, const Stream& strea
   if (op.is_packed()) plan.sequence_of_group = stream.workspace<int>(table.groups);
   if (plan.has_old() && !op.mask.is_given()) return;
   const int size = op.keys.block_size;
-  const int64_t masks = in_32_bits(table.heads * rooms * plan.mask_room, "element masks");
+  const int64_t masks =
+      in_32_bits(table.heads * (plan.common_masks + rooms * plan.mask_room), "element masks");
   const bool fits = earlier && earlier->plan_.masks.bytes && masks <= earlier->plan_.masks.count;
   plan.masks = {
       fits ? earlier->plan_.masks.bytes : stream.workspace<uint8_t>(masks * size * size / 8), masks,
@@ -101,7 +106,15 @@ void Bands::plan_all_blocks() {
   plan.table.groups = plan.jobs = std::min(groups_, kGroupsPerBand);
   plan.entry_room = plan.crossed_axis().blocks;
   const int on_diagonal = op.selection.is_causal ? members + 1 : 0;
-  plan.mask_room = members * (op.mask.is_given() ? plan.entry_room : on_diagonal);
+  // With few queries there is little to share, and it would cost a launch.
+  if (op.mask.is_given() && op.mask.row_stride == 0 && op.q_side.rows > kGroupPositions) {
+    plan.common_masks =
+        in_32_bits(op.is_packed() ? plan.first_common_mask(op.sequences, op.k_side.rows)
+                                  : blocks_in_use(op, op.keys, op.k_side),
+                   "element masks");
+  }
+  plan.mask_room =
+      members * (op.mask.is_given() && !plan.common_masks ? plan.entry_room : on_diagonal);
 }
 
 void Bands::plan_old_blocks() {
@@ -136,6 +149,7 @@ void Bands::make(int64_t first_group) {
     plan.table.groups = plan.jobs = std::min(groups_ - first_group, kGroupsPerBand);
   const Grid tables{plan.table.heads / plan.sharing.heads, plan.sharing.heads, 1};
   if (plan.has_old()) list_jobs(plan, tables, stream_);
+  if (plan.common_masks) write_common_masks(plan, tables, stream_);
   judge_blocks(plan, tables, stream_);
   if (plan.may_drop()) close_gaps(plan, tables, stream_);
 

@@ -47,6 +47,45 @@ BS_DEVICE bool is_all_hiding(Elements bias, int count) {
   return true;
 }
 
+// A bit for each of `keys`, which lie in one block, at its place there: does the mask show it?
+BS_DEVICE uint64_t shown_keys(const Sequence& sequence, int query_row, const Extent& keys) {
+  const Attention& op = sequence.op();
+  const auto* row =
+      static_cast<const uint8_t*>(op.mask.row(sequence.sample, sequence.head, query_row).data);
+  return pack_flags(row + keys.row_of(keys.first), keys.count) << keys.first % op.keys.block_size;
+}
+
+BS_DEVICE void write_word(const MaskBits& masks, uint32_t id, int query, uint64_t word) {
+  auto* bytes = const_cast<uint8_t*>(masks.byte(id, query, 0));
+  if (masks.block_size == 64) return store_global(bytes, word);
+  BS_NO_UNROLL
+  for (int n = 0; n < masks.block_size / 8; ++n) store_global<uint8_t>(bytes + n, word >> 8 * n);
+}
+
+// A thread block writes one of the common masks, and a thread the word of one query.
+struct CommonMaskKernel {
+  static constexpr int kThreads = kMostBlockSize, kResident = 8;
+
+  Narrowing plan;
+
+  BS_DEVICE void operator()(HeadTask task) const {
+    const Attention& op = plan.op;
+    const int size = op.block_size();
+    const int64_t index = !op.is_packed() ? task.sample : first_sequence(op, [&](int64_t s) {
+      return task.part < plan.first_common_mask(s + 1, op.k_side.bounds[s + 1]);
+    });
+    if (index == op.sequences || int(thread_index()) >= size) return;
+    const Sequence sequence = plan.sequence_of(task, index);
+    const Extent all = sequence.keys;
+    const int64_t place = task.part - plan.first_common_mask(index, all.row_of(all.first));
+    if (place < 0 || place > kMaxLength / size) return;
+    const Extent keys = all.within((all.first / size + place) * size, size);
+    if (keys.count == 0) return;
+    write_word(plan.masks, 1 + plan.number(task) * plan.common_masks + task.part, thread_index(),
+               shown_keys(sequence, 0, keys));
+  }
+};
+
 // Several thread blocks share the candidates of a job. A warp judges one at a time, and a thread
 // writes one that needs no judging.
 struct JudgingKernel {
@@ -126,13 +165,8 @@ struct JudgingKernel {
     } else {
       row.seen &= first_bits(row.query + sequence.causal_lead() - start);
     }
-    if (row.seen != 0 && op.mask.is_given()) {
-      const Elements own =
-          op.mask.row(sequence.sample, sequence.head, sequence.queries.row_of(row.query));
-      row.seen &=
-          pack_flags(static_cast<const uint8_t*>(own.data) + keys.row_of(keys.first), keys.count)
-          << shift;
-    }
+    if (row.seen != 0 && op.mask.is_given())
+      row.seen &= shown_keys(sequence, sequence.queries.row_of(row.query), keys);
     row.sees_all = row.seen == present;
     row.sees_some = row.seen != 0 && !bias_hides(sequence, row.query, keys);
     return row;
@@ -152,18 +186,23 @@ struct JudgingKernel {
       const uint32_t place = count_global(&plan.counters[number].masks);
       return place < plan.mask_room ? 1 + number * plan.mask_room + place : kSpare;
     }
-    const uint32_t place = plan.op.mask.is_given() ? at : at - job.diagonal.offset;
-    return 1 + (number * plan.jobs + job.is.group) * plan.mask_room + place * plan.table.members +
+    const bool owns_all = plan.op.mask.is_given() && !plan.common_masks;
+    const uint32_t place = owns_all ? at : at - job.diagonal.offset;
+    return 1 + plan.table.heads * plan.common_masks +
+           (number * plan.jobs + job.is.group) * plan.mask_room + place * plan.table.members +
            member;
+  }
+
+  BS_DEVICE uint32_t common_mask_id(HeadTask task, const Sequence& sequence, uint32_t block) const {
+    const Extent keys = sequence.keys;
+    return 1 + plan.number(task) * plan.common_masks +
+           plan.first_common_mask(sequence.index, keys.row_of(keys.first)) + block -
+           keys.first / plan.op.block_size();
   }
 
   BS_DEVICE void write_mask(uint32_t id, const Row& row) const {
     if (!row.exists || id == kFullBlock || id > plan.masks.count) return;
-    auto* bytes = const_cast<uint8_t*>(plan.masks.byte(id, row.query, 0));
-    if (plan.masks.block_size == 64) return store_global(bytes, row.seen);
-    BS_NO_UNROLL
-    for (int n = 0; n < plan.masks.block_size / 8; ++n)
-      store_global<uint8_t>(bytes + n, row.seen >> 8 * n);
+    write_word(plan.masks, id, row.query, row.seen);
   }
 
   // All lanes take part. The first ones each conclude for a member.
@@ -186,7 +225,12 @@ struct JudgingKernel {
     const uint64_t own = is_member ? first_bits(per_member) << member * per_member : 0;
     const bool has_block = some & own;
     uint32_t id = kFullBlock;
-    if (has_block && (~all & own)) {
+    const bool is_cut = has_block && (~all & own);
+    const bool is_common = plan.common_masks && at - job.diagonal.offset >= job.diagonal.count;
+    if (is_cut && is_common) {
+      id = common_mask_id(task, sequence,
+                          plan.owns_keys() ? plan.line(sequence, job.is.old_group, member) : cross);
+    } else if (is_cut) {
       id = plan.masks.bytes ? new_mask_id(task, job, at, member)
                             : sequence.table(plan.old).mask_id(entry, member);
     }
@@ -194,13 +238,17 @@ struct JudgingKernel {
     uint32_t* fields = plan.record(task, job.entries.offset + at);
     if (is_member) store_global(fields + 2 + member, id);
     if (member < 2) store_global(fields + member, member == 0 ? cross : flags);
-    if (!plan.masks.bytes) return;
+    if (!plan.masks.bytes || is_common) return;
     BS_UNROLL
     for (const Row& row : rows) write_mask(shuffle(id, row.member & 31), row);
   }
 };
 
 }  // namespace
+
+void write_common_masks(const Narrowing& plan, Grid tables, const Stream& stream) {
+  launch(CommonMaskKernel{plan}, {tables.samples, tables.heads, plan.common_masks}, 0, stream);
+}
 
 void judge_blocks(const Narrowing& plan, Grid tables, const Stream& stream) {
   constexpr int kTasksPerMultiprocessor = 16;

@@ -33,6 +33,9 @@ struct Narrowing {
   int jobs;  // of one table
   // Without a layout, each job has a fixed room. Otherwise the jobs of a table share one.
   uint32_t entry_room, mask_room;
+  // If the mask has one row for all queries, so many element masks of each table serve all jobs,
+  // one for each key block. They come first, and a job has its own only on the causal diagonal.
+  uint32_t common_masks;
   int first_group;  // of this band
 
   struct Counters {
@@ -95,6 +98,10 @@ struct Narrowing {
   static BS_INLINE int64_t first_packed_group(int64_t sequence, int64_t first_row) {
     return first_row / kGroupPositions + 2 * sequence;
   }
+  // The same for its keys, among the common masks of a table.
+  BS_INLINE int64_t first_common_mask(int64_t sequence, int64_t first_row) const {
+    return op.is_packed() ? first_row / op.block_size() + 2 * sequence : 0;
+  }
 
  private:
   BS_DEVICE Job job_of_all_blocks(HeadTask task, int n) const {
@@ -139,6 +146,7 @@ struct Narrowing {
 
 // The kernels, in their order. Only an old table has jobs to list, and only `may_drop` leaves gaps.
 void list_jobs(const Narrowing& plan, Grid tables, const Stream& stream);
+void write_common_masks(const Narrowing& plan, Grid tables, const Stream& stream);
 void judge_blocks(const Narrowing& plan, Grid tables, const Stream& stream);
 void close_gaps(const Narrowing& plan, Grid tables, const Stream& stream);
 

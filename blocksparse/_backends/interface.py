@@ -137,6 +137,9 @@ class Backend(ABC):
     def any_along_rows(self, x: Tensor) -> Tensor:
         return x.any(-1)
 
+    def total(self, x: Tensor) -> Tensor:
+        return x.sum()
+
     def take(self, x: Tensor, indices: Tensor) -> Tensor:
         """Along the first axis."""
         return x[indices]

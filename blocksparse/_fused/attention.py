@@ -132,6 +132,10 @@ def attention_for(
             inputs["scale"] = to.scalar("scale", scale)
         if (type(tolerance) is not float or tolerance != 0) and (share := tolerance_of(tolerance)):
             inputs["tolerance"] = to.scalar("tolerance", share)
+            if sink_logits is not None:
+                # The sinks join after the op, so only this 0 lets it refuse their gradient.
+                zero = to.total(to.flatten(to.real("sink_logits", sink_logits))[:0])
+                inputs["q"] = inputs["q"] + to.cast(zero, to.type_name(inputs["q"]))
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)

@@ -44,11 +44,26 @@ def test_each_pass_of_a_reordered_layout_keeps_its_share():
     assert left_out.min() > -1e-5 and left_out.max() <= 0.1 and left_out.mean() > 0.005
 
 
-def test_a_gradient_is_refused(framework):
-    def loss(x):
-        return bs.attention(x, x, x, tolerance=0.1)[0, 0, 0, 0]
+def test_sinks_join_the_keys_that_are_kept(framework):
+    def with_sinks(q, k, v, sinks):
+        return bs.attention(q, k, v, causal=True, tolerance=0.1, sink_logits=sinks)
 
-    x = framework.tensor(SMALL)
+    sinks = np.float32([9, -np.inf])
+    out, lse = fused(numpy_backend.run, Dense(causal=True), *ARRAYS, tolerance=np.float32(0.1))
+    want = out / (1 + np.exp(sinks - lse))[..., None]
+    for function in (with_sinks, framework.compile(with_sinks)):
+        oracle.assert_close(function(*map(framework.tensor, (*ARRAYS, sinks))), want)
+
+
+@pytest.mark.parametrize("name", ["q", "sink_logits"])
+def test_a_gradient_is_refused(framework, name):
+    inputs = {name: framework.tensor(SMALL) for name in "qkv"}
+    inputs["sink_logits"] = framework.tensor(np.zeros(2, np.float32)) if name != "q" else None
+
+    def loss(x):
+        return bs.attention(**inputs | {name: x}, tolerance=0.1)[0, 0, 0, 0]
+
+    x = inputs[name]
     with pytest.raises(NotImplementedError, match="tolerance is forward only"):
         if hasattr(x, "requires_grad_"):
             loss(x.requires_grad_()).backward()

@@ -66,6 +66,72 @@ def test_hidden_keys_have_no_say(cpu, hide, queries):
     oracle.assert_close(attend(cpu, q, other, v, **options), attend(cpu, q, k, v, **options))
 
 
+def test_the_bound_holds_where_a_bias_cancels_alibi(cpu):
+    q, k, v = normal(0, (1, 128, 1, 16), *[(1, 2048, 1, 16)] * 2)
+    distances = abs(np.arange(128)[:, None] - np.arange(2048))
+    options = {"bias": np.float32(1e4 * distances)[None, None], "alibi_slopes": np.float32([1e4])}
+    for factor in (1.5, 3, 6):
+        exact = fused(cpu, Dense(), factor * q, k, v, **options)[1]
+        assert -np.expm1(attend(cpu, factor * q, k, v, **options)[1] - exact).max() <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "shown"), [(64, 1024, slice(64, None)), (2, 8192, slice(2000))]
+)
+def test_the_bias_of_another_query_has_no_say(cpu, queries, keys, shown):
+    q, k, v = peaked(queries, keys)
+    bias = np.full((1, 1, queries, keys), -np.inf, np.float32)
+    bias[..., shown] = 0
+    want = attend(cpu, q, k, v, bias=bias)
+    bias[:, :, -1] = 0
+    got = attend(cpu, q, k, v, bias=bias)
+    oracle.assert_close([x[:, :-1] for x in got], [x[:, :-1] for x in want])
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, -np.inf])
+@pytest.mark.parametrize(("queries", "keys"), [(64, 400), (64, 800), (1, 3700), (1, 4400)])
+def test_padding_under_a_bias_has_no_say(cpu, queries, keys, hidden):
+    q, k, v = peaked(queries, 48 + keys + 624)
+    real = slice(48, 48 + keys)
+    bias = np.full((1, 1, 1, k.shape[1]), hidden, np.float32)
+    bias[..., real] = 0
+    want = attend(cpu, q, k[:, real], v[:, real], bias=bias[..., real])
+    oracle.assert_close(attend(cpu, q, k, v, bias=bias), want)
+
+
+def test_decoding_keeps_the_bound_where_all_scores_are_as_low_as_masked_ones(cpu):
+    q, k = np.zeros((1, 1, 1, 8), np.float32), np.zeros((1, 40000, 1, 8), np.float32)
+    bias = np.full((1, 1, 1, 40000), -6934, np.float32)  # just under -10,000 bits
+    bias[..., :4096] = -6931
+    lse, exact = (
+        fused(cpu, Dense(), q, k, k, bias=bias, tolerance=np.float32(t))[1] for t in (0.1, 0)
+    )
+    assert -np.expm1(lse - exact) <= 0.1
+
+
+def test_a_prompt_may_be_cut_into_chunks(cpu):
+    q, k, v = peaked(200, 1000)
+    assert left_out_by(lambda: attend(cpu, q[:, :17], k, v)) > 0
+    whole = attend(cpu, q, k, v, CAUSAL, q_offset=np.array([800]))
+    for first, end in [(0, 17), (17, 80), (80, 200)]:
+        chunk = q[:, first:end], k[:, : 800 + end], v[:, : 800 + end]
+        got = attend(cpu, *chunk, CAUSAL, q_offset=np.array([800 + first]))
+        oracle.assert_close(got, [x[:, first:end] for x in whole])
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_in_decoding_a_nan_in_a_value_reaches_just_the_queries_that_keep_it(cpu, key_heads):
+    q, k, v = normal(0, (1, 1, 2, 32), *[(1, 4400, key_heads, 32)] * 2)
+    q *= 4
+    want = attend(cpu, q, k, v)[0][:, :, 0]
+    v[0, (k[0, :, 0] @ q[0, 0, 0]).argmin()] = np.nan
+    for factor in (1, 0):  # with a query of 0, the other head keeps every key
+        q[:, :, 1] *= factor
+        out = attend(cpu, q, k, v)[0]
+        oracle.assert_close(out[:, :, 0], want)
+    assert np.isnan(out[:, :, 1]).all()
+
+
 @pytest.mark.parametrize("length", [807, 816])
 def test_later_tokens_have_no_say(cpu, length):
     mine, flat = peaked(900, 900), normal(1, *(x.shape for x in peaked(900, 900)))

@@ -109,7 +109,7 @@ DECODING_CASES = {
     "one query": DenseCase(64, 1, 4200, 64, 64, kv_heads=3, group=3),
     "odd sizes": DenseCase(64, 3, 4100, 21, 70, "bfloat16", kv_heads=2),
     "every option": DenseCase(
-        16, 5, 8000, key_mask=True, softcap=9.0, alibi=True, biases=Biases(30, broadcast=())
+        16, 5, 9000, key_mask=True, softcap=9.0, alibi=True, biases=Biases(30, broadcast=())
     ),
     "by head": AttentionCase(8, 2, 7000, dtype="float16", density=0.9),
     "pages": DenseCase(16, 1, placement=Paged((4800, 45), 2, missing=0.1), group=1),

@@ -58,6 +58,9 @@ class _TensorFlow(Backend):
     def any_along_rows(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(x, -1)
 
+    def total(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(x)
+
     def take(self, x: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         return tf.gather(x, indices)
 

@@ -114,8 +114,6 @@ constexpr int kPlacesPerTask = 16;
 
 // A query that the screen would judge on fewer keys keeps them all, since it could drop too few.
 constexpr int kLeastScreenedKeys = 512;
-// The queries of a key head share the cost of rounding its keys, which pays from this many on.
-constexpr int kLeastScreenedQueries = 128;
 // A kept run takes this many times as long as the same scores in a whole tile.
 constexpr double kKeptRunCost = 1.25;
 // So a query that could drop less of its runs keeps them all, and its tile may be computed whole.

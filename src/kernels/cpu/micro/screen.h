@@ -22,18 +22,18 @@
 //    Steps are at least 2^-50, so that no product of two underflows.
 //
 // 3. Options. The soft cap moves two scores no further apart, and the biases move both alike, so
-// the
-//    margin also holds after them. Their rounding adds a share of the score itself.
+//    the margin also holds after them. Their rounding adds 2^-20 of the score, and as much of its
+//    largest term, which may be far greater where a bias cancels ALiBi.
 //
 // 4. A run's weight is thus within a factor 2^margin of the sum of 2^x_j. The powers are overstated
 //    by at most 0.0861 bits, and the sum's logarithm is understated by at most as much, so one more
 //    kLineBits on each side gives an upper bound U and a lower bound.
 //
 // 5. The lower bounds, and the exact weights of the runs that were not judged, add up to S, which
-// is
-//    at most the softmax sum. A query drops runs whose U add up to at most t S. So the weight that
-//    it drops is at most the share t. Each term of those two sums may lose 2^-21 of the total to
-//    rounding, by which t is lowered.
+//    is at most the softmax sum. A query drops runs whose U add up to at most t S. So the weight
+//    that it drops is at most the share t. Each term of those two sums may lose 2^-21 of the total
+//    to rounding, by which t is lowered. A term that is kWeightlessBits below the top loses
+//    nothing.
 //
 // A NaN or an infinity in a query, a key, a value or a bias leaves the run unjudged, and so kept.
 //
@@ -60,6 +60,8 @@ constexpr float kLeastStep = 0x1p-50f, kSlack = 0x1p-10f, kLineBits = 0.087f;
 constexpr float kHugeMargin = 0x1p20f;  // below this, no estimate overflows
 // Biases that differ by more within a run serve as a mask, which the query sees only in part.
 constexpr float kWidestBiases = 1000;
+// A run this far below a query's top has a weight of 0, as padding under a finite bias does.
+constexpr float kWeightlessBits = 1000;
 
 BS_INLINE Floats magnitude(Floats x) { return bit_cast<Floats>(bit_cast<Words>(x) & 0x7fffffff); }
 
@@ -230,17 +232,18 @@ BS_INLINE Floats plain_weight(const Estimates& run, Floats top_dot) {
   return run.base + run.step * top_dot + logarithm_by_line(sums[0] + sums[1]);
 }
 
-// NaN where the biases rule it out.
+// NaN where the biases rule it out. Also writes the magnitude of the largest term of a score.
 BS_INLINE Floats weight_under_options(const Estimates& run, const RunInPanel& place,
-                                      const ScoreRule& rule, int lane) {
+                                      const ScoreRule& rule, int lane, float* largest_term) {
   const ScorePanel& panel = *place.panel;
   const Integers tokens = query_tokens(panel, lane);
-  Floats scores[kRunKeys], top = splat(kLowest), poison{};
+  Floats scores[kRunKeys], top = splat(kLowest), poison{}, largest{};
   Floats highest = splat(-kInfinity), lowest = splat(kInfinity);
   for (int j = 0; j < run.count; ++j) {
     Floats score = rule.score<VectorMath>(run.base + run.step * run.dots[j], tokens,
                                           key_token(panel, place.first_key + j))
                        .in_bits;
+    largest = max(magnitude(score), largest);
     if (place.biases) {
       const Floats bias = load(place.biases + (place.first_row + j) * panel.width + lane);
       highest = max(bias, highest), lowest = -max(-bias, -lowest);
@@ -249,6 +252,8 @@ BS_INLINE Floats weight_under_options(const Estimates& run, const RunInPanel& pl
     poison += score * 0;
     top = max(scores[j] = score, top);
   }
+  if (place.biases) largest = max(max(highest, -lowest) * kLog2E, largest);
+  store(largest_term, largest);
   Floats sum{};
   for (int j = 0; j < run.count; ++j)
     sum += power_by_line((scores[j] - top) * kBitUnit + kBitsOfOne);
@@ -299,11 +304,11 @@ BS_INLINE void multiply_digits(const float* keys, int64_t words, const float* qu
 }
 
 // The log2 of the run's weight for kVectors vectors of queries from lane `first` on, as far as they
-// have `wanted` lanes.
+// have `wanted` lanes. Under options, it also writes their `largest_terms`.
 template <class Digits, int kVectors>
 BS_INLINE void estimate(const RoundedQueries& queries, const RoundedRun& run, int64_t words,
                         const RunInPanel& place, const ScoreRule& rule, int first, uint64_t wanted,
-                        float* weights) {
+                        float* weights, float* largest_terms) {
   constexpr int kKeys = 4;
   const float *keys = reinterpret_cast<const float*>(&run + 1), *center = keys + kRunKeys * words;
   const float *digits = queries.digits + first, *start = queries.start + first;
@@ -325,7 +330,8 @@ BS_INLINE void estimate(const RoundedQueries& queries, const RoundedRun& run, in
     const Floats step = load(queries.step + lane);
     const Estimates estimates{step * run.center_step * centers[v], step * run.step, dots[v], count};
     store(weights + lane, rule.is_plain() ? plain_weight(estimates, tops[v])
-                                          : weight_under_options(estimates, place, rule, lane));
+                                          : weight_under_options(estimates, place, rule, lane,
+                                                                 largest_terms + lane));
   }
 }
 
@@ -335,17 +341,22 @@ uint64_t judge(const RoundedQueries& queries, const RoundedRun* run, int64_t col
                LowerBounds& lower) {
   constexpr int kVectors = kRegisters / 8;
   const int64_t words = round_up(columns, kLanes) / Digits::kPacking;
-  alignas(kCacheLine) float weights[kGroupPositions];
-  for (int lane = 0; lane < kGroupPositions; lane += kLanes) store(weights + lane, Floats{});
+  alignas(kCacheLine) float weights[kGroupPositions], largest_terms[kGroupPositions];
+  for (int lane = 0; lane < kGroupPositions; lane += kLanes) {
+    store(weights + lane, Floats{});
+    store(largest_terms + lane, Floats{});
+  }
   for (int first = 0; first < kGroupPositions; first += kVectors * kLanes) {
     if (wanted >> first & first_bits(kVectors * kLanes))
-      estimate<Digits, kVectors>(queries, *run, words, place, rule, first, wanted, weights);
+      estimate<Digits, kVectors>(queries, *run, words, place, rule, first, wanted, weights,
+                                 largest_terms);
   }
   uint64_t judged = 0;
   const float size = run->size, error = run->error;
   _Pragma("GCC unroll 4") for (int lane = 0; lane < kGroupPositions; lane += kLanes) {
     const Floats weight = load(weights + lane);
     Floats margin = load(queries.size + lane) * error + load(queries.error + lane) * size;
+    margin += load(largest_terms + lane) * 0x1p-20f;
     const Integers is_judged =
         where_bits(wanted >> lane, margin + weight * 0, kInfinity, Lanes{}) < kHugeMargin;
     margin += magnitude(weight) * 0x1p-20f + kLineBits;
@@ -371,13 +382,23 @@ void choose(float* upper, int64_t runs, const LowerBounds& lower, float toleranc
   float* const end = upper + runs * kGroupPositions;
   for (int64_t n = 0; n < runs; ++n) dropping[n] = 0;
   for (int first = 0; first < kGroupPositions; first += kChoosingVectors * kLanes) {
+    // The judged runs that have some weight. Only they count, so that padding has no say.
+    Integers weighty[kChoosingVectors] = {};
+    for (const float* row = upper; row < end; row += kGroupPositions) {
+      side_by_side(first, [&](int v, int lane) {
+        const Floats bits = load(row + lane) - load(lower.top + lane);
+        weighty[v] -= (bits > -kWeightlessBits) & (bits < kInfinity);
+      });
+    }
+
     // From here on, each upper bound is a share of its query's budget t S.
     Floats budgets[kChoosingVectors];
     side_by_side(first, [&](int v, int lane) {
       const Floats top = load(lower.top + lane), sum = load(lower.sum + lane);
       Floats rest;
       for (int n = 0; n < kLanes; ++n) rest[n] = __builtin_log2f(tolerance * sum[n]);
-      budgets[v] = top + rest - (magnitude(top) + load(lower.runs + lane) * 2) * 0x1p-20f - kSlack;
+      budgets[v] =
+          top + rest - (magnitude(top) + VectorMath::real(weighty[v]) * 2) * 0x1p-20f - kSlack;
     });
     for (float* row = upper; row < end; row += kGroupPositions) {
       side_by_side(first, [&](int v, int lane) {
@@ -413,9 +434,9 @@ void choose(float* upper, int64_t runs, const LowerBounds& lower, float toleranc
     }
     uint64_t keeping_all = 0;
     side_by_side(first, [&](int v, int lane) {
-      const Floats judged = load(lower.runs + lane);
-      const Integers too_few =
-          (judged < least_runs) | (VectorMath::real(counts[v]) < judged * least_share);
+      const Floats counted = VectorMath::real(weighty[v]);
+      const Floats dropped = VectorMath::real(counts[v]) - (load(lower.runs + lane) - counted);
+      const Integers too_few = (counted < least_runs) | (dropped < counted * least_share);
       keeping_all |= uint64_t{bits_of(too_few)} << lane;
     });
     for (int64_t n = 0; n < runs; ++n) dropping[n] &= ~keeping_all;

@@ -1,11 +1,14 @@
 #include "kernels/cpu/attention/tolerance/decode.h"
 
+#include <algorithm>
+#include <cmath>
 #include <deque>
 #include <utility>
 
 #include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/decode/worker.h"
 #include "kernels/cpu/attention/tolerance/left_out.h"
+#include "kernels/cpu/attention/tolerance/microkernels.h"
 #include "kernels/cpu/runtime/huge_pages.h"
 #include "kernels/cpu/runtime/stage.h"
 
@@ -17,6 +20,13 @@ constexpr float kRoundingAllowance = 0.9f;
 
 // Without the processor's own instruction, counting is slow.
 int count_of(uint64_t bits) { return ~bits == 0 ? 64 : __builtin_popcountll(bits); }
+
+// Of a query's scores for a span.
+int count_unmasked(const float* scores) {
+  int count = 0;
+  for (int key = 0; key < kSpanKeys; ++key) count += scores[key] > kMaskedScore;
+  return count;
+}
 
 // The values of a span.
 struct ValueRows {
@@ -142,8 +152,10 @@ class Worker : DecodingWorker {
       own.rows->count = span.count;
       std::copy_n(span.values, kSpanKeys, own.rows->starts);
       std::fill_n(own.kept, task.key_heads, 0);
-      for (int n = 0; n < task.queries; ++n)
-        seen[n].keys += count_of(span.visible[queries_[n].viewer]);
+      for (int n = 0; n < task.queries; ++n) {
+        seen[n].keys += op_.scores.biases.are_given() ? count_unmasked(own.weights + n * kSpanKeys)
+                                                      : count_of(span.visible[queries_[n].viewer]);
+      }
     });
     for (int n = 0; n < task.queries; ++n) {
       const auto [top, sum] =
@@ -174,6 +186,11 @@ class Worker : DecodingWorker {
         kept_rows += count_of(span.kept[head] &= first_bits(span.rows->count));
     }
     kept_rows > kMostGatheredValues* rows ? read_all(task, scored) : read_kept(task, scored);
+    for (int n = 0; n < task.queries; ++n) {
+      const float* sums = totals_.from(n).values;
+      if (!std::all_of(sums, sums + totals_.columns, [](float x) { return std::isfinite(x); }))
+        read_alone(task, scored, n);
+    }
     finish(task);
   }
 
@@ -195,6 +212,8 @@ class Worker : DecodingWorker {
   float least_weight(int query) const {
     const Seen& whole = wholes_[query];
     if (whole.keys < kLeastDecodedKeys) return 0;
+    // The keys that were not counted must have no weight.
+    if (whole.softmax.top < kMaskedScore / 2) return 0;
     const float average = whole.softmax.sum / whole.keys;
     return kRoundingAllowance * op_.tolerance() * average /
            whole.softmax.weight(totals_.top[query]);
@@ -246,6 +265,31 @@ class Worker : DecodingWorker {
       CacheReader::read(rows_of(now->rows), rows_of(next->rows), 1,
                         [&](const CacheStep& step, int key, int64_t) {
                           kernels_.decoding.add_values(step, weights_ + key, task.sharing, sums);
+                        });
+    }
+  }
+
+  // Those two give a query 0 times the values that it drops, if they read them for others. That is
+  // NaN where a value is not finite, so such a query starts again, with only the keys that it
+  // keeps.
+  void read_alone(const Task& task, const Scored& scored, int query) {
+    float* sums = totals_.from(query).values;
+    std::fill_n(sums, totals_.columns, 0.f);
+    const ValueRows none{};
+    for (int64_t n = 0; n < scored.spans; ++n) {
+      const Scored::Span span = scored.span(n);
+      ValueRows own{};
+      for (int key = 0; key < span.rows->count; ++key) {
+        const float weight = span.weights[query * kSpanKeys + key];
+        if (weight == 0) continue;
+        own.starts[own.count] = span.rows->starts[key] + query / task.sharing * op_.v.head_bytes;
+        weights_[own.count++] = weight;
+      }
+      if (own.count == 0) continue;
+      std::fill(own.starts + own.count, own.starts + kSpanKeys, own.starts[own.count - 1]);
+      CacheReader::read(rows_of(own), rows_of(none), 1,
+                        [&](const CacheStep& step, int key, int64_t) {
+                          kernels_.decoding.add_values(step, weights_ + key, 1, sums);
                         });
     }
   }

@@ -38,8 +38,7 @@ void ScreenedForward::for_each_run_of(RowWalk& walk, Visit visit) {
 
 bool ScreenedForward::run(const QueryTile& tile, const TileForward& exact) {
   if (int64_t{tile.entries.count} * op_.block_size() < kLeastScreenedKeys ||
-      tile.sequence.queries.count <= kMostDecodedQueries ||
-      tile.sequence.queries.count * op_.heads_per_key_head < kLeastScreenedQueries) {
+      tile.sequence.queries.count <= kMostDecodedQueries) {
     return false;
   }
   state_.sums.make_room(tile.lane_count);
@@ -67,7 +66,8 @@ bool ScreenedForward::run(const QueryTile& tile, const TileForward& exact) {
 
 // A query attends at once to what it will keep anyway, and so knows that weight exactly: to a run
 // that it sees in part, which the keys that it does not see must not sway; to a run that the screen
-// cannot judge; and to its first run, which in most language models holds much of the weight.
+// cannot judge; and to its first run, which in most language models holds much of the weight. A run
+// that a bias hides from it is not its first.
 int64_t ScreenedForward::screen(const QueryTile& tile) {
   screen_.begin(tile);
   runs_ = 0;
@@ -77,11 +77,13 @@ int64_t ScreenedForward::screen(const QueryTile& tile) {
   for_each_run_of(walk, [&](const SeenRun& run) {
     const uint64_t judged = screen_.judge(tile.sequence, run, run.whole & started);
     pending_[runs_++] = {run.start, judged};
-    started |= run.some;
     if (const uint64_t lanes = run.some & ~judged) {
       kept_.add(tile.sequence, run, lanes, run.start);
       done += __builtin_popcountll(lanes);
     }
+    for_each_bit(run.some & ~started, [&](int lane) {
+      started |= uint64_t{!run.place.biases || kept_.softmax(lane).top > kMaskedScore} << lane;
+    });
   });
   for_each_bit(tile.filled, [&](int lane) { screen_.add_known_weight(lane, kept_.softmax(lane)); });
   return done;

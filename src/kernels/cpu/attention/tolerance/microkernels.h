@@ -11,6 +11,10 @@ namespace blocksparse::cpu {
 // blocks of 8 it has only 8.
 constexpr int kRunKeys = 16;
 
+// A score that a bias has taken down to this many bits, as -inf and -10,000 do, counts as hidden
+// when a query chooses what to leave out.
+constexpr float kMaskedScore = -10000;
+
 // A run's place in the panel that a tile's walk has reached.
 struct RunInPanel {
   const ScorePanel* panel;
@@ -62,8 +66,8 @@ struct ScreenKernels {
                     const RunInPanel& run, const ScoreRule& rule, uint64_t wanted, float* upper,
                     LowerBounds& lower);
   // From the `upper` bounds [runs, kGroupPositions], which it overwrites, finds for each run the
-  // lanes that drop it. A query drops nothing unless it has `least_runs` that were judged, and can
-  // drop `least_share` of them.
+  // lanes that drop it. A query drops nothing unless it has `least_runs` that were judged and have
+  // some weight, and can drop `least_share` of them.
   void (*choose)(float* upper, int64_t runs, const LowerBounds& lower, float tolerance,
                  float least_runs, float least_share, uint64_t* dropping);
 };

@@ -29,7 +29,7 @@ def _documents() -> np.ndarray:
 
 
 def _padding() -> np.ndarray:
-    return _J < np.array([2900, 1300])[:, None, None, None]
+    return np.array([2900, 1300])[:, None, None, None] > _J
 
 
 # Each is [batch, 1, LENGTH or 1, LENGTH].

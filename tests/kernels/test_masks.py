@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from blocksparse import patterns
+from blocksparse._backends import numpy as numpy_backend
 from tests.kernels.strategies import dense_cases, masked_cases
 from tools.cases import oracle
 from tools.cases.attention import EVERY_OPTION, TOLERANCES, AttentionCase, Dense, Selected, fused
@@ -141,6 +142,18 @@ def test_the_unwritten_end_of_a_cache_may_hold_anything(run, queries, with_mask)
 )
 def test_more_groups_than_one_band_has(cuda, case):
     replace(case, dtype="float16").check(cuda)
+
+
+@pytest.mark.slow
+def test_a_bias_by_keys_needs_no_table_for_each_sequence_of_a_pack():
+    """Those would have 2 ** 32 records."""
+    length, sequences = 2**20, 2**16
+    q = np.broadcast_to(np.float32([0]), (1, length, 4, 1))
+    v = np.arange(length, dtype=np.float32).reshape(1, length, 1, 1) % 16
+    bias = np.broadcast_to(np.float32([0]), (1, 4, 1, length)).copy()
+    bounds = np.arange(sequences + 1) * 16
+    out, _ = fused(numpy_backend.run, Dense(), q, v, v, bias=bias, q_bounds=bounds, k_bounds=bounds)
+    oracle.assert_close(out, np.full(q.shape, 7.5))
 
 
 def test_a_mask_cannot_be_given_with_an_order(cpu):

@@ -56,7 +56,11 @@ void make_tables(Attention& op, bool wants_groups, Executor& executor) {
   } else if (op.selection.is_given) {
     make_selection_tables(op, wants_groups, executor);
   }
-  if (op.may_hide_blocks()) narrow_tables(op, wants_groups, executor);
+  // Each sequence of a pack would get a record for every row of the pack. That is in proportion
+  // only to a mask, or to a bias that has a row for each query.
+  const bool is_too_large =
+      op.is_packed() && !op.mask.is_given() && op.scores.biases.dense.row_stride == 0;
+  if (op.may_hide_blocks() && !is_too_large) narrow_tables(op, wants_groups, executor);
 }
 
 }  // namespace blocksparse::cpu

@@ -65,9 +65,12 @@ Bands::Bands(const Attention& op, Owner owner, bool decodes, const Stream& strea
   plan.op = op;
   if (!is_needed_) return;
   plan.owner = owner;
-  // A few queries take so little time that a second launch would not pay.
-  plan.drops_padding = op.selection.is_all && op.key_mask && !decodes && !op.is_paged();
   plan.sharing = op.narrowed_sharing();
+  // Dropping padding takes a table for each sample, which would repeat the bits of a shared mask.
+  // A few queries take so little time that its second launch would not pay.
+  const bool shares_mask = op.mask.is_given() && !plan.sharing.varies_by_sequence && op.batch > 1;
+  plan.drops_padding =
+      op.selection.is_all && op.key_mask && !shares_mask && !decodes && !op.is_paged();
   if (decodes && op.mask.head_stride == 0 && plan.sharing.heads > op.sharing.heads) {
     // The heads of a key head can fill one tile only if they keep sharing their table.
     plan.sharing.heads = std::max(op.sharing.heads, op.k.heads);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "kernels/common/core/error.h"
@@ -49,13 +50,13 @@ struct Task {
 
 class Narrowing {
  public:
-  Narrowing(const Attention& op, Executor& executor)
+  Narrowing(const Attention& op, bool rows_are_alike, Executor& executor)
       : op_(op),
         executor_(executor),
         bias_(op.scores.biases.dense),
         sharing_(op.narrowed_sharing()),
         tables_(sharing_.tables(op.sequences)),
-        rows_are_alike_(op.selection.is_all && op.mask.row_stride == 0 && bias_.row_stride == 0),
+        rows_are_alike_(rows_are_alike),
         rows_(plan_rows()) {
     const int size = op.block_size();
     if (op.mask.is_given()) bits_ = executor.scratch<uint8_t>(room_ * size * size / 8);
@@ -279,15 +280,26 @@ class Narrowing {
   uint8_t* bits_ = nullptr;
 };
 
-}  // namespace
-
-void narrow_tables(Attention& op, bool wants_groups, Executor& executor) {
-  check_sequences(op);
-  const Narrowing narrowing(op, executor);
+void narrow_once(Attention& op, bool rows_are_alike, bool wants_groups, Executor& executor) {
+  const Narrowing narrowing(op, rows_are_alike, executor);
   if (!narrowing.narrow_rows()) return;
   op.row_groups =
       wants_groups && op.row_groups.members > 1 ? narrowing.merge_groups() : GroupTable{};
   narrowing.put_into(op);
+}
+
+}  // namespace
+
+// The mask goes first and alone, so that a bias for each head or sample does not repeat its bits.
+void narrow_tables(Attention& op, bool wants_groups, Executor& executor) {
+  check_sequences(op);
+  const DenseBias mask = op.mask, bias = std::exchange(op.scores.biases.dense, {});
+  const bool are_alike = op.selection.is_all && mask.row_stride == 0;
+  if (mask.is_given()) narrow_once(op, are_alike, wants_groups, executor);
+  op.mask = {};
+  op.scores.biases.dense = bias;
+  if (bias.is_given()) narrow_once(op, are_alike && bias.row_stride == 0, wants_groups, executor);
+  op.mask = mask;
 }
 
 }  // namespace blocksparse::cpu

@@ -148,9 +148,9 @@ def draw(results: dict[str, Result], title: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
     (stock_name, stock), *_ = results.items()
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     ax = figure.subplots()
-    for kind in "tolerance", "top_blocks", "window":
+    for kind, lift in ("tolerance", 6), ("top_blocks", 6), ("window", -13):
         points = {
             label: (x.divergence, stock.prompt_seconds / x.prompt_seconds)
             for label, x in results.items()
@@ -159,14 +159,14 @@ def draw(results: dict[str, Result], title: str, file: Path) -> None:
         ax.plot(*zip(*points.values(), strict=True), "o-", label=kind)
         for label, point in points.items():
             size = re.findall(r"[\d.e-]*\d", label)[0]
-            ax.annotate(size, point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+            ax.annotate(size, point, (0, lift), textcoords="offset points", ha="center", fontsize=8)
     exact = stock.prompt_seconds / results[EXACT].prompt_seconds
     ax.axhline(exact, color="gray", linestyle=":", label="blocksparse, exact")
     ax.axhline(1, color="black", linestyle="--", label=stock_name)
     ax.set(title=title, xscale="log", xlabel="KL divergence from exact attention, nats")
     ax.set(ylabel=f"whole model's speed on the prompt, × {stock_name}")
     ax.margins(y=0.1)
-    ax.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=5)
     figure.savefig(file, dpi=110)
 
 

@@ -54,7 +54,9 @@ def test_keys_are_left_out_within_the_bound(stock, options, calls):
     got = heads_of(tiny.ours(stock, tolerance=TOLERANCE, **options))
     want = heads_of(tiny.ours(stock, **options) if options else tiny.exact(stock))
     error, largest = (got - want).norm(dim=3).max(), calls[0]["v"].norm(dim=3).max()
-    assert 1e-3 * largest < error <= 2 * TOLERANCE * largest
+    assert calls[0]["tolerance"] == TOLERANCE and error <= 2 * TOLERANCE * largest
+    if "top_blocks" not in options:  # the op computes a short selection whole
+        assert error > 1e-3 * largest
 
 
 def test_a_plain_call_in_eval_takes_the_tolerance_and_can_be_differentiated(stock):

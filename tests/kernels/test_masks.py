@@ -80,6 +80,13 @@ def test_pages_that_are_smaller_than_a_tile(run, size):
     DenseCase(size, 100, 0, 8, 8, causal=True, placement=Paged((150, 100), missing=0.2)).check(run)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [16, 64])
+def test_rows_share_the_bits_of_a_mask_that_has_one_row(run, size, causal):
+    placement = Shifted((-37, 130), (-37, 83))
+    DenseCase(size, 150, 200, 8, 8, causal=causal, mask=Mask((2,)), placement=placement).check(run)
+
+
 def _sparsity(kind, length):
     every_block = np.tile(np.arange(length // 16), (1, length // 16, 1, 1))
     return {

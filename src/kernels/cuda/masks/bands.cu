@@ -88,7 +88,9 @@ Bands::Bands(const Attention& op, Owner owner, bool decodes, const Stream& strea
   if (op.is_packed()) plan.sequence_of_group = stream.workspace<int>(table.groups);
   if (plan.has_old() && !op.mask.is_given()) return;
   const int size = op.keys.block_size;
-  const int64_t masks = in_32_bits(table.heads * rooms * plan.mask_room, "element masks");
+  const int by_keys = plan.has_masks_by_keys() ? op.keys.blocks : 0;
+  const int64_t masks =
+      in_32_bits(table.heads * (rooms * plan.mask_room + by_keys), "element masks");
   const bool fits = earlier && earlier->plan_.masks.bytes && masks <= earlier->plan_.masks.count;
   plan.masks = {
       fits ? earlier->plan_.masks.bytes : stream.workspace<uint8_t>(masks * size * size / 8), masks,
@@ -104,7 +106,7 @@ void Bands::plan_all_blocks() {
   plan.table.groups = plan.jobs = std::min(groups_, kGroupsPerBand);
   plan.entry_room = plan.crossed_axis().blocks;
   const int on_diagonal = op.selection.is_causal ? members + 1 : 0;
-  plan.mask_room = members * (op.mask.is_given() ? plan.entry_room : on_diagonal);
+  plan.mask_room = members * (plan.has_mask_for_each_entry() ? plan.entry_room : on_diagonal);
 }
 
 void Bands::plan_old_blocks() {

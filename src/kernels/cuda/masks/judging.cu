@@ -111,7 +111,8 @@ struct JudgingKernel {
     const uint32_t line = plan.line(sequence, job.is.old_group, row.member);
     const int start = start_of_line(plan.owns_keys() ? line : cross, size);
     row.query = start_of_line(plan.owns_keys() ? cross : line, per_member) + number % per_member;
-    row.exists = true;
+    // In a shared element mask, the row of an absent query may be that of another group's query.
+    row.exists = !plan.has_masks_by_keys() || sequence.queries.contains(row.query);
     const Extent keys = sequence.keys.within(start, size);
     if (keys.count == 0 || !sequence.queries.contains(row.query)) return row;
 
@@ -152,7 +153,12 @@ struct JudgingKernel {
       const uint32_t place = count_global(&plan.counters[number].masks);
       return place < plan.mask_room ? 1 + number * plan.mask_room + place : kSpare;
     }
-    const uint32_t place = plan.op.mask.is_given() ? at : at - job.diagonal.offset;
+    if (plan.has_masks_by_keys() && at - job.diagonal.offset >= job.diagonal.count) {
+      const uint32_t block =
+          plan.owns_keys() ? job.is.old_group * plan.table.members + member : job.is.first + at;
+      return plan.masks.count - (number * plan.op.keys.blocks + block);
+    }
+    const uint32_t place = plan.has_mask_for_each_entry() ? at : at - job.diagonal.offset;
     return 1 + (number * plan.jobs + job.is.group) * plan.mask_room + place * plan.table.members +
            member;
   }

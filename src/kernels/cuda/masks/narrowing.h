@@ -46,6 +46,13 @@ struct Narrowing {
   BS_INLINE const Axis& own_axis() const { return owns_keys() ? op.keys : op.queries; }
   BS_INLINE const Axis& crossed_axis() const { return owns_keys() ? op.queries : op.keys; }
   BS_INLINE const Side& own_side() const { return owns_keys() ? op.k_side : op.q_side; }
+  // Off the diagonal, all groups then share one element mask for each key block. Those come last.
+  BS_INLINE bool has_masks_by_keys() const {
+    return !has_old() && op.mask.is_given() && op.mask.row_stride == 0 && !op.is_packed();
+  }
+  BS_INLINE bool has_mask_for_each_entry() const {
+    return op.mask.is_given() && !has_masks_by_keys();
+  }
   BS_INLINE bool may_drop() const { return op.may_hide_blocks() || drops_padding; }
 
   BS_DEVICE Extent own_extent(const Placement& at) const {

@@ -34,7 +34,7 @@ struct BiasPass {
 
 template <class Variant>
 struct BiasGradKernel : BiasPass {
-  using Tiles = AttentionTiles<Variant, Pass::kBiasGrad>;
+  using Tiles = AttentionTiles<Variant, Role::kBiasGrad>;
   using Terms = BiasTerms<Tiles::kUnits>;
   static constexpr int kThreads = Tiles::kThreads, kResident = 1;
   static constexpr int kBytes = Tiles::kBytes + Tiles::kWarps * Terms::kStagedBytes;
@@ -59,7 +59,7 @@ struct BiasGradKernel : BiasPass {
     for (int64_t sample = first_sample + task.sample; sample < end_sample;
          sample += steps.samples) {
       for (int64_t head = task.head; head < op.q.heads; head += steps.heads) {
-        for (int part = task.part; part < schedule.slots * Tiles::kPieces; part += steps.parts) {
+        for (int part = task.part; part < schedule.items * Tiles::kPieces; part += steps.parts) {
           const Schedule::Item item = schedule.item(sample, part / Tiles::kPieces);
           if (item.sequence < 0) continue;
           const Sequence sequence(op, item.sequence, head, /*may_be_paged=*/false);
@@ -72,7 +72,7 @@ struct BiasGradKernel : BiasPass {
   }
 
   BS_DEVICE void add_group(const Sequence& sequence, const Group& group, int64_t copy) const {
-    const LaneSlots own(sequence, group, Owner::kQueries);
+    const LaneSeats own(sequence, group, Owner::kQueries);
     const QueryStatistics statistics[] = {statistics_of<Tiles>(sequence, own.at[0], d_out, d_lse),
                                           statistics_of<Tiles>(sequence, own.at[1], d_out, d_lse)};
     const Scoring<Tiles> scoring(sequence, own);
@@ -84,9 +84,9 @@ struct BiasGradKernel : BiasPass {
     const int walks = any_thread(statistics[0].is_coarse() || statistics[1].is_coarse()) ? 2 : 1;
     BS_NO_UNROLL
     for (int left = walks; left > 0; --left) {
-      Tiles::copy_own(0, own, are_copyable, [&](const Slot&) { return sequence.query_rows(op.q); });
+      Tiles::copy_own(0, own, are_copyable, [&](const Seat&) { return sequence.query_rows(op.q); });
       Tiles::copy_own(1, own, are_copyable,
-                      [&](const Slot&) { return sequence.query_rows(d_out); });
+                      [&](const Seat&) { return sequence.query_rows(d_out); });
       const Walk<Tiles> walk(sequence, group, own,
                              {sequence.key_rows(op.k), sequence.key_rows(op.v), are_copyable});
       PerRow weight_sums = {};
@@ -154,7 +154,7 @@ void launch_bias_grad(const Attention& op, Bands& rows, const Dense& d_out, cons
         rows.for_each([&](const Attention& band) {
           const Schedule schedule = prepare_launch(band, Owner::kQueries, {}, {}, stream);
           if (turns.copies == 0) {  // the first band is the largest, and plans for all
-            turns = plan_turns({samples, op.q.heads, schedule.slots * Tiles::kPieces}, sharing,
+            turns = plan_turns({samples, op.q.heads, schedule.items * Tiles::kPieces}, sharing,
                                Tiles::kWarps, outputs.size());
             const auto begin = [&](const PartialSums& output) {
               return begin_sums(output.first, output.size, turns.copies, stream);

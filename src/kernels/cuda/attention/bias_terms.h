@@ -26,7 +26,7 @@ class BiasTerms {
  public:
   static constexpr int kStagedBytes = kUnitRows * kStagedRowBytes;
 
-  BS_DEVICE BiasTerms(const Sequence& sequence, const LaneSlots& own, const BiasSums& sums,
+  BS_DEVICE BiasTerms(const Sequence& sequence, const LaneSeats& own, const BiasSums& sums,
                       int64_t copy, int staged)
       : sequence_(sequence), own_(own), sums_(sums), copy_(copy), staged_(staged) {}
 
@@ -56,8 +56,8 @@ class BiasTerms {
     const float first = sum_of_lanes(32, of_first_), last = sum_of_lanes(32, of_last_);
     const float slope = sum_of_lanes(32, of_slope_);
     if (lane_index() == 0 && sums_.relative.first) {
-      add_global(table(), first);
-      add_global(table() + 2 * reach(), last);
+      add_global(relative_sums(), first);
+      add_global(relative_sums() + 2 * reach(), last);
     }
     if (lane_index() == 0 && sums_.alibi.first) add_global(sums_.alibi.copy(copy_) + head(), slope);
     sync_warp();
@@ -69,12 +69,14 @@ class BiasTerms {
   BS_DEVICE const Attention& op() const { return sequence_.op(); }
   BS_DEVICE int reach() const { return op().scores.biases.relative.reach; }
   BS_DEVICE int64_t head() const { return sequence_.sample * op().q.heads + sequence_.head; }
-  BS_DEVICE float* table() const { return sums_.relative.copy(copy_) + head() * (2 * reach() + 1); }
+  BS_DEVICE float* relative_sums() const {
+    return sums_.relative.copy(copy_) + head() * (2 * reach() + 1);
+  }
 
   // Null for a term that has none, or is summed in a register.
   BS_DEVICE float* place_of(int i, int j) const {
     if (!sums_.dense.first)
-      return -reach() < j - i && j - i < reach() ? table() + reach() + (j - i) : nullptr;
+      return -reach() < j - i && j - i < reach() ? relative_sums() + reach() + (j - i) : nullptr;
     const DenseBias& shape = sums_.dense_shape;
     const int row = query_row_of(sequence_, i), column = key_row_of(sequence_, j);
     if (!shape.contains(row, column)) return nullptr;
@@ -121,7 +123,7 @@ class BiasTerms {
   }
 
   const Sequence& sequence_;
-  const LaneSlots& own_;
+  const LaneSeats& own_;
   const BiasSums& sums_;
   int64_t copy_;
   int staged_;  // the address of the warp's room for 8 rows of terms

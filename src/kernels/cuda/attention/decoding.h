@@ -24,13 +24,13 @@ inline int foldable_heads(const Attention& op) {
 }
 
 inline bool is_decoding(const Attention& op) {
-  constexpr int kMostQueries = 16, kLeastHeads = 4;  // fewer would leave too many slots empty
+  constexpr int kMostQueries = 16, kLeastHeads = 4;  // fewer would leave too many seats empty
   if (op.is_packed()) return false;
   return op.q.axis.length <= kMostQueries ||
          (op.selection.is_per_query && foldable_heads(op) >= kLeastHeads);
 }
 
-// Under a selection. Where each query is a member, its heads take a power of two of the slots.
+// Under a selection. Where each query is a member, its heads take a power of two of the seats.
 inline QueryGroups decoding_groups(const Attention& op) {
   if (!op.selection.is_per_query) return {op.block_size(), 1};
   int members = 8;
@@ -42,9 +42,9 @@ inline QueryGroups decoding_groups(const Attention& op) {
 inline Grid plan_decoding(const Attention& op, int own_rows, Decoding& decoding) {
   constexpr int kMostSplits = 64, kKeysPerSplit = 256;
   const int heads = foldable_heads(op);
-  const int slots =
+  const int seats =
       op.rows.members > 1 ? kGroupPositions : std::min(op.q.axis.length, op.block_size()) * heads;
-  const int pieces = ceil_div(slots, own_rows);
+  const int pieces = ceil_div(seats, own_rows);
   const int64_t groups = op.selection.is_given ? op.rows.groups : op.query_blocks();
   const Grid whole{op.batch, op.q.heads / heads, groups * pieces};
   const int64_t wanted = 2 * multiprocessors() / (whole.samples * whole.heads * whole.parts);

@@ -13,7 +13,7 @@ namespace blocksparse::cuda {
 
 template <class Variant, template <class> class ProductsOf>
 struct ForwardKernel {
-  using Tiles = AttentionTiles<Variant, Pass::kForward>;
+  using Tiles = AttentionTiles<Variant, Role::kForward>;
   static constexpr int kThreads = Tiles::kThreads, kPerGroup = Tiles::kPieces;
   static constexpr int kSavedFloats = Tiles::kSize / 2 + 4;
   static constexpr int kResident = Tiles::kRowBytes > 128                     ? 1
@@ -54,9 +54,9 @@ struct ForwardKernel {
   BS_DEVICE void attend(uint32_t part, const Sequence& sequence, const Group& group, int split,
                         int splits) const {
     const bool copies = Tiles::kCopies || are_copyable;
-    const LaneSlots own(sequence, group, Owner::kQueries);
-    Tiles::copy_own(0, own, copies, [&](const Slot& slot) {
-      return sequence.sharer(slot.head_step).query_rows(op.q);
+    const LaneSeats own(sequence, group, Owner::kQueries);
+    Tiles::copy_own(0, own, copies, [&](const Seat& seat) {
+      return sequence.sharer(seat.head_step).query_rows(op.q);
     });
     const Walk<Tiles> walk(sequence, group, own,
                            {sequence.key_rows(op.k), sequence.key_rows(op.v), copies}, split,
@@ -98,16 +98,16 @@ struct ForwardKernel {
     Elements rows[2];
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Slot& slot = own.at[half];
+      const Seat& seat = own.at[half];
       const int position =
-          Tiles::kPlain ? shuffle(kept, (lane_index() & ~1) + half) : opaque(slot.position);
+          Tiles::kPlain ? shuffle(kept, (lane_index() & ~1) + half) : opaque(seat.position);
       const int row = again.queries.row_of(position);
-      const Sequence of_slot = again.sharer(opaque(slot.head_step));
+      const Sequence of_seat = again.sharer(opaque(seat.head_step));
       totals[half] = softmax.total(half) + (again.fits ? 0 : float_of_bits(kNanBits));
       factors[half] = totals[half] == 0 ? 0 : fast_quotient(1, kept_share * totals[half]);
-      if (slot.exists && index_in_quad() == 0)
-        store_global(op.lse + before + of_slot.lse_index(row), softmax.lse(half, totals[half]));
-      rows[half] = of_slot.query_rows(op.out).at(row).plus_bytes(before * op.out.head_bytes);
+      if (seat.exists && index_in_quad() == 0)
+        store_global(op.lse + before + of_seat.lse_index(row), softmax.lse(half, totals[half]));
+      rows[half] = of_seat.query_rows(op.out).at(row).plus_bytes(before * op.out.head_bytes);
     }
     // A row that saw nothing is 0, even where a value that it did not see is NaN.
     if (any_lane(totals[0] == 0 || totals[1] == 0))

@@ -10,7 +10,7 @@ namespace blocksparse::cuda {
 
 template <class Variant, template <class> class ProductsOf>
 struct KeyGradKernel {
-  using Tiles = AttentionTiles<Variant, Pass::kKeyGrad>;
+  using Tiles = AttentionTiles<Variant, Role::kKeyGrad>;
   using T = typename Tiles::T;
   static constexpr int kThreads = Tiles::kThreads, kResident = 1;
   // Two sums of 256 columns would not fit the registers, so two thread blocks share them.
@@ -61,9 +61,9 @@ struct KeyGradKernel {
     if (group_in(first_head).is_empty()) return;
 
     const bool copies = Tiles::kCopies || are_copyable;
-    const LaneSlots own(first_head, group_in(first_head), Owner::kKeys);
-    Tiles::copy_own(0, own, copies, [&](const Slot&) { return first_head.key_rows(op.k); });
-    Tiles::copy_own(1, own, copies, [&](const Slot&) { return first_head.key_rows(op.v); });
+    const LaneSeats own(first_head, group_in(first_head), Owner::kKeys);
+    Tiles::copy_own(0, own, copies, [&](const Seat&) { return first_head.key_rows(op.k); });
+    Tiles::copy_own(1, own, copies, [&](const Seat&) { return first_head.key_rows(op.v); });
     const ProductsOf<Tiles> products(op);
     Sums<kColumns> dk, dv;
 
@@ -107,19 +107,19 @@ struct KeyGradKernel {
 
     // Found again, so that they hold no registers meanwhile.
     const Sequence sequence = anew(first_head);
-    const LaneSlots slots(sequence, group_in(sequence), Owner::kKeys);
+    const LaneSeats seats(sequence, group_in(sequence), Owner::kKeys);
     // A key that key_mask hides has a row too, which gets 0.
     const auto write = [&](const Sums<kColumns>& sums, float factor, const Dense& dense) {
-      const auto row = [&](const Slot& slot) {
-        return sequence.key_rows(dense).at(sequence.keys.row_of(slot.position));
+      const auto row = [&](const Seat& seat) {
+        return sequence.key_rows(dense).at(sequence.keys.row_of(seat.position));
       };
-      const RowPair rows{{row(slots.at[0]), row(slots.at[1])}};
+      const RowPair rows{{row(seats.at[0]), row(seats.at[1])}};
       const int size = dense.size - first_column;
       Tiles::for_each_piece(sums, size, [&](int half, int column, Eight x) {
-        const Slot& slot = slots.at[half];
+        const Seat& seat = seats.at[half];
         x.scale(factor);
-        if (!slot.exists) x = {};
-        if (sequence.keys.contains(slot.position))
+        if (!seat.exists) x = {};
+        if (sequence.keys.contains(seat.position))
           Tiles::Access::store(rows.at[half], first_column + column, x, size - column);
       });
     };

@@ -11,7 +11,7 @@ namespace blocksparse::cuda {
 
 template <class Variant, template <class> class ProductsOf>
 struct QueryGradKernel {
-  using Tiles = AttentionTiles<Variant, Pass::kQueryGrad>;
+  using Tiles = AttentionTiles<Variant, Role::kQueryGrad>;
   using Access = typename Tiles::Access;
   static constexpr int kThreads = Tiles::kThreads,
                        kResident = Tiles::kOnHopper && Tiles::kPlain && Tiles::kSize == 64 ? 3 : 1;
@@ -43,9 +43,9 @@ struct QueryGradKernel {
     if (group.is_empty()) return;
 
     const bool copies = Tiles::kCopies || are_copyable;
-    const LaneSlots own(sequence, group, Owner::kQueries);
-    Tiles::copy_own(0, own, copies, [&](const Slot&) { return sequence.query_rows(op.q); });
-    Tiles::copy_own(1, own, copies, [&](const Slot&) { return sequence.query_rows(grad.d_out); });
+    const LaneSeats own(sequence, group, Owner::kQueries);
+    Tiles::copy_own(0, own, copies, [&](const Seat&) { return sequence.query_rows(op.q); });
+    Tiles::copy_own(1, own, copies, [&](const Seat&) { return sequence.query_rows(grad.d_out); });
     const Walk<Tiles> walk(sequence, group, own,
                            {sequence.key_rows(op.k), sequence.key_rows(op.v), copies}, split,
                            splits);
@@ -109,14 +109,14 @@ struct QueryGradKernel {
     });
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Slot& slot = own.at[half];
+      const Seat& seat = own.at[half];
       const float total = sum_of_lanes(4, d_scale[half]);
-      if (!slot.exists || index_in_quad() != 0) continue;
-      store_global(grad.d_scale + sequence.lse_index(slot.row),
+      if (!seat.exists || index_in_quad() != 0) continue;
+      store_global(grad.d_scale + sequence.lse_index(seat.row),
                    statistics[half].is_blind() ? 0 : total);
-      store_global(notes.statistics + sequence.workspace_index(slot.row),
+      store_global(notes.statistics + sequence.workspace_index(seat.row),
                    float2{statistics[half].lse_bits, statistics[half].mean});
-      store_global(notes.corrections + sequence.workspace_index(slot.row), corrections[half]);
+      store_global(notes.corrections + sequence.workspace_index(seat.row), corrections[half]);
     }
   }
 };

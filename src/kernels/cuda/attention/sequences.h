@@ -21,13 +21,13 @@ struct Schedule {
   };
 
   const Item* listed;  // null if each sample takes every group
-  int64_t slots;       // for each sample
+  int64_t items;       // for each sample
 
   // Whether the bounds are good. One more item says so, after the last.
-  BS_DEVICE bool is_sound() const { return item(0, slots).sequence >= 0; }
+  BS_DEVICE bool is_sound() const { return item(0, items).sequence >= 0; }
 
-  BS_DEVICE Item item(int sample, int slot) const {
-    return listed ? load_global<Item>(listed + slot) : Item{sample, slot};
+  BS_DEVICE Item item(int sample, int index) const {
+    return listed ? load_global<Item>(listed + index) : Item{sample, index};
   }
 };
 

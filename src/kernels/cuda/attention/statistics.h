@@ -7,13 +7,13 @@ namespace blocksparse::cuda {
 
 // The four lanes of a quad work together.
 template <class Tiles>
-BS_DEVICE QueryStatistics statistics_of(const Sequence& sequence, const Slot& slot,
+BS_DEVICE QueryStatistics statistics_of(const Sequence& sequence, const Seat& seat,
                                         const Dense& d_outs, const float* d_lse) {
   using Access = typename Tiles::Access;
   const Attention& op = sequence.op();
-  const Elements out = sequence.query_rows(op.out).at(slot.row);
-  const Elements d_out = sequence.query_rows(d_outs).at(slot.row);
-  const int size = slot.exists ? op.out.size : 0;
+  const Elements out = sequence.query_rows(op.out).at(seat.row);
+  const Elements d_out = sequence.query_rows(d_outs).at(seat.row);
+  const int size = seat.exists ? op.out.size : 0;
   float dot = 0;
   BS_UNROLL_BY(Tiles::kPlain ? Tiles::kSize / 32 : 1)
   for (int first = 0; first < Tiles::kSize; first += 32) {
@@ -21,8 +21,8 @@ BS_DEVICE QueryStatistics statistics_of(const Sequence& sequence, const Slot& sl
     if (count > 0) dot += Access::load(out, column, count).dot(Access::load(d_out, column, count));
   }
   dot = sum_of_lanes(4, dot);
-  if (!slot.exists) return QueryStatistics::blind();
-  const int64_t index = sequence.lse_index(slot.row);
+  if (!seat.exists) return QueryStatistics::blind();
+  const int64_t index = sequence.lse_index(seat.row);
   return QueryStatistics::of(load_global<float>(op.lse + index), load_global<float>(d_lse + index),
                              dot);
 }

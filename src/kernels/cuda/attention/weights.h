@@ -22,7 +22,7 @@ class Scoring {
  public:
   using Scores = Sums<Tiles::kWidth>;
 
-  BS_DEVICE Scoring(const Sequence& sequence, const LaneSlots& own)
+  BS_DEVICE Scoring(const Sequence& sequence, const LaneSeats& own)
       : sequence_(sequence),
         own_(own),
         factor_(!is_plain()   ? 0
@@ -84,9 +84,9 @@ class Scoring {
 
   // Neither branches between its cells, so that their loads overlap.
   BS_DEVICE void add_relative(Scores& x, const Tokens& tokens, const RelativeBias& bias) const {
-    const float* tables[] = {bias.of_head(head_of(0)), bias.of_head(head_of(1))};
+    const float* of_heads[] = {bias.of_head(head_of(0)), bias.of_head(head_of(1))};
     tokens.for_each([&](Cell cell, int i, int j) {
-      const void* entry = advance(tables[cell.half], bias.index(i, j), sizeof(float));
+      const void* entry = advance(of_heads[cell.half], bias.index(i, j), sizeof(float));
       x[cell] = with_bias(x[cell], load_global<float>(entry));
     });
   }
@@ -112,7 +112,7 @@ class Scoring {
   }
 
   const Sequence& sequence_;
-  const LaneSlots& own_;
+  const LaneSeats& own_;
   float factor_;  // of the dot products, if the scores are plain
 };
 
@@ -120,7 +120,7 @@ class Scoring {
 template <class Tiles>
 class DropoutDraws {
  public:
-  BS_DEVICE DropoutDraws(const Sequence& sequence, const LaneSlots& own)
+  BS_DEVICE DropoutDraws(const Sequence& sequence, const LaneSeats& own)
       : sequence_(sequence), dropout_(Tiles::kPlain ? Dropout{} : sequence.dropout()) {
     if (!is_on()) return;
     const TokenMap map(sequence, Tiles::kPlainScores);
@@ -216,7 +216,7 @@ BS_DEVICE void to_score_gradients(Sums<Tiles::kWidth>& x, Sums<Tiles::kWidth>& d
     x.for_each_cell([&](Cell cell) {
       const QueryStatistics query = statistics(cell);
       weigh(cell, x[cell], query);
-      if (query.is_blind()) x[cell] = dx[cell] = 0;  // a spare slot's bias may be anything
+      if (query.is_blind()) x[cell] = dx[cell] = 0;  // a spare seat's bias may be anything
     });
   }
   view.hide(dx, 0);

@@ -113,7 +113,7 @@ void Bands::plan_old_blocks() {
   plan.old = plan.owns_keys() ? op.column_groups : decodes_ ? op.rows : op.row_groups;
   plan.old_groups = op.is_packed() ? prepare_launch(op, plan.owner, {}, {}, stream_)
                                    : Schedule{nullptr, plan.old.groups};
-  plan.table.groups = plan.old_groups.slots;
+  plan.table.groups = plan.old_groups.items;
   plan.table.members = plan.old.members;
 
   const int64_t copies = op.is_packed() ? op.sequences : 1;  // of one old group, at most

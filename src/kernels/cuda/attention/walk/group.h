@@ -16,7 +16,7 @@ BS_DEVICE Sequence anew(const Sequence& sequence) {
 }
 
 // One row of a thread block's own tiles.
-struct Slot {
+struct Seat {
   int position, row;  // in the layout, and in the tensor
   int head_step;      // from the thread block's first head
   bool exists;
@@ -32,9 +32,9 @@ BS_DEVICE int start_of_line(uint32_t line, int block_size) {
 // The members' positions side by side, 16 to a warp.
 struct Group {
   GroupTable table;
-  int index, first_slot, block_size;
+  int index, first_seat, block_size;
   Extent extent;
-  // For decoding, each query comes once for each of these heads. The members then divide 64 slots
+  // For decoding, each query comes once for each of these heads. The members then divide 64 seats
   // among them, or a single one has as many as it needs.
   int folded_heads = 0;
 
@@ -48,12 +48,12 @@ struct Group {
   }
 
   // This lane's row among those.
-  BS_DEVICE Slot slot(int half) const {
-    const int slot = first_of(half) + quad_index(), start = start_of(member(half));
-    int position = start + (slot & (block_size - 1)), head_step = 0;
+  BS_DEVICE Seat seat(int half) const {
+    const int seat = first_of(half) + quad_index(), start = start_of(member(half));
+    int position = start + (seat & (block_size - 1)), head_step = 0;
     if (is_decoding()) {
       const int in_member =
-          table.members == 1 ? slot : slot & (kGroupPositions / table.members - 1);
+          table.members == 1 ? seat : seat & (kGroupPositions / table.members - 1);
       position = (start < extent.first ? extent.first : start) + in_member / folded_heads;
       head_step = in_member % folded_heads;
     }
@@ -67,7 +67,7 @@ struct Group {
   }
 
  private:
-  BS_DEVICE int first_of(int half) const { return first_slot + 16 * warp_index() + 8 * half; }
+  BS_DEVICE int first_of(int half) const { return first_seat + 16 * warp_index() + 8 * half; }
 
   BS_DEVICE int start_of(int member) const {
     return start_of_line(table.line(index, member), block_size);
@@ -79,21 +79,21 @@ struct RowPair {
 };
 
 // This lane's two rows of its warp's 16.
-struct LaneSlots {
-  Slot at[2];
+struct LaneSeats {
+  Seat at[2];
   int member[2];
-  int first_slot;
+  int first_seat;
   uint32_t members = 0;  // a bit for each that has a position in the warp
 
   // A key that key_mask hides counts as absent.
-  BS_DEVICE LaneSlots(const Sequence& sequence, const Group& group, Owner owner)
-      : first_slot(group.first_slot) {
+  BS_DEVICE LaneSeats(const Sequence& sequence, const Group& group, Owner owner)
+      : first_seat(group.first_seat) {
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Slot& slot = at[half] = group.slot(half);
-      if (owner == Owner::kKeys) slot.exists = slot.exists && sequence.real_keys(slot.position, 1);
+      Seat& seat = at[half] = group.seat(half);
+      if (owner == Owner::kKeys) seat.exists = seat.exists && sequence.real_keys(seat.position, 1);
       member[half] = group.member(half);
-      if (any_lane(slot.exists)) members |= 1u << member[half];
+      if (any_lane(seat.exists)) members |= 1u << member[half];
     }
   }
 

@@ -13,9 +13,9 @@ const Axis& crossed(const Attention& op) {
 
 template <Owner kOwner>
 GroupTasks<kOwner> plan_tasks(const Attention& op, Schedule schedule) {
-  // So many slots for each multiprocessor take 50 MB on an H100, for the keys' kernel at heads of
+  // So many tickets for each multiprocessor take 50 MB on an H100, for the keys' kernel at heads of
   // 128. With fewer steps, a split would cost more than it saves.
-  constexpr int kSlotsEach = 6, kLeastSteps = 16, kLeastStepsOfWalk = 4;
+  constexpr int kTicketsEach = 6, kLeastSteps = 16, kLeastStepsOfWalk = 4;
   constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
   GroupTasks<kOwner> tasks{schedule};
   const int64_t entries = tasks.tables(op).entries(), size = crossed<kOwner>(op).block_size;
@@ -29,11 +29,11 @@ GroupTasks<kOwner> plan_tasks(const Attention& op, Schedule schedule) {
   if (positions < 2 * least * size || op.narrowed.sequence_of_group) return tasks;
 
   const double work = 1.0 * op.sequences * tasks.heads(op) * entries;
-  const double per_slot = std::max<double>(least, work / (kSlotsEach * multiprocessors()) + 1);
-  if (std::min<int64_t>(crossed<kOwner>(op).blocks, entries) < 2 * per_slot) return tasks;
-  tasks.per_slot = Divisor(per_slot);
-  tasks.slots = entries / tasks.per_slot.value();
-  tasks.slot_tasks = op.is_packed() ? op.sequences * tasks.slots : tasks.slots;
+  const double per_ticket = std::max<double>(least, work / (kTicketsEach * multiprocessors()) + 1);
+  if (std::min<int64_t>(crossed<kOwner>(op).blocks, entries) < 2 * per_ticket) return tasks;
+  tasks.per_ticket = Divisor(per_ticket);
+  tasks.tickets = entries / tasks.per_ticket.value();
+  tasks.ticket_tasks = op.is_packed() ? op.sequences * tasks.tickets : tasks.tickets;
   return tasks;
 }
 
@@ -50,12 +50,12 @@ Grid grid_of(const Attention& op, const GroupTasks<kOwner>& tasks, int pieces) {
   const double bytes = 1.0 * std::min(last_heads, op.batch * tasks.heads(op)) *
                        crossed<kOwner>(op).length * (op.k.size + op.v.size) *
                        size_of(op.q.elements.dtype);
-  const int64_t groups = tasks.schedule.slots;
+  const int64_t groups = tasks.schedule.items;
   const int64_t first_groups = last_heads <= kFewHeads || bytes <= kCachedBytes
                                    ? groups
                                    : ceil_div(groups, kGroupsToEachLong);
-  return {op.batch, tasks.heads(op), (tasks.slot_tasks + groups) * pieces, last_heads,
-          (tasks.slot_tasks + first_groups) * pieces};
+  return {op.batch, tasks.heads(op), (tasks.ticket_tasks + groups) * pieces, last_heads,
+          (tasks.ticket_tasks + first_groups) * pieces};
 }
 
 template GroupTasks<Owner::kQueries> plan_tasks(const Attention&, Schedule);

@@ -2,8 +2,8 @@
 // sees every key. So a long group is split over thread blocks. Each leaves its sums in memory, and
 // the last to do so adds them all, in a fixed order.
 //
-// The host cannot read the table, but it knows the number of its entries. It makes a slot for each
-// so many of them, and a long group takes the slots that lie within its own entries.
+// The host cannot read the table, but it knows the number of its entries. It makes a ticket for
+// each so many of them, and a long group takes the tickets that lie within its own entries.
 #pragma once
 
 #include "kernels/cuda/attention/sequences.h"
@@ -51,39 +51,39 @@ class SavedSums {
   float4* next_;
 };
 
-// The tasks of one head of one sample: first those of the slots, and then the whole groups. Each is
-// done by `pieces` thread blocks.
+// The tasks of one head of one sample: first those of the tickets, and then the whole groups. Each
+// is done by `pieces` thread blocks.
 template <Owner kOwner>
 struct GroupTasks {
   // Only so many first groups are split. A layout has its longest there, and a selection its sinks.
   static constexpr int kCandidates = 256;
 
   Schedule schedule;
-  Divisor per_slot{1};  // entries
-  int slots = 0;        // for each head of each sequence
-  int slot_tasks = 0;   // for each head of each sample
+  Divisor per_ticket{1};  // entries
+  int tickets = 0;        // for each head of each sequence
+  int ticket_tasks = 0;   // for each head of each sample
   float4* saved = nullptr;
-  uint32_t* arrivals = nullptr;  // at each group's first slot
+  uint32_t* arrivals = nullptr;  // at each group's first ticket
 
   // Its sequence is negative if there is nothing to do. All lanes take part.
   BS_DEVICE GroupShare share(const Attention& op, int sample, int head, int task) const {
     constexpr GroupShare kNothing{{-1, 0}, 0, 1};
-    if (task >= slot_tasks) {
-      const Schedule::Item item = schedule.item(sample, task - slot_tasks);
-      const bool is_split = slots > 0 && item.sequence >= 0 &&
-                            slots_of(table_of(op, item.sequence, head), item.group).count > 0;
+    if (task >= ticket_tasks) {
+      const Schedule::Item item = schedule.item(sample, task - ticket_tasks);
+      const bool is_split = tickets > 0 && item.sequence >= 0 &&
+                            tickets_of(table_of(op, item.sequence, head), item.group).count > 0;
       return is_split ? kNothing : GroupShare{item, 0, 1};
     }
-    const int sequence = sample + task / slots, slot = task % slots;
+    const int sequence = sample + task / tickets, ticket = task % tickets;
     const GroupTable table = table_of(op, sequence, head);
     // Each lane looks at some groups, without a branch between the loads.
     GroupShare own = kNothing;
     BS_UNROLL
     for (int first = 0; first < kCandidates; first += 32) {
       const int group = first + lane_index();
-      const Slots found = slots_of(table, group);
-      if (slot - found.first < found.count)
-        own = {{sequence, group}, int(slot - found.first), int(found.count)};
+      const Tickets found = tickets_of(table, group);
+      if (ticket - found.first < found.count)
+        own = {{sequence, group}, int(ticket - found.first), int(found.count)};
     }
     const uint32_t owners = ballot(own.item.sequence >= 0);
     if (owners == 0 || !schedule.is_sound()) return kNothing;
@@ -104,11 +104,11 @@ struct GroupTasks {
   template <class Kernel, class Save, class Add>
   BS_DEVICE bool join(const Sequence& sequence, int part, int flag, Save save, Add add) const {
     constexpr int kPieces = Kernel::kPerGroup, kEach = Kernel::kThreads * Kernel::kSavedFloats / 4;
-    if (part >= slot_tasks * kPieces) return true;
+    if (part >= ticket_tasks * kPieces) return true;
     const Sequence again = anew(sequence);
     const GroupShare own = share_of(again, part / kPieces);
     const int64_t first =
-        (again.sample * heads(again.op()) + head_of(again)) * slot_tasks * kPieces + part -
+        (again.sample * heads(again.op()) + head_of(again)) * ticket_tasks * kPieces + part -
         own.split * kPieces;
     const auto of_split = [&](int split) {
       return SavedSums<Kernel::kThreads>(saved + (first + split * kPieces) * kEach);
@@ -135,7 +135,7 @@ struct GroupTasks {
   }
 
  private:
-  struct Slots {
+  struct Tickets {
     uint32_t first, count;  // none if the group stays whole
   };
 
@@ -149,16 +149,17 @@ struct GroupTasks {
     return Sequence(op, sequence, query_head, /*may_be_paged=*/false).table(tables(op));
   }
 
-  BS_DEVICE Slots slots_of(const GroupTable& table, int group) const {
+  BS_DEVICE Tickets tickets_of(const GroupTable& table, int group) const {
     const bool may_split = group < kCandidates && group < table.groups;
     const LineTable::Span span = table.span(may_split ? group : 0);
-    const Slots own{per_slot.quotient(span.offset - table.groups), per_slot.quotient(span.count)};
-    const bool fits = uint64_t{own.first} + own.count <= static_cast<uint32_t>(slots);
-    return may_split && own.count >= 2 && fits ? own : Slots{};
+    const Tickets own{per_ticket.quotient(span.offset - table.groups),
+                      per_ticket.quotient(span.count)};
+    const bool fits = uint64_t{own.first} + own.count <= static_cast<uint32_t>(tickets);
+    return may_split && own.count >= 2 && fits ? own : Tickets{};
   }
 };
 
-// Chooses the slots, which have no memory yet.
+// Chooses the tickets, which have no memory yet.
 template <Owner kOwner>
 GroupTasks<kOwner> plan_tasks(const Attention& op, Schedule schedule);
 
@@ -170,7 +171,7 @@ Grid grid_of(const Attention& op, const GroupTasks<kOwner>& tasks, int pieces);
 template <class Kernel>
 void launch_tasks(Kernel kernel, const Attention& op, const Stream& stream) {
   auto& tasks = kernel.tasks;
-  if (const int64_t count = op.batch * tasks.heads(op) * tasks.slot_tasks * Kernel::kPerGroup) {
+  if (const int64_t count = op.batch * tasks.heads(op) * tasks.ticket_tasks * Kernel::kPerGroup) {
     tasks.saved = stream.workspace<float4>(count * Kernel::kThreads * Kernel::kSavedFloats / 4);
     tasks.arrivals = stream.workspace<uint32_t>(count);
     clear_words(tasks.arrivals, count, stream);

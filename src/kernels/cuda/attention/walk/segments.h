@@ -24,14 +24,14 @@ BS_DEVICE IdRange exchange(IdRange range, int lanes) {
 template <Owner kOwner, int kWarps>
 struct Segments {
   const Sequence& sequence;
-  const LaneSlots& own;
+  const LaneSeats& own;
   int ranges;  // the address of an IdRange for each warp, in shared memory
 
   // All threads call this first.
   BS_DEVICE void publish_ranges() const {
     IdRange range;
-    for (const Slot& slot : own.at) {
-      if (slot.exists) range = range.joined({own_id(slot), own_id(slot)});
+    for (const Seat& seat : own.at) {
+      if (seat.exists) range = range.joined({own_id(seat), own_id(seat)});
     }
     range = across_lanes(32, range, [](IdRange a, IdRange b) { return a.joined(b); });
     if (lane_index() == 0) store_shared(ranges + warp_index() * sizeof(IdRange), range);
@@ -76,8 +76,8 @@ struct Segments {
   }
 
  private:
-  BS_DEVICE int64_t own_id(const Slot& slot) const {
-    const int row = opaque(slot.row);
+  BS_DEVICE int64_t own_id(const Seat& seat) const {
+    const int row = opaque(seat.row);
     return kOwner == Owner::kKeys ? sequence.key_segment(row) : sequence.query_segment(row);
   }
   BS_DEVICE int64_t id_in(const Unit& unit, int n) const {

@@ -8,7 +8,7 @@
 
 namespace blocksparse::cuda {
 
-enum class Pass { kForward, kQueryGrad, kKeyGrad, kBiasGrad };
+enum class Role { kForward, kQueryGrad, kKeyGrad, kBiasGrad };
 
 // The gathered rows of a stage, from some row on.
 struct Slice {
@@ -17,15 +17,15 @@ struct Slice {
 
 // Each kernel has one or two tiles of its own rows, and two stages of two tiles of gathered rows.
 // In both pairs, the first is of q or k, and the second of the output's gradient or v.
-template <class Variant, Pass kPass>
+template <class Variant, Role kRole>
 struct AttentionTiles : Variant {
   using T = typename Variant::T;
   using Variant::kOnHopper;
   using Variant::kSize;
   static constexpr int kRowBytes = (kSize + 63) / 64 * 64 * sizeof(T);
-  static constexpr bool kBackward = kPass != Pass::kForward;
+  static constexpr bool kBackward = kRole != Role::kForward;
   static constexpr int kOwnTiles = kBackward ? 2 : 1;
-  static constexpr Owner kOwner = kPass == Pass::kKeyGrad ? Owner::kKeys : Owner::kQueries;
+  static constexpr Owner kOwner = kRole == Role::kKeyGrad ? Owner::kKeys : Owner::kQueries;
   static constexpr bool kMayDecode = !kBackward && !kOnHopper && !Variant::kPlain;
   using Order = std::conditional_t<kOnHopper, SpanOrder, RowOrder>;
   using Operand = Tile<kRowBytes, Order>;
@@ -39,14 +39,14 @@ struct AttentionTiles : Variant {
   // `wgmma` needs no registers for its right operand, so its common case always has 64 x 64.
   static constexpr int kOwn = kRowBytes < 1024 ? kGroupPositions : kBackward ? 16 : 32;
   static constexpr int kWidest = kOnHopper && Variant::kPlain ? 64
-                                 : kOnHopper && kPass == Pass::kKeyGrad && !Variant::kPlainScores
+                                 : kOnHopper && kRole == Role::kKeyGrad && !Variant::kPlainScores
                                      ? 32
                                      : clamp((kBackward ? 8192 : 16384) / kRowBytes, 16, 64);
   // With options, three kernels have registers for half as many scores. Most still gather as many
   // rows, and take them in two slices.
   static constexpr bool kHalves =
       !kOnHopper && !Variant::kPlain && sizeof(T) == 2 && kSize <= 128 &&
-      (kPass == Pass::kBiasGrad ? kSize == 64 : kPass != Pass::kQueryGrad);
+      (kRole == Role::kBiasGrad ? kSize == 64 : kRole != Role::kQueryGrad);
   static constexpr int kWidth = kHalves ? kWidest / 2 : kWidest;
   static constexpr int kGathered = kWidth == 16 ? kWidth : kWidest;
   static constexpr int kGatheredUnits = kGathered / kUnitRows, kUnits = kWidth / kUnitRows;
@@ -57,15 +57,15 @@ struct AttentionTiles : Variant {
   // With options, the forward kernel at size 64 has none: three thread blocks share the registers.
   static constexpr bool kHoldsOwn =
       !kOnHopper && sizeof(T) == 2 &&
-      (kPass == Pass::kForward ? kSize == 128 || Variant::kPlain
-                               : kPass == Pass::kQueryGrad && kSize == 64 && Variant::kPlain);
+      (kRole == Role::kForward ? kSize == 128 || Variant::kPlain
+                               : kRole == Role::kQueryGrad && kSize == 64 && Variant::kPlain);
 
   static constexpr int kStageBytes = 2 * kGathered * kRowBytes;
   static constexpr int kOwnOffset = (kHoldsOwn ? 1 : 2) * kStageBytes;
   static constexpr int kStatisticsOffset =
       2 * kStageBytes + (kHoldsOwn ? 0 : kOwnTiles * kOwn * kRowBytes);
   static constexpr int kRingOffset =
-      kStatisticsOffset + (kPass == Pass::kKeyGrad ? 2 * kGathered * sizeof(QueryStatistics) : 0);
+      kStatisticsOffset + (kRole == Role::kKeyGrad ? 2 * kGathered * sizeof(QueryStatistics) : 0);
   static constexpr int kRangesOffset = kRingOffset + Pipeline<kGatheredUnits>::kBytes;
   static constexpr int kBytes = kRangesOffset + (Variant::kPlain ? 0 : kWarps * sizeof(IdRange));
   static_assert(kBytes <= kMaxSharedBytes);
@@ -86,18 +86,18 @@ struct AttentionTiles : Variant {
   // This warp's 16 rows, which no other warp writes.
   static BS_DEVICE Operand own(int which) { return own_tile(which).from(16 * warp_index()); }
 
-  // Starts to fill an own tile, a quad to a row. rows_of(slot) gives the Rows that hold a slot.
+  // Starts to fill an own tile, a quad to a row. rows_of(seat) gives the Rows that hold a seat.
   template <class RowsOf>
-  static BS_DEVICE void copy_own(int which, const LaneSlots& slots, bool is_copyable,
+  static BS_DEVICE void copy_own(int which, const LaneSeats& seats, bool is_copyable,
                                  RowsOf rows_of) {
     constexpr int kQuadBytes = 4 * kChunkBytes, kElementBytes = sizeof(T);
     const int own_byte = index_in_quad() * kChunkBytes;
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Slot& slot = slots.at[half];
-      const Rows rows = rows_of(slot);
-      const Elements first = known_as<T>(rows.at(slot.row));
-      const int size = slot.exists ? rows.size : 0;
+      const Seat& seat = seats.at[half];
+      const Rows rows = rows_of(seat);
+      const Elements first = known_as<T>(rows.at(seat.row));
+      const int size = seat.exists ? rows.size : 0;
       if (is_copyable) {
         // In SpanOrder, two adjacent rows would otherwise meet in the same half of the banks.
         const int swap = kOnHopper ? quad_index() % 2 * kQuadBytes : 0;

@@ -48,7 +48,7 @@ template <Owner kOwner, int kUnits>
 class CellTokens {
  public:
   // Each quad looks up its unit for the whole warp.
-  BS_DEVICE CellTokens(const Sequence& sequence, const LaneSlots& own, const View<kUnits>& view) {
+  BS_DEVICE CellTokens(const Sequence& sequence, const LaneSeats& own, const View<kUnits>& view) {
     const TokenMap map(sequence);
     BS_UNROLL
     for (int n = 0; n < 2; ++n) {

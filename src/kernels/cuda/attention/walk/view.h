@@ -45,7 +45,7 @@ template <Owner kOwner, bool kMayDecode>
 struct ElementMasks {
   const MaskBits& masks;
   const GroupTable& table;
-  const LaneSlots& own;
+  const LaneSeats& own;
 
   // `unit` is this quad's, or nothing if it is not live. All lanes take part.
   template <int kUnits>
@@ -70,12 +70,12 @@ struct ElementMasks {
   // For queries 2 t and 2 t + 1 of the eight, where t is the lane's index in its quad.
   BS_DEVICE uint32_t load_two_bytes(const Unit& unit, int half) const {
     const int member = opaque(own.member[half]), first = 2 * index_in_quad();
-    // Only a position's place in its block counts. But for decoding, its slot tells that.
-    const int own_slot = own.first_slot + 16 * warp_index() + 8 * half;
+    // Only a position's place in its block counts. But for decoding, its seat tells that.
+    const int own_seat = own.first_seat + 16 * warp_index() + 8 * half;
     const auto own_query = [&](int n) -> int {
-      return kMayDecode ? shuffle(own.at[half].position, 4 * n) : own_slot + n;
+      return kMayDecode ? shuffle(own.at[half].position, 4 * n) : own_seat + n;
     };
-    const int key = kOwnsKeys ? own_slot : unit.position;
+    const int key = kOwnsKeys ? own_seat : unit.position;
     int queries[2];
     uint32_t existing = 0;
     BS_UNROLL

@@ -19,7 +19,7 @@ class Walk {
   };
 
   // Starts the copies for the first step. The walk covers one of `splits` parts of the group.
-  BS_DEVICE Walk(const Sequence& sequence, const Group& group, const LaneSlots& own,
+  BS_DEVICE Walk(const Sequence& sequence, const Group& group, const LaneSeats& own,
                  Sources sources, int split = 0, int splits = 1)
       : sequence_(sequence),
         group_(group),
@@ -160,7 +160,7 @@ class Walk {
 
   const Sequence& sequence_;
   const Group& group_;
-  const LaneSlots& own_;
+  const LaneSeats& own_;
   Gather<kOwner> gather_;
   Copier first_, second_;
   const QueryStatistics* statistics_;

@@ -17,7 +17,7 @@ def causal_part(structure: Structure, orders: tuple[np.ndarray, np.ndarray] | No
         i, j = queries[at.query], keys[at.key]
         is_cut = j.max(axis=1) > i.min(axis=1)
         words[is_cut] &= bits.pack(j[is_cut, None, :] <= i[is_cut, :, None])
-        is_kept[which] = words.any(axis=1)
+        is_kept[which] = np.asarray(words.any(axis=1))
         kept = is_kept[which]
         ids.append(pool.add(at.take(kept), words[kept]))
     return pool.structure(structure.coordinates().take(is_kept), np.concatenate(ids))

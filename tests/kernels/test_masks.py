@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 
 from blocksparse import patterns
+from blocksparse._backends import numpy as numpy_backend
 from tests.kernels.strategies import dense_cases, masked_cases
 from tools.cases import oracle
 from tools.cases.attention import EVERY_OPTION, TOLERANCES, AttentionCase, Dense, Selected, fused
@@ -79,6 +80,13 @@ def test_pages_that_are_smaller_than_a_tile(run, size):
     DenseCase(size, 100, 0, 8, 8, causal=True, placement=Paged((150, 100), missing=0.2)).check(run)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [16, 64])
+def test_rows_share_the_bits_of_a_mask_that_has_one_row(run, size, causal):
+    placement = Shifted((-37, 130), (-37, 83))
+    DenseCase(size, 150, 200, 8, 8, causal=causal, mask=Mask((2,)), placement=placement).check(run)
+
+
 def _sparsity(kind, length):
     every_block = np.tile(np.arange(length // 16), (1, length // 16, 1, 1))
     return {
@@ -141,6 +149,18 @@ def test_the_unwritten_end_of_a_cache_may_hold_anything(run, queries, with_mask)
 )
 def test_more_groups_than_one_band_has(cuda, case):
     replace(case, dtype="float16").check(cuda)
+
+
+@pytest.mark.slow
+def test_a_bias_by_keys_needs_no_table_for_each_sequence_of_a_pack():
+    """Those would have 2 ** 32 records."""
+    length, sequences = 2**20, 2**16
+    q = np.broadcast_to(np.float32([0]), (1, length, 4, 1))
+    v = np.arange(length, dtype=np.float32).reshape(1, length, 1, 1) % 16
+    bias = np.broadcast_to(np.float32([0]), (1, 4, 1, length)).copy()
+    bounds = np.arange(sequences + 1) * 16
+    out, _ = fused(numpy_backend.run, Dense(), q, v, v, bias=bias, q_bounds=bounds, k_bounds=bounds)
+    oracle.assert_close(out, np.full(q.shape, 7.5))
 
 
 def test_a_mask_cannot_be_given_with_an_order(cpu):

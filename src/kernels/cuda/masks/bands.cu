@@ -65,9 +65,12 @@ Bands::Bands(const Attention& op, Owner owner, bool decodes, const Stream& strea
   plan.op = op;
   if (!is_needed_) return;
   plan.owner = owner;
-  // A few queries take so little time that a second launch would not pay.
-  plan.drops_padding = op.selection.is_all && op.key_mask && !decodes && !op.is_paged();
   plan.sharing = op.narrowed_sharing();
+  // Dropping padding takes a table for each sample, which would repeat the bits of a shared mask.
+  // A few queries take so little time that its second launch would not pay.
+  const bool shares_mask = op.mask.is_given() && !plan.sharing.varies_by_sequence && op.batch > 1;
+  plan.drops_padding =
+      op.selection.is_all && op.key_mask && !shares_mask && !decodes && !op.is_paged();
   if (decodes && op.mask.head_stride == 0 && plan.sharing.heads > op.sharing.heads) {
     // The heads of a key head can fill one tile only if they keep sharing their table.
     plan.sharing.heads = std::max(op.sharing.heads, op.k.heads);
@@ -85,7 +88,9 @@ Bands::Bands(const Attention& op, Owner owner, bool decodes, const Stream& strea
   if (op.is_packed()) plan.sequence_of_group = stream.workspace<int>(table.groups);
   if (plan.has_old() && !op.mask.is_given()) return;
   const int size = op.keys.block_size;
-  const int64_t masks = in_32_bits(table.heads * rooms * plan.mask_room, "element masks");
+  const int by_keys = plan.has_masks_by_keys() ? op.keys.blocks : 0;
+  const int64_t masks =
+      in_32_bits(table.heads * (rooms * plan.mask_room + by_keys), "element masks");
   const bool fits = earlier && earlier->plan_.masks.bytes && masks <= earlier->plan_.masks.count;
   plan.masks = {
       fits ? earlier->plan_.masks.bytes : stream.workspace<uint8_t>(masks * size * size / 8), masks,
@@ -101,7 +106,7 @@ void Bands::plan_all_blocks() {
   plan.table.groups = plan.jobs = std::min(groups_, kGroupsPerBand);
   plan.entry_room = plan.crossed_axis().blocks;
   const int on_diagonal = op.selection.is_causal ? members + 1 : 0;
-  plan.mask_room = members * (op.mask.is_given() ? plan.entry_room : on_diagonal);
+  plan.mask_room = members * (plan.has_mask_for_each_entry() ? plan.entry_room : on_diagonal);
 }
 
 void Bands::plan_old_blocks() {
@@ -110,7 +115,7 @@ void Bands::plan_old_blocks() {
   plan.old = plan.owns_keys() ? op.column_groups : decodes_ ? op.rows : op.row_groups;
   plan.old_groups = op.is_packed() ? prepare_launch(op, plan.owner, {}, {}, stream_)
                                    : Schedule{nullptr, plan.old.groups};
-  plan.table.groups = plan.old_groups.slots;
+  plan.table.groups = plan.old_groups.items;
   plan.table.members = plan.old.members;
 
   const int64_t copies = op.is_packed() ? op.sequences : 1;  // of one old group, at most

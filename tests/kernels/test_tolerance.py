@@ -66,13 +66,18 @@ def test_hidden_keys_have_no_say(cpu, hide, queries):
     oracle.assert_close(attend(cpu, q, other, v, **options), attend(cpu, q, k, v, **options))
 
 
-def test_the_bound_holds_where_a_bias_cancels_alibi(cpu):
-    q, k, v = normal(0, (1, 128, 1, 16), *[(1, 2048, 1, 16)] * 2)
-    distances = abs(np.arange(128)[:, None] - np.arange(2048))
-    options = {"bias": np.float32(1e4 * distances)[None, None], "alibi_slopes": np.float32([1e4])}
-    for factor in (1.5, 3, 6):
-        exact = fused(cpu, Dense(), factor * q, k, v, **options)[1]
-        assert -np.expm1(attend(cpu, factor * q, k, v, **options)[1] - exact).max() <= 0.1
+@pytest.mark.parametrize("offset", [2**17, 2**20, 2**22])
+def test_the_bound_holds_where_a_bias_cancels_alibi(cpu, offset):
+    """The lse is too coarse here to tell, so this weighs the keys that are left out in float64."""
+    q, k = normal(0, (1, 128, 1, 16), (1, 1024, 1, 16))
+    q *= 4
+    distances = offset + np.arange(128)[:, None] - np.arange(1024)
+    options = {"bias": np.float32(32 * distances)[None, None], "alibi_slopes": np.float32([32])}
+    marks = tolerance.marks(k.shape[:3], k.dtype)
+    out, _ = attend(cpu, q, k, marks, q_offset=np.array([offset]), **options)
+    weights = np.exp(oracle.float64(q[0, :, 0]) @ k[0, :, 0].T / 4)
+    shares = (weights * (out[0, :, 0, ::-1] == 0)).sum(1) / weights.sum(1)
+    assert shares.max() <= 0.1
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,7 @@ def test_a_prompt_may_be_cut_into_chunks(cpu):
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_in_decoding_a_nan_in_a_value_reaches_just_the_queries_that_keep_it(cpu, key_heads):
     q, k, v = normal(0, (1, 1, 2, 32), *[(1, 4400, key_heads, 32)] * 2)
-    q *= 4
+    q *= 2.5
     want = attend(cpu, q, k, v)[0][:, :, 0]
     v[0, (k[0, :, 0] @ q[0, 0, 0]).argmin()] = np.nan
     for factor in (1, 0):  # with a query of 0, the other head keeps every key

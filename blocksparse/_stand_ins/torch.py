@@ -34,7 +34,8 @@ def _attend(
 ) -> Tensor:
     """With the op's axes."""
     if "dropout" in options:
-        options = {**options, "seed": torch.randint(2**62, (2,), device=q.device)}
+        seed = torch.randint(2**62, (2,), device=q.device)
+        options = {**options, "seed": backend_for(q).agreed_seed(seed)}
     if mask is not None and mask.dtype == torch.bool:
         options = {**options, **shared.mask_option(torch, mask, layout, q.shape[0])}
     elif mask is not None:
@@ -126,8 +127,10 @@ def _dense(
         out = shared.under_query_mask(torch, out, query_mask, is_bool).to(out.dtype)
     if not is_usual:
         out = out.reshape(out.shape[-max(len(q_shape), len(k_shape), len(v_shape)) :])
-    # Like PyTorch's, the result lies in memory as the query does, and callers `view` it so.
-    return out.contiguous() if query.is_contiguous() else out
+    # Callers `view` the result. Like PyTorch's, it has a token's heads side by side only if the
+    # query has four axes and lies so too.
+    has_heads_inside = len(q_shape) == 4 and query.stride(1) < query.stride(2)
+    return out if has_heads_inside and not query.is_contiguous() else out.contiguous()
 
 
 def _jagged(

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode  # noqa: E402
 
 from blocksparse._backends.torch import operators  # noqa: E402
+from blocksparse.torch import scaled_dot_product_attention  # noqa: E402
 from tests.fused import placed  # noqa: E402
 from tests.sharded.calls import CALLS  # noqa: E402
 
@@ -109,6 +110,11 @@ def test_under_the_compiler(on_four_workers):
     on_four_workers(results, "chosen in a pack", (LENGTH, HEADS), spread, True)
 
 
+def test_a_layout_under_the_compiler(on_four_workers):
+    name = "padded, with a layout for each head"
+    on_four_workers(results, name, (LENGTH, HEADS), spread, True)
+
+
 def errors():
     x, layout = spread(np.zeros((1, 64, 2, 8), "float32"), (LENGTH, LENGTH)), placed.LAYOUT
     longer = bs.patterns.causal().layout(80, block_size=8)
@@ -128,3 +134,36 @@ def errors():
 
 def test_errors_come_on_every_device(on_four_workers):
     on_four_workers(errors)
+
+
+def errors_when_compiled():
+    q, k = (spread(np.zeros((1, n, 2, 8), "float32"), (LENGTH, None)) for n in (32, 64))
+    square = bs.patterns.causal().layout(64, block_size=8)
+    for is_dynamic, message, attend in [
+        (False, "k_offset needs q_offset", lambda q, k: bs.attention(q, k, k, k_offset=8)),
+        (False, "at most as long", lambda q, k: bs.attention(k, q, q, placed.LAYOUT, q_offset=0)),
+        (True, "q_offset is required", lambda q, k: bs.attention(q, k, k, causal=True)),
+        (True, "q_offset is required", lambda q, k: bs.attention(q, k, k, square)),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            torch.compile(attend, fullgraph=True, dynamic=is_dynamic, backend="aot_eager")(q, k)
+
+
+def test_errors_come_on_every_device_under_the_compiler(on_four_workers):
+    on_four_workers(errors_when_compiled)
+
+
+def dropped_weights(is_compiled):
+    q = spread(np.zeros((2, 2, 16, 8), "float32"), (BATCH, None))
+    v = spread(np.tile(np.eye(16, dtype="float32"), (2, 2, 1, 1)), (BATCH, None))
+    attend = scaled_dot_product_attention
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if is_compiled else attend
+    torch.manual_seed(torch.distributed.get_rank())
+    return attend(q, q, v, dropout_p=0.5).to_local().numpy() == 0
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_replicas_of_the_stand_in_drop_the_same_weights(on_four_workers, is_compiled):
+    first, its_replica, second, replica_of_second = on_four_workers(dropped_weights, is_compiled)
+    assert (first == its_replica).all() and (second == replica_of_second).all()
+    assert (first != second).any()

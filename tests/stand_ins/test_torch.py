@@ -106,6 +106,25 @@ def test_contiguous_tensors_of_four_axes(of_mask, is_causal):
     assert compare(lambda *x: ours(*x, is_causal=is_causal), reference, floats).is_contiguous()
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[..., :8],  # as from a joint projection
+        lambda x: x[:, :, :20],
+        lambda x: x[:1].expand(2, -1, -1, -1),
+        lambda x: x.transpose(1, 2),
+        lambda x: x.transpose(1, 2)[..., :8],
+        lambda x: x[0].transpose(0, 1),
+        lambda x: x[None, ..., :8],
+    ],
+)
+def test_the_result_of_strided_inputs_can_be_viewed_like_pytorchs(view):
+    x = view(normal((2, 3, 40, 24))[0])
+    got, want = ours(x, x, x), stock(x, x, x)
+    torch.testing.assert_close(got, want)
+    assert got.stride() == want.stride()
+
+
 def test_it_has_pytorchs_arguments_and_pickles():
     names = [x.name for x in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments]
     assert list(inspect.signature(ours).parameters)[: len(names)] == names

@@ -122,6 +122,10 @@ class PyTorch(Backend):
     def signed_ids(self, x: torch.Tensor) -> torch.Tensor:
         return x  # here, an op's uint32 is int32 all along
 
+    def agreed_seed(self, seed: torch.Tensor) -> torch.Tensor:
+        """One for all the processes that share a call, from the one that each has drawn."""
+        return seed
+
     def run(
         self,
         op: str,

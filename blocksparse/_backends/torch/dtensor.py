@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from blocksparse._backends import pieces
 from blocksparse._backends.ops import OPS, Op
 from blocksparse._backends.pieces import BATCH, HEADS, QUERIES, Axes, cut_as
-from blocksparse._backends.torch import calls
+from blocksparse._backends.torch import calls, operators
 from blocksparse._backends.torch.backend import PyTorch
 
 
@@ -37,10 +37,38 @@ def _cut(mesh: Any, mesh_axes: Sequence[int], size: int) -> _Cut:
     )
 
 
+def _check_whole(
+    op: str,
+    inputs: Mapping[str, torch.Tensor],
+    attributes: Mapping[str, Any],
+    labels: Mapping[str, str],
+) -> None:
+    """On every device alike. The pieces of a bad call may be sound on some devices, or on all."""
+    if not torch.compiler.is_dynamo_compiling():
+        calls.check(op, inputs, attributes, labels)
+        return
+    # The compiler cannot trace native code, but the operator checks meta tensors as it is traced.
+    without_data = {
+        name: torch.empty(x.size(), dtype=x.dtype, device="meta") for name, x in inputs.items()
+    }
+    operators.call(op, without_data, attributes, labels)
+
+
+def _may_lack_q_offset(inputs: Mapping[str, torch.Tensor], attributes: Mapping[str, Any]) -> bool:
+    """Each piece gets one, which would hide that from the op. Symbolic lengths are unchecked."""
+    if "k" not in inputs or "q_offset" in inputs or "q_bounds" in inputs:
+        return False
+    is_square = "q_len" in attributes and attributes["q_len"] == attributes["k_len"]
+    needs_positions = is_square or attributes.get("causal", 0) == 1
+    return needs_positions and inputs["q"].shape[1] != inputs["k"].shape[1]
+
+
 def _can_cut(
     axis: str, cut: _Cut, inputs: Mapping[str, torch.Tensor], attributes: Mapping[str, Any]
 ) -> bool:
     if axis == QUERIES:
+        if _may_lack_q_offset(inputs, attributes):
+            return False
         units = pieces.query_units(cut.size, inputs, attributes)
         return units == cut.size or units % cut.pieces == 0
     if axis == HEADS:
@@ -102,6 +130,12 @@ class Distributed(PyTorch):
         is_tensor = isinstance(value, torch.Tensor)
         return super().known_integers(self.readable(value) if is_tensor else value)
 
+    def agreed_seed(self, seed: torch.Tensor) -> torch.Tensor:
+        """Devices that repeat a piece of work must drop the same weights."""
+        of_each = [Partial("max")] * self._mesh.ndim
+        seeds = DTensor.from_local(seed, self._mesh, of_each, run_check=False)
+        return seeds.redistribute(placements=[Replicate()] * self._mesh.ndim).to_local()
+
     def _placements(self, axes: Axes, cuts: Mapping[str, _Cut], elsewhere: Any) -> list[Any]:
         """`elsewhere` is for the mesh's axes that cut the call, but none of these axes."""
         placements = [Replicate()] * self._mesh.ndim
@@ -112,10 +146,11 @@ class Distributed(PyTorch):
 
     def _piece(self, x: torch.Tensor, axes: Axes, cuts: Mapping[str, _Cut]) -> torch.Tensor:
         """The gradient of what several devices use is the sum of theirs."""
-        is_sharded = isinstance(x, DTensor) or x.requires_grad
+        # The compiler cannot read `requires_grad` or `shape` of a layout's constant tables.
+        is_sharded = isinstance(x, DTensor) or (x.dtype.is_floating_point and x.requires_grad)
         sharded, sliced = [], []
         for at, axis in enumerate(axes):
-            is_shared = axis == HEADS and axis in cuts and x.shape[at] < cuts[axis].pieces
+            is_shared = axis == HEADS and axis in cuts and x.size(at) < cuts[axis].pieces
             sharded.append(axis if is_sharded and not is_shared else pieces.UNNAMED)
             if axis in cuts and sharded[at] != axis:
                 sliced.append((at, cuts[axis]))
@@ -125,7 +160,7 @@ class Distributed(PyTorch):
             x = _redistributed(self._distributed(x), wanted, of_gradient)
             x = x.to_local(grad_placements=of_gradient)
         for at, cut in sliced:
-            size = x.shape[at]
+            size = x.size(at)
             x = x.narrow(at, cut.start * size // cut.size, -(-cut.length * size // cut.size))
         return x
 
@@ -134,7 +169,7 @@ class Distributed(PyTorch):
     ) -> dict[str, torch.Tensor]:
         own = {}
         for name, x in inputs.items():
-            axes = pieces.unless_broadcast(op.inputs[name].axes, x.shape)
+            axes = pieces.unless_broadcast(op.inputs[name].axes, x.size())
             own[name] = self._piece(x, tuple(map(cut_as, axes)), cuts)
         for axis, cut in cuts.items():
             if axis == QUERIES and "q_offset" in op.inputs:
@@ -168,8 +203,7 @@ class Distributed(PyTorch):
         labels: Mapping[str, str],
         wanted: int,
     ) -> Sequence[Any]:
-        if not torch.compiler.is_dynamo_compiling():
-            calls.check(op, inputs, attributes, labels)  # of the whole, so on every device alike
+        _check_whole(op, inputs, attributes, labels)
         described, first = OPS[op], next(iter(inputs.values()))
         cuts = _cuts(described, inputs, attributes)
         own = self._piece_of_call(described, inputs, cuts)

@@ -156,7 +156,7 @@ def test_bench_in_a_chosen_framework_with_decoding_or_a_selection(command, name,
 
 def test_decoding_has_no_training_step(command):
     out = command("bench", "causal", "--length", 64, "--decode")
-    assert "1.00x in a forward pass" in out and "training" not in out
+    assert "1.00x in a forward call" in out and "training" not in out
 
 
 @pytest.mark.parametrize("count", [None, 8])

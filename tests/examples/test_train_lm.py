@@ -28,7 +28,7 @@ def test_loss_and_gradients_equal_those_with_dense_attention(monkeypatch):
         return [loss, *map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_weights))]
 
     sparse = loss_and_gradients()
-    monkeypatch.setattr("blocksparse.keras._attention", dense)
+    monkeypatch.setattr("blocksparse._keras.layer.attention", dense)
     assert_close(sparse, loss_and_gradients())
 
 

@@ -115,7 +115,7 @@ REFUSED = [
     ("bias", np.zeros((LENGTH, LENGTH), "float32"), ValueError, "4 dimensions"),
     ("bias", np.zeros((1, 1, LENGTH, 1), "float32"), ValueError, "k_len"),
     ("bias", np.zeros((1, 1, 1, LENGTH), "float16"), TypeError, "like q"),
-    ("bias", VISIBLE[None, None], TypeError, r"where\(mask"),
+    ("bias", VISIBLE[None, None], TypeError, "as `mask`"),
     ("sink_logits", np.zeros(1, "float32"), ValueError, r"\[4\], got \[1\]"),
     ("sink_logits", np.zeros((1, 4), "float32"), ValueError, r"got shape \[1, 4\]"),
     ("sink_logits", 0.0, ValueError, r"got shape \[\]"),

@@ -138,8 +138,10 @@ def test_a_bias_near_the_least_float_hides_like_minus_infinity():
     def results(value):
         return in_torch(attend, floats | {"bias": np.where(hidden, value, floats["bias"])})
 
+    # Only -inf skips its blocks, so the sums run in another order.
     for got, want in zip(results(np.float32(-2.4e38)), results(np.float32("-inf")), strict=True):
-        np.testing.assert_array_equal(got, want)
+        assert_close(got, want)
+        np.testing.assert_array_equal(np.asarray(got)[np.asarray(want) == 0], 0)
 
 
 def test_merge_lets_an_out_change_in_place_if_no_lse_needs_a_gradient():

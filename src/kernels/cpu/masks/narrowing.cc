@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "kernels/common/core/error.h"
@@ -77,12 +78,6 @@ bool is_affordable(const Attention& op, Spacing spacing) {
          std::max(kFewRecords, kRecordsPerQuery * op.batch * op.q_side.rows * op.q.heads);
 }
 
-// How the tables would be shared without the bias. That changes their entries, but not their bits.
-TableSharing sharing_of_bits(Attention op) {
-  op.scores.biases.dense = {};
-  return op.narrowed_sharing();
-}
-
 // A row or a group of a new table, which has room for its entries from `place` on.
 struct Task {
   int64_t table;
@@ -90,24 +85,18 @@ struct Task {
   int64_t place;
 };
 
-// Of the rows that have the same element masks, the first one stores them.
-struct RowTask : Task {
-  int64_t first_mask;
-  bool stores_masks;
-};
-
 class Narrowing {
  public:
-  Narrowing(const Attention& op, Spacing spacing, Executor& executor)
+  Narrowing(const Attention& op, bool rows_are_alike, Spacing spacing, Executor& executor)
       : op_(op),
         executor_(executor),
         bias_(op.scores.biases.dense),
         sharing_(op.narrowed_sharing()),
         tables_(sharing_.tables(op.sequences)),
-        rows_are_alike_(op.selection.is_all && op.mask.row_stride == 0 && bias_.row_stride == 0),
+        rows_are_alike_(rows_are_alike),
         rows_(plan_rows(spacing)) {
     const int size = op.block_size();
-    if (op.mask.is_given()) bits_ = executor.scratch<uint8_t>(mask_room_ * size * size / 8);
+    if (op.mask.is_given()) bits_ = executor.scratch<uint8_t>(room_ * size * size / 8);
   }
 
   // False if the tables stay as they are.
@@ -176,7 +165,7 @@ class Narrowing {
     op.sharing = sharing_;
     op.has_own_tables = true;
     if (!op.mask.is_given()) return;
-    op.masks = {bits_, mask_room_, op.block_size()};
+    op.masks = {bits_, room_, op.block_size()};
     op.selection.choosers = nullptr;
   }
 
@@ -209,21 +198,14 @@ class Narrowing {
   }
 
   Draft plan_rows(Spacing spacing) {
-    const TableSharing of_bits = sharing_of_bits(op_);
-    std::vector<int64_t> first_masks(of_bits.tables(op_.sequences), -1);
     for (int64_t table = 0; table < tables_; ++table) {
       const Sequence sequence = sequence_of(table);
       const BlockRange rows = rows_of(table);
-      int64_t& first_mask = first_masks[of_bits.number(sequence.index, sequence.head)];
-      const bool stores_masks = first_mask < 0;
-      if (stores_masks) first_mask = mask_room_;
-      const int64_t start = room_;
       for (int row = rows.first; row < rows.end; ++row) {
-        tasks_.push_back({{table, row, room_}, first_mask + room_ - start, stores_masks});
+        tasks_.push_back({table, row, room_});
         room_ += candidates(sequence, row).count;
         if (rows_are_alike_) break;
       }
-      if (stores_masks) mask_room_ += room_ - start;
     }
     return {spacing, 1, room_, executor_};
   }
@@ -277,7 +259,7 @@ class Narrowing {
     return others == 0 && (n == length || std::memcmp(bytes + n, &hiding, length - n) == 0);
   }
 
-  void narrow_row(const RowTask& task, uint64_t* words) const {
+  void narrow_row(const Task& task, uint64_t* words) const {
     const Sequence sequence = sequence_of(task.table);
     const GroupTable old = sequence.table(op_.rows);
     const BlockMasks old_masks(sequence);
@@ -287,7 +269,7 @@ class Narrowing {
     uint32_t* record = rows_.record(task.table, task.record);
     record[0] = rows_.offset(task.table, task.place);
     record[1] = 0;
-    uint32_t next_id = task.first_mask + 1;
+    uint32_t next_id = task.place + 1;
 
     for (uint32_t n = 0; n < count; ++n) {
       const uint32_t block = old.cross(first + n);
@@ -304,7 +286,7 @@ class Narrowing {
         const uint64_t present = first_bits(keys.count) << (keys.first & (size - 1));
         if (some == 0) continue;
         id = every == present ? kFullBlock : next_id++;
-        if (id != kFullBlock && task.stores_masks) store_bits(id, queries, own);
+        if (id != kFullBlock) store_bits(id, queries, own);
       }
       if (bias_hides(sequence, queries, keys)) continue;
       uint32_t* entry = rows_.record(task.table, record[0] + record[1]++);
@@ -316,7 +298,7 @@ class Narrowing {
 
   void store_bits(uint32_t id, const Extent& queries, const uint64_t* words) const {
     const int size = op_.block_size();
-    auto* to = const_cast<uint8_t*>(MaskBits{bits_, mask_room_, size}.byte(id, queries.first, 0));
+    auto* to = const_cast<uint8_t*>(MaskBits{bits_, room_, size}.byte(id, queries.first, 0));
     if (size == 64) return void(std::memcpy(to, words, queries.count * sizeof *words));
     for (int r = 0; r < queries.count; ++r) std::memcpy(to + r * size / 8, words + r, size / 8);
   }
@@ -327,23 +309,34 @@ class Narrowing {
   const TableSharing sharing_;
   const int64_t tables_;
   const bool rows_are_alike_;
-  std::vector<RowTask> tasks_;
-  int64_t room_ = 0, mask_room_ = 0;  // for so many entries, and element masks
+  std::vector<Task> tasks_;
+  int64_t room_ = 0;  // for so many entries, and for as many masks
   const Draft rows_;
   uint8_t* bits_ = nullptr;
 };
 
-}  // namespace
-
-void narrow_tables(Attention& op, bool wants_groups, Executor& executor) {
-  check_sequences(op);
+void narrow_once(Attention& op, bool rows_are_alike, bool wants_groups, Executor& executor) {
   const Spacing spacing = space_rows(op);
   if (!op.mask.is_given() && op.is_packed() && !is_affordable(op, spacing)) return;
-  const Narrowing narrowing(op, spacing, executor);
+  const Narrowing narrowing(op, rows_are_alike, spacing, executor);
   if (!narrowing.narrow_rows()) return;
   op.row_groups =
       wants_groups && op.row_groups.members > 1 ? narrowing.merge_groups() : GroupTable{};
   narrowing.put_into(op);
+}
+
+}  // namespace
+
+// The mask goes first and alone, so that a bias for each head or sample does not repeat its bits.
+void narrow_tables(Attention& op, bool wants_groups, Executor& executor) {
+  check_sequences(op);
+  const DenseBias mask = op.mask, bias = std::exchange(op.scores.biases.dense, {});
+  const bool are_alike = op.selection.is_all && mask.row_stride == 0;
+  if (mask.is_given()) narrow_once(op, are_alike, wants_groups, executor);
+  op.mask = {};
+  op.scores.biases.dense = bias;
+  if (bias.is_given()) narrow_once(op, are_alike && bias.row_stride == 0, wants_groups, executor);
+  op.mask = mask;
 }
 
 }  // namespace blocksparse::cpu

@@ -155,10 +155,10 @@ class _Transformable(Blocksparse):
     """The form that `torch.func` needs, outside the operator. It takes longer to apply."""
 
     generate_vmap_rule = True
-    setup_context = staticmethod(_remember)  # type: ignore[assignment]
+    setup_context = staticmethod(_remember)
 
     @staticmethod
-    def forward(settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:  # type: ignore[override]
         return tuple(_OPERATORS[settings.op.name](list(tensors), *settings.arguments))
 
 

@@ -57,22 +57,12 @@ void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
   run_in_tiles(grad, grad.forward, set, executor);
 }
 
-void prepare_outputs(const Call& call, Executor& executor) {
-  // Threads that take different heads of the fused op write to the same pages.
-  const OpKind kind = call.op->kind;
-  const bool shares_pages = kind == OpKind::kAttention || kind == OpKind::kAttentionGrad;
-  for (const Tensor& output : call.outputs) {
-    const int64_t bytes = output.size() * size_of(output.dtype);
-    ask_for_huge_pages(output.data, bytes);
-    if (shares_pages) fault_in(output.data, bytes, executor);
-  }
-}
-
 }  // namespace
 
 void run(const Call& call, const InstructionSet& set, Executor& executor) {
   if (call.has_nothing_to_write()) return;
-  prepare_outputs(call, executor);
+  for (const Tensor& output : call.outputs)
+    ask_for_huge_pages(output.data, output.size() * size_of(output.dtype));
   with_parameters(call, [&](const auto& op) { run_best(op, set, executor); });
 }
 

@@ -8,10 +8,6 @@ namespace blocksparse::cpu {
 
 void ask_for_huge_pages(void* memory, int64_t bytes);
 
-// Has each thread fault in a part of large fresh memory, and changes none of it. Threads that reach
-// a fresh huge page together would each clear one, and all but one in vain.
-void fault_in(void* memory, int64_t bytes, Executor& executor);
-
 // For tiles that are read in any order. If they are many, they start on a page, so that each lies
 // on as few as can be: the processor's prefetcher stops at every 4 KB.
 float* paged_scratch(Executor& executor, int64_t floats);

@@ -140,4 +140,13 @@ constexpr int kGatheredDepth = 64;
 // The softmaxes work on this many queries at a time, which keeps most rows in the L1 cache.
 constexpr int kStripRows = 4;
 
+// ---- Masks at run time
+
+// So many blocks of a row are read together, query by query, which follows the mask's memory.
+constexpr uint32_t kMaskStretch = 64;
+// Tables that only save time are made if they are this small, or this much in proportion to q.
+constexpr int64_t kFewRecords = 1 << 20, kRecordsPerQuery = 4;
+// These rough costs only decide how many threads make the tables.
+constexpr double kWorkPerJudgedScore = 2, kWorkPerJudgedBlock = 1024, kWorkPerMergedEntry = 256;
+
 }  // namespace blocksparse::cpu

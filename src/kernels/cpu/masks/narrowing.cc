@@ -13,6 +13,7 @@
 #include "kernels/cpu/masks/merge_rows.h"
 #include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/runtime/parallel.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -73,7 +74,6 @@ Spacing space_rows(const Attention& op) {
 
 // For tables that only save time: whether they are small, or at least in proportion to q.
 bool is_affordable(const Attention& op, Spacing spacing) {
-  constexpr int64_t kFewRecords = 1 << 20, kRecordsPerQuery = 4;
   return spacing.records() <=
          std::max(kFewRecords, kRecordsPerQuery * op.batch * op.q_side.rows * op.q.heads);
 }
@@ -104,13 +104,13 @@ class Narrowing {
     const double scores =
         1.0 * room_ * op_.block_size() * std::min(op_.block_size(), op_.q_side.rows);
     const bool reads_all = op_.mask.is_given();  // a bias is mostly judged by one element
-    constexpr double kWorkPerScore = 2, kWorkPerBlock = 1024;
-    parallel_for(
-        executor_, tasks_.size(), reads_all ? kWorkPerScore * scores : kWorkPerBlock * room_, [&] {
-          uint64_t* words =
-              reads_all ? executor_.scratch<uint64_t>(kStretch * op_.block_size()) : nullptr;
-          return [this, words](int64_t task) { narrow_row(tasks_[task], words); };
-        });
+    parallel_for(executor_, tasks_.size(),
+                 reads_all ? kWorkPerJudgedScore * scores : kWorkPerJudgedBlock * room_, [&] {
+                   uint64_t* words =
+                       reads_all ? executor_.scratch<uint64_t>(kMaskStretch * op_.block_size())
+                                 : nullptr;
+                   return [this, words](int64_t task) { narrow_row(tasks_[task], words); };
+                 });
     int64_t kept = 0;
     for (const Task& task : tasks_) {
       const uint32_t* first = rows_.record(task.table, task.record);
@@ -155,8 +155,7 @@ class Narrowing {
       record[1] = merge_rows(rows_.table().of_head(table), spans, old.members,
                              groups.record(table, record[0]));
     };
-    constexpr double kWorkPerEntry = 256;
-    parallel_for(executor_, tasks.size(), kWorkPerEntry * room, [&] { return merge; });
+    parallel_for(executor_, tasks.size(), kWorkPerMergedEntry * room, [&] { return merge; });
     return groups.table();
   }
 
@@ -170,9 +169,6 @@ class Narrowing {
   }
 
  private:
-  // So many blocks of a row are read together, query by query, which follows the mask's memory.
-  static constexpr uint32_t kStretch = 64;
-
   Sequence sequence_of(int64_t table) const { return sequence_of_table(op_, sharing_, table); }
   BlockRange rows_of(int64_t table) const { return {sequence_of(table).queries, op_.block_size()}; }
 
@@ -217,7 +213,7 @@ class Narrowing {
     const int size = op_.block_size();
     struct {
       int column, count, shift;
-    } parts[kStretch];
+    } parts[kMaskStretch];
     for (uint32_t n = 0; n < entries.count; ++n) {
       const int start = old.cross(entries.offset + n) * size;
       const Extent keys = sequence.keys.within(start, size);
@@ -276,9 +272,9 @@ class Narrowing {
       const Extent keys = sequence.keys.within(block * size, size);
       uint32_t id = old.mask_id(first + n, 0);
       if (op_.mask.is_given()) {
-        if (n % kStretch == 0)
-          read_mask(sequence, queries, {first + n, std::min(kStretch, count - n)}, words);
-        uint64_t* own = words + n % kStretch * size + first_place;
+        if (n % kMaskStretch == 0)
+          read_mask(sequence, queries, {first + n, std::min(kMaskStretch, count - n)}, words);
+        uint64_t* own = words + n % kMaskStretch * size + first_place;
         for (int r = 0; id != kFullBlock && r < queries.count; ++r)
           own[r] &= old_masks.stored_word(id, queries.first + r);
         uint64_t some = 0, every = ~uint64_t{0};

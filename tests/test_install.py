@@ -6,7 +6,6 @@ import tarfile
 
 import pytest
 
-from buildtools.cuda import find_toolkit
 from tools.cases.pages import examples
 from tools.harness.processes import ROOT, run
 
@@ -62,17 +61,17 @@ def repository(tmp_path_factory):
 def distributions(repository, tmp_path_factory):
     """An sdist, and the wheel that is built from it."""
     path = tmp_path_factory.mktemp("dist")
-    # No test here runs the CUDA kernels, and optimising them takes most of a build's time.
-    toolkit, quick = find_toolkit(), {"BLOCKSPARSE_CUDA_ARCHS": "80"}
-    if toolkit and "--Ofast-compile" in run(toolkit.nvcc, "--help").stdout:
-        quick["NVCCFLAGS"] = "--Ofast-compile=max"
-    run(sys.executable, "-m", "build", "--outdir", path, repository, cwd=path, **quick)
+    # nvcc would take minutes. CI's own editable install takes setup.py through a CUDA build.
+    run(sys.executable, "-m", "build", "--outdir", path, repository, cwd=path, BLOCKSPARSE_CUDA=0)
     return next(path.glob("*.tar.gz")), next(path.glob("*.whl"))
 
 
-def test_the_sdist_holds_no_binary(distributions):
+def test_the_sdist_holds_every_source_and_no_binary(repository, distributions):
     with tarfile.open(distributions[0]) as sdist:
-        assert not [name for name in sdist.getnames() if name.endswith((".so", ".a", ".o"))]
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    sources = {str(path.relative_to(repository)) for path in repository.glob("src/**/*.*")}
+    assert any(name.endswith(".cu") for name in sources) and sources <= names
+    assert not [name for name in names if name.endswith((".so", ".a", ".o"))]
 
 
 def test_from_a_git_url_with_clang_if_there_is_one(repository, tmp_path, monkeypatch):

@@ -16,14 +16,13 @@
 namespace blocksparse::cpu {
 namespace {
 
-// `forward` is the whole of `op`, or part of it.
-template <class Parameters>
-void run_in_tiles(Parameters& op, Attention& forward, const InstructionSet& set,
-                  Executor& executor) {
+// Takes a copy of the gradient's parameters, which must not outlive the reordering.
+template <class Gradient>
+void run_in_tiles(Gradient grad, const InstructionSet& set, Executor& executor) {
   std::optional<Reordering> reordering;
-  if (forward.is_reordered()) reordering.emplace(forward);
-  make_tables(forward, true, executor);
-  run(op, set, executor);
+  if (grad.forward.is_reordered()) reordering.emplace(grad.forward);
+  make_tables(grad.forward, true, executor);
+  run(grad, set, executor);
 }
 
 template <class Parameters>
@@ -35,10 +34,13 @@ void run_best(Attention op, const InstructionSet& set, Executor& executor) {
   shorten_keys(op);
   fold_mask_of_keys(op, executor);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
-  if (op.is_reordered() || !is_decoding(op)) {
-    run_in_tiles(op, op, set, executor);
+  std::optional<Reordering> reordering;  // `op` points into it from here on
+  const bool in_tiles = op.is_reordered() || !is_decoding(op);
+  if (op.is_reordered()) reordering.emplace(op);
+  make_tables(op, in_tiles, executor);
+  if (in_tiles) {
+    run(op, set, executor);
   } else {
-    make_tables(op, false, executor);
     decode(op, set, executor);
   }
   decode_kept(op, set, executor);  // both have left it some sequences
@@ -48,13 +50,13 @@ void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor)
   shorten_keys(grad.forward);
   fold_mask_of_keys(grad.forward, executor);
   if (gathers_queries(grad)) return run_per_query(grad, set, executor);
-  run_in_tiles(grad, grad.forward, set, executor);
+  run_in_tiles(grad, set, executor);
 }
 
 void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
   shorten_keys(grad.forward);
   fold_mask_of_keys(grad.forward, executor);
-  run_in_tiles(grad, grad.forward, set, executor);
+  run_in_tiles(grad, set, executor);
 }
 
 }  // namespace

@@ -39,7 +39,7 @@ int first_of_shared_tile(const Attention& op, int64_t sequence, uint32_t group, 
 
 }  // namespace
 
-TilePlan::TilePlan(const Attention& op) : starts_{0} {
+TilePlan::TilePlan(const Attention& op) : segments_(op), starts_{0} {
   std::optional<RowGroups> groups;
   for (int64_t sequence = 0; sequence < op.sequences; ++sequence) {
     const BlockRange rows(op.placement(sequence).queries, op.block_size());

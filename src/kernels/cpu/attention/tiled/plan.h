@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/common/attention/attention.h"
+#include "kernels/cpu/masks/segments.h"
 
 namespace blocksparse::cpu {
 
@@ -27,7 +28,10 @@ class TilePlan {
   // A sequence's tiles ascend by their first query.
   Source source(int64_t sequence, int64_t tile) const { return sources_[starts_[sequence] + tile]; }
 
+  const Segments& segments() const { return segments_; }
+
  private:
+  Segments segments_;
   int64_t rows_ = 0;
   std::vector<int64_t> starts_;  // [sequences + 1], in `sources_`
   std::vector<Source> sources_;

@@ -5,7 +5,7 @@
 namespace blocksparse::cpu {
 
 QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
-    : sequence(sequence), is_contiguous(!sequence.op().is_reordered()) {
+    : sequence(sequence), is_contiguous(!sequence.op().is_reordered()), segments(&plan.segments()) {
   const Attention& op = sequence.op();
   const int size = op.block_size();
   const TilePlan::Source source = plan.source(sequence.index, number);
@@ -28,10 +28,15 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
     }
     is_contiguous &= lane == lane_count && queries.first == members[0].queries.first + lane;
     lane_count = lane + queries.count;
+    if (segments->are_known()) reach.add(segments->of_row(sequence.index, row));
   }
   // A causal rule comes only with members that ascend.
   const int end = member_count == 0 ? 0 : members[member_count - 1].queries.end();
-  const BlockRange keys(sequence.keys_for_queries_below(end), size);
+  BlockRange keys(sequence.keys_for_queries_below(end), size);
+  if (segments->are_known()) {
+    keys.first = clamp(reach.first_block, keys.first, keys.end);
+    keys.end = clamp(reach.end_block, keys.first, keys.end);
+  }
   entries.offset = table.lower_bound(table.span(source.record), keys.first);
   entries.count = table.lower_bound(table.span(source.record), keys.end) - entries.offset;
   if (member_count == 0) entries.count = 0;

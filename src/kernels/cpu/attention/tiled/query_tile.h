@@ -27,6 +27,8 @@ struct QueryTile {
   int lane_count = 0;   // up to the last one that has a query
   uint64_t filled = 0;  // a bit for each lane that has one. A reordered tile may have none.
   bool is_contiguous;   // the queries are adjacent rows, and leave no lane empty
+  const Segments* segments;
+  SegmentReach reach;  // of all members, if the segments are known
 
   QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number);
 
@@ -35,6 +37,13 @@ struct QueryTile {
 
   // In proportion to its time, roughly.
   int64_t cost() const { return (int64_t{entries.count} + 1) * std::max(member_count, 1); }
+
+  // How much of a key block is in the segment of each query.
+  Share share_of(int block) const {
+    if (!sequence.has_segments()) return Share::kAll;
+    return segments->are_known() ? reach.share(segments->of_keys(sequence.index, block))
+                                 : Share::kPart;
+  }
 
   // A bit for each of a member's positions that has a query.
   uint64_t filled_of(const Member& member) const {

@@ -89,9 +89,11 @@ bool RowWalk::has(const QueryTile::Member& member, uint32_t entry) const {
 }
 
 void RowWalk::add_block(uint32_t entry, int key) {
+  const Share share = tile_.share_of(key >> shift_);
+  if (share == Share::kNone) return;
   const BlockMasks masks(tile_.sequence);
   Units having = 0;
-  bool has_mask = false;
+  bool has_mask = share == Share::kPart;
   for (int m = 0; m < tile_.member_count; ++m) {
     if (!has(tile_.members[m], entry)) continue;
     having |= member_units_[m];
@@ -101,7 +103,7 @@ void RowWalk::add_block(uint32_t entry, int key) {
   const uint64_t real = having ? real_keys_in_block(tile_.sequence, key) : 0;
   if (real == 0) return;
   const bool splits_a_vector = (in_whole_vectors(having, lanes_) & occupied_) != having;
-  if (has_mask || splits_a_vector || real != first_bits(size_) || tile_.sequence.has_segments()) {
+  if (has_mask || splits_a_vector || real != first_bits(size_)) {
     const Sight sight =
         with_word(size_, [&](auto word) { return find_visible<decltype(word)>(entry, key, real); });
     note_late_keys(key, real, sight);
@@ -158,7 +160,7 @@ RowWalk::Sight RowWalk::find_visible(uint32_t entry, int key, Word real) {
   constexpr int kParts = (8 * sizeof(Word) + kWordKeys - 1) / kWordKeys;
   const Sequence& sequence = tile_.sequence;
   const BlockMasks masks(sequence);
-  const bool has_segments = sequence.has_segments();
+  const bool has_segments = tile_.share_of(key >> shift_) == Share::kPart;
   const int width = panel_.width;
   uint32_t* words = free_words_;
   std::fill_n(words, width * kParts, 0);

@@ -1,4 +1,7 @@
-"""The fused op for JAX. Unlike `blocksparse.attention`, it gives NumPy's arrays to JAX too."""
+"""Block-sparse attention for JAX.
+
+These functions run NumPy arrays in JAX, whereas `blocksparse.attention` runs them in TensorFlow.
+"""
 
 from blocksparse._backends.jax.backend import JAX as _JAX
 from blocksparse._fused.attention import attention_for as _attention_for

@@ -1,4 +1,4 @@
-"""A Keras attention layer on the fused op, and a function that puts it into a whole model."""
+"""Block-sparse attention for Keras 3: a layer, and a function that converts a whole model."""
 
 from blocksparse._keras import recomputing as _recomputing
 from blocksparse._keras.layer import BlocksparseAttention

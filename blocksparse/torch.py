@@ -1,4 +1,7 @@
-"""The fused op for PyTorch. Importing this registers the operators that exported programs call."""
+"""Block-sparse attention for PyTorch.
+
+Import this module before you load an exported program, since it registers the operators.
+"""
 
 from blocksparse._backends.torch.eager import backend_for as _backend_for
 from blocksparse._fused.attention import attention_for as _attention_for

@@ -63,17 +63,24 @@ def _lines(table: np.ndarray, count: int) -> list[list[_Pairs]]:
 
 
 class BlocksparseTransformer:
-    """Block-sparse matmuls and softmaxes over one layout, as TensorFlow ops.
+    """Block-sparse attention as three TensorFlow ops: a matmul, a softmax and another matmul.
 
-    Dense tensors are `[batch, length, heads * size]`. Packed tensors hold the live blocks, as
-    `[batch, heads, blocks, block_size, block_size]`.
+    Use it to read or change the scores between the ops. Otherwise use `blocksparse.attention`,
+    which stores no scores.
+
+    *Dense* tensors are `[batch, length, heads * size]`, with exactly the layout's query or key
+    length. *Packed* tensors are `[batch, heads, blocks, block_size, block_size]`, and hold only the
+    *live* blocks, those that the layout computes. A *block id* is an index along `blocks`.
 
     Args:
-        layout: a `Layout`, or the blocks from which to make one.
-        block_size: 8, 16, 32 or 64. None means 64, or the `Layout`'s own.
-        heads: required with 2-D blocks; otherwise it defaults to the layout's first dimension.
-        mask_callback: as for `Layout`.
-        name: kept as the attribute `name`.
+        layout: a `Layout`, or an array `[q_blocks, k_blocks]` or `[heads, q_blocks, k_blocks]`
+            that is non-zero for live blocks.
+        block_size: 8, 16, 32 or 64. The default is the `Layout`'s own, or else 64.
+        heads: the number of heads. It is required with a 2-D array, and otherwise defaults to the
+            layout's first dimension.
+        mask_callback: with an array, a function that returns the mask within each live block, as
+            for `Layout`.
+        name: stored as the attribute `name`.
     """
 
     def __init__(
@@ -132,16 +139,27 @@ class BlocksparseTransformer:
 
     @property
     def softmax_mask_np(self) -> np.ndarray | None:
-        """`[lut_heads, blocks, b]`: a word for each query, with bit c for key column c."""
+        """The mask within each block, or None if there is none.
+
+        It is `[lut_heads, blocks, block_size]`: one word per query, with bit c for key column c.
+        """
         return _tables.mask_words(self.layout) if self._has_mask else None
 
     @property
     def softmax_mask(self) -> np.ndarray | None:
-        """`softmax_mask_np` as `[lut_heads, b, blocks]`."""
+        """`softmax_mask_np`, transposed to `[lut_heads, block_size, blocks]`."""
         return _tables.mask_words(self.layout).swapaxes(1, 2) if self._has_mask else None
 
     def block_coord(self, block: int, head: int = 0) -> tuple[int, int]:
-        """The query block and key block of a block id; (-1, -1) for a spare block."""
+        """Finds where a packed block lies in the attention matrix.
+
+        Args:
+            block: a block id.
+            head: the head that the block belongs to.
+
+        Returns:
+            `(query block, key block)`, or `(-1, -1)` if this head has too few live blocks.
+        """
         head = _checks.whole_number("head", head, 0, self.heads - 1) % self.lut_heads
         block = _checks.whole_number("block", block, -self.blocks, self.blocks - 1)
         query, key = self.nt_lut[head, block].tolist()
@@ -156,36 +174,78 @@ class BlocksparseTransformer:
     def query_key_op(
         self, q: Tensor, k: Tensor, name: str | None = None, bench: int = 0, dtype: Any = None
     ) -> Tensor:
-        """Packed `q kᵀ`: float32 for float32 inputs, else bfloat16, unless `dtype` is given."""
+        """Computes the scores `q kᵀ` in the live blocks, unscaled and unmasked.
+
+        Args:
+            q: dense queries, `[batch, q_len, heads * size]`.
+            k: dense keys, `[batch, k_len, heads * size]`.
+            name: a name for the op.
+            bench: in eager code, times this many runs and prints the rate.
+            dtype: the dtype of the scores. The default is float32 for float32 inputs, and
+                otherwise bfloat16.
+
+        Returns:
+            The packed scores.
+        """
         return self._ops().nt({"q": q, "k": k}, name, bench, dtype)
 
     @_untraced
     def nt_op(
         self, a: Tensor, b: Tensor, name: str | None = None, bench: int = 0, dtype: Any = None
     ) -> Tensor:
-        """Packed `a bᵀ`, as `query_key_op`."""
+        """Returns packed `a bᵀ` for dense `a` and `b`. This is the same op as `query_key_op`."""
         return self._ops().nt({"a": a, "b": b}, name, bench, dtype)
 
     @_untraced
     def weight_value_op(
         self, w: Tensor, v: Tensor, name: str | None = None, bench: int = 0
     ) -> Tensor:
-        """Dense `w v` for packed `w`, in the type of `v`."""
+        """Computes `w v`, each query's weighted sum of the values.
+
+        Args:
+            w: packed attention weights.
+            v: dense values, `[batch, k_len, heads * size]`.
+            name: a name for the op.
+            bench: in eager code, times this many runs and prints the rate.
+
+        Returns:
+            Dense `[batch, q_len, heads * size]`, in the dtype of `v`.
+        """
         return self._ops().nn({"w": w, "v": v}, name, bench)
 
     @_untraced
     def nn_op(self, a: Tensor, b: Tensor, name: str | None = None, bench: int = 0) -> Tensor:
-        """Dense `a b` for packed `a`, in the type of `b`."""
+        """Returns dense `a b` for packed `a`. This is the same op as `weight_value_op`."""
         return self._ops().nn({"a": a, "b": b}, name, bench)
 
     @_untraced
     def tn_op(self, a: Tensor, b: Tensor, name: str | None = None, bench: int = 0) -> Tensor:
-        """Dense `aᵀ b` for packed `a`, in the type of `b`."""
+        """Computes `aᵀ b`, as needed for the gradients of keys and values.
+
+        Args:
+            a: a packed tensor.
+            b: dense `[batch, q_len, heads * size]`.
+            name: a name for the op.
+            bench: in eager code, times this many runs and prints the rate.
+
+        Returns:
+            Dense `[batch, k_len, heads * size]`, in the dtype of `b`.
+        """
         return self._ops().tn({"a": a, "b": b}, name, bench)
 
     @_untraced
     def softmax(self, x: Tensor, scale: Tensor = 1.0, dtype: Any = None) -> Tensor:
-        """The softmax of packed `scale * x` over each query's live blocks, with no mask."""
+        """Computes the softmax over each query's live blocks, ignoring masks within blocks.
+
+        Args:
+            x: packed scores.
+            scale: the factor on the scores: a number, or a scalar tensor, which gets a gradient.
+            dtype: the dtype of the weights. The default is the attribute `softmax_dtype` if you
+                set it, and otherwise the dtype of `x`.
+
+        Returns:
+            The packed weights.
+        """
         return self._ops().softmax(x, scale, self.softmax_dtype if dtype is None else dtype)
 
     @_untraced
@@ -198,18 +258,36 @@ class BlocksparseTransformer:
         *,
         key_mask: Tensor = None,
     ) -> Tensor:
-        """`softmax` under the element mask. A query that sees no key gets weights of 0.
+        """Computes the softmax over the keys that the layout and the given masks allow.
 
         Args:
-            autoregress_at_key: with `n`, key `j` is seen from query `i` only if `j < n or j <= i`.
-            key_mask: bool or int `[batch, k_len]`, positive where a key is real, else 0.
+            x: packed scores.
+            scale: as for `softmax`.
+            autoregress_at_key: an int or a tensor `n`, for causal masking from key `n` on. Query
+                `i` sees key `j` only if `j < n or j <= i`.
+            dtype: as for `softmax`.
+            key_mask: bool or int `[batch, k_len]`, positive for real keys and 0 for padding.
+
+        Returns:
+            The packed weights. They are all 0 for a fully masked query.
         """
         dtype = self.softmax_dtype if dtype is None else dtype
         return self._ops().masked_softmax(x, scale, dtype, autoregress_at_key, key_mask)
 
     @_untraced
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """`blocksparse.attention` on dense tensors, with the same options."""
+        """Runs `blocksparse.attention` with this layout, which stores no scores.
+
+        Args:
+            q: dense queries, `[batch, q_len, heads * size]`.
+            k: dense keys, `[batch, k_len, heads * size]`.
+            v: dense values, `[batch, k_len, heads * value_size]`.
+            options: the keyword arguments of `blocksparse.attention`.
+
+        Returns:
+            Dense `[batch, q_len, heads * value_size]`. With `return_lse`, a pair of that and the
+            log-sum-exp.
+        """
         from blocksparse._chain.tensorflow import joined_heads
 
         return joined_heads.on_joined_heads(
@@ -222,14 +300,14 @@ class BlocksparseTransformer:
 
     @_untraced
     def to_dense(self, x: Tensor) -> Tensor:
-        """Packed to `[batch, heads, q_len, k_len]`, with 0 outside the live blocks."""
+        """Unpacks `x` to `[batch, heads, q_len, k_len]`, with 0 outside the live blocks."""
         from blocksparse._chain.tensorflow import packing
 
         return packing.to_dense(self.layout, self.heads, x)
 
     @_untraced
     def from_dense(self, x: Tensor) -> Tensor:
-        """The live blocks of `[batch, heads, q_len, k_len]`, packed."""
+        """Packs the live blocks of `x`, which is `[batch, heads, q_len, k_len]`."""
         from blocksparse._chain.tensorflow import packing
 
         return packing.from_dense(self.layout, self.heads, x)
@@ -238,23 +316,26 @@ class BlocksparseTransformer:
         return _reference.Reference(self.layout, self.heads)
 
     def nt_test(self, A: Any, B: Any) -> np.ndarray:
-        """`nt_op` in NumPy."""
+        """A NumPy reference for `nt_op`."""
         return self._in_numpy().nt(A, B)
 
     def nn_test(self, A: Any, B: Any) -> np.ndarray:
-        """`nn_op` in NumPy."""
+        """A NumPy reference for `nn_op`."""
         return self._in_numpy().nn(A, B)
 
     def tn_test(self, A: Any, B: Any) -> np.ndarray:
-        """`tn_op` in NumPy."""
+        """A NumPy reference for `tn_op`."""
         return self._in_numpy().tn(A, B)
 
     def masked_softmax_test(
         self, x: Any, scale: float = 1.0, autoregress_at_key: int | None = None
     ) -> np.ndarray:
-        """`masked_softmax` in NumPy."""
+        """A NumPy reference for `masked_softmax`."""
         return self._in_numpy().softmax(x, scale, autoregress_at_key)
 
     def masked_softmax_grad_test(self, dy: Any, y: Any, scale: float = 1.0) -> np.ndarray:
-        """The gradient of either softmax, from its output `y`, in NumPy."""
+        """A NumPy reference for the gradient of either softmax with respect to the scores.
+
+        `y` is the softmax's packed output, and `dy` is the gradient with respect to `y`.
+        """
         return self._in_numpy().softmax_grad(dy, y, scale)

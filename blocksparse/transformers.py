@@ -1,6 +1,6 @@
-"""Sparse attention for the models of Hugging Face Transformers.
+"""Sparse attention for Hugging Face Transformers models.
 
-Importing this lets `from_pretrained` open a model that was saved sparse.
+Import this module before `from_pretrained` loads a model that was saved with sparse attention.
 """
 
 from __future__ import annotations
@@ -33,23 +33,28 @@ def register(
     tolerance: float = 0.0,
     modules: str | Sequence[str] | None = None,
 ) -> str:
-    """Makes `name` an attention implementation, and returns it for `set_attn_implementation`.
+    """Registers a kind of sparse attention under a name, for `model.set_attn_implementation`.
 
-    Self-attention then sees what both the model's own mask and `pattern` allow. With no `pattern`,
-    `top_blocks` or `tolerance`, results are those of `eager` at every real token. In a model that
-    has causal attention, a one-way pattern leaves two-way attention as it is.
+    The model's own attention mask always applies as well. Without `pattern`, `top_blocks` or
+    `tolerance`, the results equal those of `eager` at every non-padding token.
 
     Args:
-        name: registering it again changes every model that uses it.
-        pattern: a pattern, its text, or a function from a layer's index to one or to None. Its
-            positions count real tokens only, and anew in each packed document.
+        name: the name of the implementation. Registering a name again changes every model that
+            uses it.
+        pattern: which keys each query of self-attention sees. It is a pattern, a pattern's text,
+            or a function from a layer's index to either, or to None for a dense layer. Positions
+            skip padding, and restart in each packed document. If the model has causal attention
+            and the pattern shows no later keys except sinks, bidirectional attention stays dense.
         block_size: 8, 16, 32 or 64, for `pattern` or `top_blocks`.
-        top_blocks: in place of a pattern, how many key blocks each token keeps. It chooses them
-            alone, among what the model's own mask shows it.
-        tolerance: in `eval()`, each query may leave out visible keys that together hold at most
-            this share of its weight. In `train()` it leaves out none.
-        modules: a glob, or a list of them, over `named_modules()`. Only the attention modules that
-            match, or lie in one that does, become sparse. That includes two-way ones.
+        top_blocks: instead of a pattern, the number of key blocks that each token chooses for
+            itself, among those that the model's mask allows. At least 3 for causal attention.
+        tolerance: in `eval()`, each query may skip keys that together hold at most this share of
+            its softmax weight. In `train()` it is ignored.
+        modules: one or more globs over `named_modules()`. Only the attention modules that match,
+            or lie inside a match, become sparse, even if they are bidirectional.
+
+    Returns:
+        `name`.
     """
     _registry.check_name(name)
     _registry.add(name, _settings.checked(pattern, block_size, top_blocks, modules, tolerance))
@@ -57,5 +62,15 @@ def register(
 
 
 def summary(model: Module) -> dict[str, str]:
-    """Each attention module's pattern, `top_blocks=n` and `tolerance=t`, or `exact` and why."""
+    """Reports what each attention module of a model computes.
+
+    Call it after a forward pass, because a few modules can only be classified once they have run.
+
+    Args:
+        model: a Transformers model, or a module that contains one.
+
+    Returns:
+        A dict from each attention module's name to a description: its pattern or `top_blocks=n`,
+        followed by `tolerance=t`; or `exact` and the reason.
+    """
     return _scope.summary(model)

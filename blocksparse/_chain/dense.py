@@ -7,7 +7,17 @@ from blocksparse._backends.interface import Tensor, untraced
 
 @untraced
 def float_cast(x: Tensor, dtype: Any, dx_dtype: Any = None, name: str | None = None) -> Tensor:
-    """`x` in `dtype`. Its gradient has the type of `x`, rounded through `dx_dtype` if given."""
+    """Casts a TensorFlow tensor to another float dtype.
+
+    Args:
+        x: the tensor.
+        dtype: the dtype of the result.
+        dx_dtype: if given, the gradient is rounded to this dtype, and then cast to that of `x`.
+        name: a name for the op.
+
+    Returns:
+        `x` in `dtype`.
+    """
     from blocksparse._chain.tensorflow import dense
 
     return dense.float_cast(x, dtype, dx_dtype, name)
@@ -15,7 +25,7 @@ def float_cast(x: Tensor, dtype: Any, dx_dtype: Any = None, name: str | None = N
 
 @untraced
 def transpose_0213(x: Tensor) -> Tensor:
-    """Swaps the two middle axes of a tensor with four."""
+    """Swaps the two middle axes of a 4-D tensor: `[a, b, c, d]` becomes `[a, c, b, d]`."""
     from blocksparse._chain.tensorflow import dense
 
     return dense.transpose_0213(x)
@@ -23,7 +33,7 @@ def transpose_0213(x: Tensor) -> Tensor:
 
 @untraced
 def softmax(x: Tensor, scale: Tensor = 1.0) -> Tensor:
-    """The softmax of `scale * x` over the last axis of a dense tensor."""
+    """Returns the softmax of `scale * x` over the last axis of a dense TensorFlow tensor."""
     from blocksparse._chain.tensorflow import dense
 
     return dense.masked_softmax(x, None, scale)
@@ -31,9 +41,17 @@ def softmax(x: Tensor, scale: Tensor = 1.0) -> Tensor:
 
 @untraced
 def masked_softmax(x: Tensor, mask: Tensor = None, scale: Tensor = 1.0) -> Tensor:
-    """The softmax of `scale * mask * x` over the last axis, with weight 0 where `mask` is 0.
+    """Computes the softmax of `scale * mask * x` over the last axis of a dense TensorFlow tensor.
 
-    A negative value in `mask` is an error, since it marks an additive mask.
+    Args:
+        x: the scores.
+        mask: 0 masks a position, and a positive value multiplies its score. Additive masks are not
+            supported, so a negative value is an error, or gives NaN under XLA.
+            The mask broadcasts to the shape of `x`.
+        scale: the factor on the scores.
+
+    Returns:
+        Weights of the shape of `x`, with 0 at masked positions.
     """
     from blocksparse._chain.tensorflow import dense
 
@@ -42,11 +60,19 @@ def masked_softmax(x: Tensor, mask: Tensor = None, scale: Tensor = 1.0) -> Tenso
 
 @untraced
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The float32 loss of each integer label, for `logits` with one more axis, the classes."""
+    """Computes the cross-entropy loss for integer labels.
+
+    Args:
+        logits: `[..., classes]`.
+        labels: int `[...]`, the shape of `logits` without its last axis.
+
+    Returns:
+        The float32 loss for each label.
+    """
     from blocksparse._chain.tensorflow import dense
 
     return dense.softmax_cross_entropy(logits, labels)
 
 
 def clear_bst_constants() -> None:
-    """Does nothing: tables belong to their layout, and go when it goes."""
+    """Does nothing, and exists for openai/blocksparse code. Tables are freed with their layout."""

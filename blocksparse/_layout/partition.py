@@ -9,9 +9,10 @@ from blocksparse._structure.dealing import Deal, Keys, deal
 
 
 class Partition:
-    """The tokens of a square layout, dealt out to devices. `Layout.partition` makes one.
+    """An assignment of a square layout's tokens to devices, for `sharded_attention`.
 
-    It is immutable and hashable. Every process gets the same one from an equal layout and count.
+    Create one with `Layout.partition`. It is immutable and hashable. Equal layouts and device
+    counts give the same partition in every process.
     """
 
     __module__ = "blocksparse"  # where a pickle will look for it

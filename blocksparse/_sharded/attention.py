@@ -113,17 +113,31 @@ def sharded_attention(
     return_lse: bool = False,
     **others: Any,
 ) -> Tensor:
-    """This device's rows of `attention` over a sequence that several devices share.
+    """Computes attention over one sequence that is split across several devices.
 
-    Every device calls it, forward and backward, with the rows `partition.positions[device]` of
-    `q`, `k`, `v`, `key_mask` and `segment_ids`. Only the keys that the layout needs are sent.
+    Every device must call it, and run its backward pass. Each passes its own tokens, which are
+    `partition.positions[device]`. Only the keys that the layout needs are sent between devices.
 
     Args:
-        partition: from `layout.partition(number of devices)`.
-        group: a `torch.distributed` group, by default the world, or the name of an axis of
-            `jax.shard_map`. Under `tf.distribute`, leave it out.
-        others: the remaining options of `attention`, each of which is a `ValueError` unless it has
-            its default value.
+        q: this device's queries, `[batch, local_length, heads, d]`.
+        k: its keys, `[batch, local_length, kv_heads, d]`.
+        v: its values, `[batch, local_length, kv_heads, dv]`.
+        partition: the result of `layout.partition(number of devices)`.
+        group: in PyTorch, a `torch.distributed` group, by default all processes. In JAX, the name
+            of a mesh axis of `jax.shard_map`. Under `tf.distribute`, omit it.
+        tolerance: the share of its softmax weight that a query may skip. Forward only.
+        scale: the factor on the scores; `d ** -0.5` by default.
+        key_mask: bool or int `[batch, local_length]`, non-zero for real keys and 0 for padding.
+        segment_ids: int `[batch, local_length]`. Tokens attend only to tokens with the same id.
+        softcap: turns a scaled score `s` into `softcap * tanh(s / softcap)`.
+        sink_logits: `[heads]`, one extra logit in each softmax. Pass the same on every device.
+        return_lse: whether to also return the log-sum-exp of each query's scores.
+        others: the other options of `attention` are not supported, and raise `ValueError` unless
+            they have their default values. Put a causal mask into the layout.
+
+    Returns:
+        This device's part of the output of `attention`, `[batch, local_length, heads, dv]`. With
+        `return_lse`, a pair of that and the log-sum-exp, float32 `[batch, local_length, heads]`.
     """
     if not isinstance(partition, Partition):
         raise TypeError(

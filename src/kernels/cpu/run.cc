@@ -1,7 +1,5 @@
 #include "kernels/cpu/run.h"
 
-#include <optional>
-
 #include "kernels/common/ops/parameters.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/attention/decode/forward.h"
@@ -16,11 +14,9 @@
 namespace blocksparse::cpu {
 namespace {
 
-// Takes a copy of the gradient's parameters, which must not outlive the reordering.
 template <class Gradient>
 void run_in_tiles(Gradient grad, const InstructionSet& set, Executor& executor) {
-  std::optional<Reordering> reordering;
-  if (grad.forward.is_reordered()) reordering.emplace(grad.forward);
+  if (grad.forward.is_reordered()) extend_over_slots(grad.forward, executor);
   make_tables(grad.forward, true, executor);
   run(grad, set, executor);
 }
@@ -34,9 +30,8 @@ void run_best(Attention op, const InstructionSet& set, Executor& executor) {
   shorten_keys(op);
   fold_mask_of_keys(op, executor);
   if (gathers_queries(op)) return run_per_query(op, set, executor);
-  std::optional<Reordering> reordering;  // `op` points into it from here on
   const bool in_tiles = op.is_reordered() || !is_decoding(op);
-  if (op.is_reordered()) reordering.emplace(op);
+  if (op.is_reordered()) extend_over_slots(op, executor);
   make_tables(op, in_tiles, executor);
   if (in_tiles) {
     run(op, set, executor);

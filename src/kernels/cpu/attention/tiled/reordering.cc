@@ -1,6 +1,7 @@
 #include "kernels/cpu/attention/tiled/reordering.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "kernels/common/core/error.h"
 
@@ -22,15 +23,20 @@ void check_order(const Order& order, int slots, const char* name) {
           " tokens, but lacks ", missing - is_held.begin());
 }
 
+const int64_t* equal_lengths(const Attention& op, int length, Executor& executor) {
+  const int64_t count = std::max<int64_t>(op.sequences, 1);
+  int64_t* lengths = executor.scratch<int64_t>(count);
+  std::fill_n(lengths, count, length);
+  return lengths;
+}
+
 }  // namespace
 
-Reordering::Reordering(Attention& op)
-    : query_slots_(std::max<int64_t>(op.sequences, 1), op.queries.length),
-      key_slots_(query_slots_.size(), op.keys.length) {
+void extend_over_slots(Attention& op, Executor& executor) {
   check_order(op.q_order, op.queries.length, "q_order");
   check_order(op.k_order, op.keys.length, "k_order");
-  op.q_side.lengths = query_slots_.data();
-  op.k_side.lengths = key_slots_.data();
+  op.q_side.lengths = equal_lengths(op, op.queries.length, executor);
+  op.k_side.lengths = equal_lengths(op, op.keys.length, executor);
   op.rows_are_positions = false;
 }
 

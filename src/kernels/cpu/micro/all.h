@@ -24,10 +24,10 @@ constexpr Arithmetic kFloats{1,
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(const ScreenKernels* screen,
                                         Arithmetic bfloat16 = kFloats) {
-  return {kLanes,         kFloats,          bfloat16,   store_tile,         gather_transposed,
-          row_dots,       weighted_sum,     softmax,    softmax_grad,       weigh,
-          weigh_backward, look_up_relative, sum_by_lag, sum_times_distance, kDecoding,
-          screen};
+  return {kLanes,    kFloats,        bfloat16,         store_tile, gather_transposed,
+          row_dots,  weighted_sum,   shares,           softmax,    softmax_grad,
+          weigh,     weigh_backward, look_up_relative, sum_by_lag, sum_times_distance,
+          kDecoding, screen};
 }
 
 }  // namespace

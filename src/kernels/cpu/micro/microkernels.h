@@ -179,6 +179,9 @@ struct Microkernels {
   // The patches differ in their memory alone, and pick no rows.
   void (*weighted_sum)(const Patch& a, const float* of_a, const Patch& b, const float* of_b,
                        const Patch& to);
+  // `Shares::of` for `count` rows.
+  void (*shares)(const float* lse_a, const float* lse_b, int64_t count, float* of_a, float* of_b,
+                 float* lse);
 
   // visible[n] is null if block n hides nothing, else it has a word for each query. `strip` is room
   // for kStripRows * count * block_size floats.

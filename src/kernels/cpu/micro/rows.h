@@ -1,6 +1,7 @@
 // Arithmetic on the rows of a tensor, read where they lie.
 #pragma once
 
+#include "kernels/cpu/micro/exp.h"
 #include "kernels/cpu/micro/patch.h"
 
 namespace blocksparse::cpu {
@@ -54,6 +55,31 @@ void weighted_sum(const Patch& a, const float* of_a, const Patch& b, const float
       });
     }
   });
+}
+
+// ln x = 2 (z + z^3 / 3 + z^5 / 5 + ...) with z = (x - 1) / (x + 1). From 1 to 2, the terms that
+// are left out add up to 1e-8.
+BS_INLINE Floats log_from_1_to_2(Floats x) {
+  const Floats z = (x - 1) / (x + 1);
+  Floats series{};
+  BS_UNROLL
+  for (int power = 13; power > 0; power -= 2) series = series * (z * z) + 2.f / power;
+  return z * series;
+}
+
+void shares(const float* lse_a, const float* lse_b, int64_t rows, float* of_a, float* of_b,
+            float* lse) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    const int64_t count = rows - r;
+    const Floats a = load_up_to(lse_a + r, count), b = load_up_to(lse_b + r, count);
+    const Floats top = max(b, a);
+    const auto weight = [=](Floats x) { return x == -kInfinity ? Floats{} : exp(x - top); };
+    const Floats weight_a = weight(a), weight_b = weight(b), sum = weight_a + weight_b;
+    const Floats normalizer = sum == 0 ? Floats{} : 1 / sum;
+    store_up_to(of_a + r, weight_a * normalizer, count);
+    store_up_to(of_b + r, weight_b * normalizer, count);
+    store_up_to(lse + r, top + log_from_1_to_2(sum), count);
+  }
 }
 
 }  // namespace

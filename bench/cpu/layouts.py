@@ -42,10 +42,12 @@ def _hunyuan_video() -> P.Pattern:
 def reordered() -> dict[str, Callable[[], object]]:
     strides = [P.strided(2 * n + 8) for n in range(32)]
     with_windows = [stride | P.window(16 * (n + 1), 0) for n, stride in enumerate(strides)]
+    with_sinks = [P.strided(n + 3) | P.window(8 * n + 8, 0) | P.sinks(n + 1) for n in range(32)]
     cases = {
         "HunyuanVideo's 24 heads": (_hunyuan_video(), 115_456),
         "32 heads, each with its own stride": (P.causal() & P.per_head(*strides), 4096),
         "the same, each with its own window too": (P.causal() & P.per_head(*with_windows), 4096),
+        "with their own strides, windows and sinks": (P.causal() & P.per_head(*with_sinks), 4096),
     }
     return {
         f"{name}, {length:,} tokens": partial(pattern.layout, length, reorder=True)

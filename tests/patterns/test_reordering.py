@@ -73,9 +73,10 @@ def check(layout, plain):
 @given(expressions, lengths, lengths, st.sampled_from(BLOCK_SIZES), st.randoms())
 def test_any_choice_of_orders_is_right(pattern, q_len, k_len, size, random):
     plain = pattern.layout(q_len, k_len, size)
-    heads = [_planner._Head(pattern._rule(h, q_len, k_len)) for h in range(plain.shape[0])]
+    rules = [pattern._rule(h, q_len, k_len) for h in range(plain.shape[0])]
+    heads = [_planner._Head(rule, max(q_len, k_len)) for rule in rules]
     terms = [term for head in heads for term in head.terms]
-    found = _planner.candidates([head.rule for head in heads], terms, plain._plain)
+    found = _planner.candidates(rules, terms, plain._plain)
     chosen = [None, *random.sample(found, min(len(found), 2))]
     orders = [_planner._Order(plain._grid, x) for x in chosen]
     shares = [{} for _ in heads]

@@ -38,7 +38,7 @@ def _by_class(classes: np.ndarray, unit: int) -> np.ndarray:
     return numbers + (gaps.cumsum() - gaps)[classes]
 
 
-def _suggestions(terms: Sequence[Term], length: int) -> list[Rule]:
+def suggestions(terms: Sequence[Term], length: int) -> list[Rule]:
     found: list[Rule] = []
     for term in terms:
         stride = math.lcm(*(x.stride for x in term if isinstance(x, Diagonals)))
@@ -136,7 +136,7 @@ def candidates(rules: Sequence[Rule], terms: Sequence[Term], plain: Plain) -> li
         if grid.heads * max(len(queries), len(keys)) <= MAX_LINES * grid.block_size:
             found.setdefault((queries.tobytes(), keys.tobytes()), (queries, keys))
 
-    for rule in _suggestions(terms, max(grid.q_len, grid.k_len)):
+    for rule in suggestions(terms, max(grid.q_len, grid.k_len)):
         for numbering in _numberings(rule, grid):
             add(numbering, (False, False))
             if not isinstance(rule, Columns) and any(x.any() for x in shared):

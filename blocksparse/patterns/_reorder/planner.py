@@ -6,8 +6,8 @@ save more scores than their passes cost. The choice rests on samples. Where it i
 plain form is built and counted.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from blocksparse._structure.plain import Plain
 from blocksparse._structure.structure import Grid
 from blocksparse.patterns._build.estimate import live_blocks
 from blocksparse.patterns._build.search import search
-from blocksparse.patterns._reorder.orders import Term, candidates
+from blocksparse.patterns._reorder.orders import Term, candidates, suggestions
 from blocksparse.patterns._reorder.slots import Slots, needs_plain_order
 from blocksparse.patterns._rules.rule import All, Not, Rule, distinct_rules, leaves, negation, union
 from blocksparse.patterns._rules.shapes import FirstKeys, Function
@@ -28,6 +28,19 @@ _NOISE = 0.08  # of an estimate: a head is split only if that saves more than th
 # Unlike heads share one sample's worth of work, since their errors average out, up to this many.
 _MOST_THINNING = 8
 _CLEAR_GAIN = 0.6  # passes that cost this share of the plain form's estimate surely beat it
+
+_Option = TypeVar("_Option")
+
+
+def _cheapest(
+    options: Sequence[_Option], cost: Callable[[_Option], float], least: Callable[[_Option], float]
+) -> _Option:
+    """The first of the cheapest. `least` bounds the cost from below, and is quicker to find."""
+    best = (np.inf, 0)
+    for bound, n in sorted((least(x), n) for n, x in enumerate(options)):
+        if (bound, n) < best:
+            best = min(best, (cost(options[n]), n))
+    return options[best[1]]
 
 
 def _terms(rule: Rule) -> list[Term]:
@@ -71,8 +84,13 @@ _Shares = dict[_Order, tuple[int, ...]]  # the terms that each order takes
 
 
 class _Head:
-    def __init__(self, rule: Rule, thinning: int = 1) -> None:
+    def __init__(self, rule: Rule, length: int, thinning: int = 1) -> None:
         self.rule, self.terms, self._thinning = rule, _terms(rule), thinning
+        # The terms to estimate in every order. One that suggests no order, such as a window, gains
+        # little in another, so that is tried only while there are few heads to plan.
+        self._movable = {
+            n for n, term in enumerate(self.terms) if thinning == 1 or suggestions([term], length)
+        }
         self._scores: dict[tuple[_Order, tuple[int, ...]], float] = {}
 
     def _union(self, terms: tuple[int, ...]) -> Rule:
@@ -85,16 +103,30 @@ class _Head:
             self._scores[order, terms] = order.scores(self._union(terms), self._thinning)
         return sum(self._scores[share] for share in shares.items())
 
+    def least_scores(self, shares: _Shares) -> float:
+        """A union has at least the blocks of each of its terms."""
+        return sum(
+            max((self.scores({order: (n,)}) for n in self._movable & {*terms}), default=0)
+            for order, terms in shares.items()
+        )
+
+    def whole(self, order: _Order) -> _Shares:
+        return {order: tuple(range(len(self.terms)))}
+
     def best_shares(self, orders: Sequence[_Order]) -> _Shares:
-        every = tuple(range(len(self.terms)))
-        choices = [{order: every} for order in orders]
+        """The last of `orders` is on trial. Of a split head, it may take only movable terms."""
+        choices = [self.whole(order) for order in orders]
         if len(orders) > 1:
+            for_others = [x for x in orders if x.orders is None] or orders[:-1]
             split: _Shares = {}
-            for term in every:
-                order = orders[int(np.argmin([self.scores({x: (term,)}) for x in orders]))]
+            for term in range(len(self.terms)):
+                own = orders if term in self._movable else for_others
+                order = own[int(np.argmin([self.scores({x: (term,)}) for x in own]))]
                 split[order] = (*split.get(order, ()), term)
             choices.append(split)
-        return min(choices, key=lambda x: self.scores(x) * (1 + _NOISE * (len(x) > 1)))
+        return _cheapest(
+            choices, lambda x: self.scores(x) * (1 + _NOISE * (len(x) > 1)), self.least_scores
+        )
 
     def disjoint_rules(self, shares: _Shares) -> dict[_Order, Rule]:
         """What terms have in common goes to the plain order, whose full blocks then stay full."""
@@ -136,8 +168,12 @@ def _choose(grid: Grid, heads: Sequence[_Head], orders: Sequence[_Order]) -> _Ch
         best = cheapest([choice, *larger])
         return choice if best is choice else grown(best)
 
-    single = [among([order]) for order in orders]
-    return cheapest([grown(single[0]), grown(cheapest(single))])
+    def least_alone(order: _Order) -> float:
+        scores = sum(head.least_scores(head.whole(order)) for head in heads)
+        return scores + _overhead(grid, [order.orders])
+
+    single = _cheapest(orders, lambda order: among([order]).cost, least_alone)
+    return cheapest([grown(among([order])) for order in (orders[0], single)])
 
 
 def _build(heads: Sequence[_Head], choice: _Choice) -> list[Pass]:
@@ -165,7 +201,8 @@ def plan(plain: Plain, rules: Sequence[Rule]) -> list[Pass]:
     asks_a_function = any(isinstance(leaf, Function) for leaf in leaves(All(distinct)))
     if asks_a_function and plain.if_it_fits() is None:
         return []
-    unlike = [_Head(rule, min(1 + len(distinct) // 4, _MOST_THINNING)) for rule in distinct]
+    thinning = min(1 + len(distinct) // 4, _MOST_THINNING)
+    unlike = [_Head(rule, max(grid.q_len, grid.k_len), thinning) for rule in distinct]
     heads = [unlike[n] for n in of_head]
     found = candidates(distinct, [term for head in unlike for term in head.terms], plain)
     if not found:

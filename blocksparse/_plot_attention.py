@@ -18,15 +18,19 @@ if TYPE_CHECKING:
 def plot_attention(
     bst: BlocksparseTransformer | Layout | None, weights: Any, batch: int = 0
 ) -> Figure:
-    """Draws one sample of attention weights, with a panel for each head.
+    """Draws the attention weights of one sample, with a panel for each head.
 
-    Positions that the layout hides stay blank, and so differ from visible ones of weight 0.
+    Each pixel shows the largest weight that it covers. Masked pairs stay blank, so they look
+    different from visible pairs of weight 0.
 
     Args:
-        bst: a `BlocksparseTransformer` or a `Layout`. With None, every position is visible.
-        weights: dense, `[batch, heads, q_len, k_len]`; or packed as `bst.softmax` gives them,
+        bst: a `Layout` or a `BlocksparseTransformer`, or None if nothing is masked.
+        weights: dense, `[batch, heads, q_len, k_len]`, or packed as `bst.softmax` returns them,
             `[batch, heads, blocks, block_size, block_size]`.
-        batch: the sample to draw.
+        batch: the index of the sample to draw.
+
+    Returns:
+        The Matplotlib figure.
     """
     from blocksparse._draw.weights import plot_weights
 

@@ -33,18 +33,23 @@ _registering = threading.Lock()
 
 
 class Layout:
-    """An immutable, hashable block layout with its element mask.
+    """A block-sparse attention mask for one sequence length and block size.
 
-    Two layouts are equal when their block size, shape, live blocks and visible positions are,
-    whatever the order in which the fused op visits their tokens. Those that are too large for the
-    plain order are equal when their passes are.
+    A layout records which blocks of the attention matrix are *live* (computed), and which
+    query-key pairs in them are *visible* (not masked). It is immutable and hashable. The
+    constructor takes one entry per block; see also `from_mask` and `patterns.Pattern.layout`.
+
+    Two layouts are equal if they have the same block size, shape, live blocks and visible pairs,
+    whether or not they are reordered. Layouts that fit the limit on live blocks only when reordered
+    are equal if their passes are.
 
     Args:
-        blocks: `[q_blocks, k_blocks]` for all heads, or `[heads, q_blocks, k_blocks]`: an array, a
-            nested list or a SciPy sparse matrix, non-zero where a block is live.
+        blocks: `[q_blocks, k_blocks]` for all heads, or `[heads, q_blocks, k_blocks]`, non-zero
+            where a block is live. An array, a nested list or a SciPy sparse matrix.
         block_size: 8, 16, 32 or 64.
-        mask_callback: `f(blk_shape, head_idx, qry_idx, key_idx, blk_idx)`, called once for each
-            live block. It returns `[block_size, block_size]`, true where a position is visible.
+        mask_callback: `f(blk_shape, head_idx, qry_idx, key_idx, blk_idx)`, called once per live
+            block, with indices that count blocks. It returns `[block_size, block_size]`, true where
+            a pair is visible. By default, live blocks are fully visible.
     """
 
     __slots__ = (
@@ -94,19 +99,42 @@ class Layout:
 
     @classmethod
     def from_mask(cls, mask: Any, block_size: int = 64) -> Layout:
-        """From an element mask `[q_len, k_len]` or `[heads, q_len, k_len]` of any lengths."""
+        """Makes a layout from a dense attention mask.
+
+        Args:
+            mask: `[q_len, k_len]` or `[heads, q_len, k_len]`, of any lengths, non-zero where a
+                query sees a key. For an additive mask, pass `mask == 0`.
+            block_size: 8, 16, 32 or 64.
+
+        Returns:
+            A layout in which a block is live if any of its pairs is visible.
+        """
         return cls._of(from_element_mask(mask, block_size_of(block_size)))
 
     @classmethod
     def load(cls, path: files.FilePath, block_size: int | None = None) -> Layout:
-        """Reads a file from `save`; or, given `block_size`, blocks that NumPy or SciPy saved."""
+        """Reads a layout from a file, without unpickling anything.
+
+        Args:
+            path: a file from `save`, or a matrix of blocks from `numpy.save`, `numpy.savez` or
+                `scipy.sparse.save_npz`.
+            block_size: required for a matrix of blocks. For a file from `save`, it must match.
+
+        Returns:
+            The layout, with any saved `metadata`.
+
+        Raises:
+            ValueError: the file is damaged, of another kind, or in a newer format.
+        """
         return cls._of(*files.load(path, block_size))
 
     def save(self, path: files.FilePath, metadata: Mapping[str, Any] | None = None) -> None:
-        """Writes an `.npz` at exactly `path`, whole or not at all.
+        """Writes the layout to an `.npz` file. If saving fails, an existing file is left intact.
 
         Args:
-            metadata: names to strings, bytes or arrays. None keeps the layout's own.
+            path: where to write. No extension is added.
+            metadata: a mapping from names to strings, bytes or arrays, up to 1 GiB in all. By
+                default, the layout's own metadata is saved.
         """
         contents = self._contents
         files.save(path, contents if metadata is None else contents._replace(metadata=metadata))
@@ -119,7 +147,7 @@ class Layout:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What was saved with a loaded layout. It does not count for equality."""
+        """The metadata of the file that the layout was loaded from. It does not affect equality."""
         return {
             name: value.copy() if isinstance(value, np.ndarray) else value
             for name, value in self._metadata.items()
@@ -157,21 +185,22 @@ class Layout:
 
     @property
     def density(self) -> float:
-        """The share of blocks that are live."""
+        """The fraction of blocks that are live."""
         grid = self._grid
         return len(self._structure.key_blocks) / (grid.heads * grid.q_blocks * grid.k_blocks)
 
     @property
     def num_visible(self) -> int:
-        """The number of visible positions, over all of the layout's heads."""
+        """The number of visible query-key pairs, summed over the layout's heads."""
         parts = (one._structure for one in self._passes or (self,))
         return self._once("num_visible", lambda: sum(int(x.visible_counts().sum()) for x in parts))
 
     @property
     def num_computed(self) -> int:
-        """The number of scores that the fused op computes, over all of the layout's heads.
+        """The number of scores that `attention` computes, summed over the layout's heads.
 
-        These are the positions of the live blocks, less those past the lengths.
+        It counts all pairs in live blocks, within the lengths. For a reordered layout, it counts
+        the pairs of the passes, including their padding.
         """
         passes = self._passes or (self,)
         return self._once("num_computed", lambda: sum(x._as_pass.num_computed() for x in passes))
@@ -185,13 +214,13 @@ class Layout:
         return [x._as_pass for x in self._passes]
 
     def to_blocks(self) -> np.ndarray:
-        """bool `[heads, q_blocks, k_blocks]`, true where a block is live."""
+        """Returns a bool array `[heads, q_blocks, k_blocks]`, true where a block is live."""
         blocks = np.zeros((self._grid.heads, self._grid.q_blocks, self._grid.k_blocks), bool)
         blocks[self._structure.coordinates()] = True
         return blocks
 
     def to_mask(self) -> np.ndarray:
-        """bool `[heads, q_len, k_len]`, true where a position is visible."""
+        """Returns the dense mask, bool `[heads, q_len, k_len]`, true where a query sees a key."""
         grid, size = self._grid, self.block_size
         words = np.zeros((grid.heads, grid.q_blocks, size, grid.k_blocks), bits.word_type(size))
         for _, at, piece in self._structure.words():
@@ -200,7 +229,7 @@ class Layout:
         return np.ascontiguousarray(mask[:, : grid.q_len, : grid.k_len])
 
     def to_scipy(self, head: int = 0) -> scipy.sparse.csr_array:
-        """The live blocks of one head, as a bool CSR array `[q_blocks, k_blocks]`."""
+        """Returns the live blocks of head `head`, as a bool CSR array `[q_blocks, k_blocks]`."""
         grid = self._grid
         first_row = self._own_head(head) * grid.q_blocks
         starts = self._structure.row_starts[first_row : first_row + grid.q_blocks + 1]
@@ -210,9 +239,15 @@ class Layout:
         )
 
     def partition(self, count: int) -> Partition:
-        """Deals the tokens out to `count` devices, so that work is even and few keys travel.
+        """Splits the sequence over devices, balancing their work and exchanging few keys.
 
         The layout must be square, and its length a multiple of `count * block_size`.
+
+        Args:
+            count: the number of devices.
+
+        Returns:
+            A `Partition` for `sharded_attention`.
         """
         return Partition(self, count)
 
@@ -260,13 +295,17 @@ class Layout:
         return self.__copy__()  # nothing in it can change
 
     def plot(self, ax: Any = None, *, title: str | None = None, style: str = "blocks") -> Figure:
-        """A Matplotlib figure with a panel for each distinct head, and for each of its passes.
+        """Draws the layout, with a panel for each distinct head and each reordered pass.
 
         Args:
-            ax: where to draw: one Axes, which is divided among the panels, or one for each.
-            title: stands above the panels, as plain text.
-            style: "blocks" tells full, partial and dead blocks apart. "mask" draws the visible
-                positions alone, in one colour.
+            ax: one Matplotlib Axes, which is divided among the panels, or a list with one per
+                distinct head or per panel. By default, a new figure is made.
+            title: plain text to show above the panels.
+            style: "blocks" distinguishes full, partly masked and skipped blocks. "mask" draws only
+                the visible pairs, in one colour.
+
+        Returns:
+            The Matplotlib figure.
         """
         return self._figure(ax, title, style)
 

@@ -1,6 +1,11 @@
-"""Attention patterns: which query `i` sees which key `j`, at any length.
+"""Attention patterns: rules for which keys `j` each query `i` sees, at any sequence length.
 
-Patterns combine with `&`, `|` and `~`. Only `causal()` is causal.
+Each function here returns a `Pattern`. Combine patterns with `&`, `|` and `~`, and call
+`Pattern.layout` to get a layout for `attention`:
+
+    (causal() & (window(255, 0) | sinks(4))).layout(4096)
+
+Patterns are not causal by default. For a decoder, write `causal() & ...`.
 """
 
 from blocksparse.patterns import _pickling

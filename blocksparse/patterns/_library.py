@@ -60,25 +60,30 @@ def _seed(value: int) -> int:
 
 @_named(lambda _: _shapes.FirstKeys(MAX_LENGTH))
 def full() -> Pattern:
-    """Every position."""
+    """Dense attention: every query sees every key."""
     return _call(full)
 
 
 @_named(lambda _: _shapes.Band(MAX_LENGTH, 0))
 def causal() -> Pattern:
-    """`j <= i`"""
+    """Causal attention: query `i` sees key `j` if `j <= i`."""
     return _call(causal)
 
 
 @_named(lambda _, left, right: _shapes.Band(left, right))
 def window(left: int, right: int) -> Pattern:
-    """`i - left <= j <= i + right`. A causal window of `W` keys is `window(W - 1, 0)`."""
+    """A sliding window: query `i` sees key `j` if `i - left <= j <= i + right`.
+
+    Args:
+        left: the number of keys before the query.
+        right: the number of keys after it. A causal window of `W` keys is `window(W - 1, 0)`.
+    """
     return _call(window, _count("left", left), _count("right", right))
 
 
 @_named(lambda _, stride: _shapes.Diagonals(stride))
 def strided(stride: int) -> Pattern:
-    """`(i - j) % stride == 0`"""
+    """Strided attention: query `i` sees key `j` if `(i - j) % stride == 0`."""
     return _call(strided, _count("stride", stride, 1))
 
 
@@ -88,14 +93,23 @@ def _fixed(_: _Lengths, stride: int, summary: int, offset: int) -> Rule:
 
 @_named(_fixed)
 def fixed(stride: int, summary: int, offset: int = 0) -> Pattern:
-    """`i // stride == j // stride or (j + offset) % stride >= stride - summary`"""
+    """The Sparse Transformer's fixed pattern: a query sees its own group and all summary keys.
+
+    Query `i` sees key `j` if `i // stride == j // stride` or
+    `(j + offset) % stride >= stride - summary`.
+
+    Args:
+        stride: the number of tokens in a group.
+        summary: the number of summary keys, which are the last keys of each group.
+        offset: moves the summary keys this many positions earlier.
+    """
     stride, offset = _count("stride", stride, 1), _count("offset", offset, -_LARGEST)
     return _call(fixed, stride, _whole("summary", summary, 0, stride), offset)
 
 
 @_named(lambda _, size: _shapes.Band(0, 0, size))
 def block_diagonal(size: int) -> Pattern:
-    """`i // size == j // size`"""
+    """Groups of `size` tokens: query `i` sees key `j` if `i // size == j // size`."""
     return _call(block_diagonal, _count("size", size, 1))
 
 
@@ -105,13 +119,13 @@ def _global_tokens(_: _Lengths, n: int) -> Rule:
 
 @_named(_global_tokens)
 def global_tokens(n: int) -> Pattern:
-    """`i < n or j < n`"""
+    """The first `n` tokens see every token and are seen by every token: `i < n or j < n`."""
     return _call(global_tokens, _count("n", n))
 
 
 @_named(lambda _, n: _shapes.FirstKeys(n))
 def sinks(n: int) -> Pattern:
-    """`j < n`"""
+    """Attention sinks: every query sees the first `n` keys, `j < n`."""
     return _call(sinks, _count("n", n))
 
 
@@ -124,7 +138,13 @@ def _random_blocks(lengths: _Lengths, count: int, size: int, seed: int) -> Rule:
 
 @_named(_random_blocks)
 def random_blocks(count: int, size: int, seed: int = 0) -> Pattern:
-    """Each run of `size` queries sees `count` distinct runs of `size` keys, or all there are."""
+    """Random attention: each group of queries sees a few randomly drawn groups of keys.
+
+    Args:
+        count: the number of distinct key groups per query group. If there are fewer, all are seen.
+        size: the number of tokens in a group.
+        seed: the draw depends on it and on the lengths, never on a library's version.
+    """
     return _call(random_blocks, _count("count", count), _count("size", size, 1), _seed(seed))
 
 
@@ -153,7 +173,15 @@ def _bigbird(
 def bigbird(
     size: int = 64, window: int = 3, global_blocks: int = 2, random: int = 3, seed: int = 0
 ) -> Pattern:
-    """In runs of `size`: a centred window, global rows and columns, and further random runs."""
+    """BigBird's pattern: a sliding window, global tokens and random keys, in groups of tokens.
+
+    Args:
+        size: the number of tokens in a group.
+        window: the width of the centred window, as an odd number of groups.
+        global_blocks: the number of leading groups that see, and are seen by, every token.
+        random: the number of further key groups that are drawn for each query group.
+        seed: the seed of that draw.
+    """
     counts = _count("global_blocks", global_blocks), _count("random", random)
     return _call(bigbird, _count("size", size, 1), _odd("window", window), *counts, _seed(seed))
 
@@ -224,19 +252,21 @@ def neighborhood(
     prefix: int = 0,
     suffix: int = 0,
 ) -> Pattern:
-    """A window of `kernel` tokens on each axis of a row-major grid of 1 to 3 axes.
+    """Local attention for images and video: each query sees a window around itself on a grid.
 
-    `kernel`, `dilation` and `stride` are one number, or one for each axis.
+    `kernel`, `dilation` and `stride` take one number, or one per axis.
 
     Args:
-        border: "clip" centres an odd window and cuts it short at the grid's edge. "shift" moves
-            it inwards, as NATTEN does, so that every query sees as many keys.
-        dilation: the distance between a window's keys.
-        stride: with "shift", so many adjacent queries share the window of their middle one.
-        prefix: tokens before the grid, such as a class token. They neither see nor are seen, so
-            add `global_tokens(prefix)`.
-        suffix: tokens after the grid, such as a video's text. They too neither see nor are seen.
-            With `n` tokens before them, `~(block_diagonal(n) & sinks(n))` makes them global.
+        grid: the shape of the grid, with 1 to 3 axes. Its tokens are in row-major order.
+        kernel: the size of the window, in tokens.
+        border: "clip" centres the window, whose size must be odd, and cuts it off at the grid's
+            edge. "shift" moves it inwards, as NATTEN does, so every query sees equally many keys.
+        dilation: the distance between the keys of a window.
+        stride: with "shift", this many adjacent queries share the window of the middle one.
+        prefix: the number of tokens before the grid, such as a class token. They are masked as
+            queries and as keys; add `| global_tokens(prefix)` to make them global.
+        suffix: the number of tokens after the grid, such as a video's text. They are masked too.
+            If `n` tokens precede them, add `| ~(block_diagonal(n) & sinks(n))` to make them global.
     """
     extents = tuple(_whole("grid", n, 1, MAX_LENGTH) for n in _each_axis(grid, 1))
     if not 1 <= len(extents) <= 3 or math.prod(extents) > _LARGEST:
@@ -260,7 +290,7 @@ def neighborhood(
 
 
 def per_head(*patterns: Pattern) -> Pattern:
-    """Head `h` follows `patterns[h]`."""
+    """A different pattern for each attention head: head `h` uses `patterns[h]`."""
     if not patterns:
         raise ValueError("per_head needs at least one pattern")
     for pattern in patterns:
@@ -270,7 +300,15 @@ def per_head(*patterns: Pattern) -> Pattern:
 
 
 def from_function(f: Callable[[np.ndarray, np.ndarray], Any]) -> Pattern:
-    """Where `f(i, j)` is true, for index arrays that broadcast. Its layout visits every pair."""
+    """A pattern of your own: query `i` sees key `j` if `f(i, j)` is true.
+
+    Building its layout evaluates `f` on every pair that the rest of the expression does not settle,
+    so prefer the named patterns where they suffice.
+
+    Args:
+        f: takes two NumPy integer arrays that broadcast, and returns a bool array of their
+            broadcast shape. It must always give the same answer for the same pair.
+    """
     if not callable(f):
         raise TypeError(f"f must be a function of i and j, got {f!r}")
     name = printable(getattr(f, "__name__", "function")).strip("<>")

@@ -148,7 +148,18 @@ def _doubts_about_commas(text: str) -> list[str]:
 
 
 def parse(text: str) -> Pattern:
-    """Reads text such as `causal() & (window(255, 0) | sinks(4))`, as `str(pattern)` gives it."""
+    """Reads a pattern from text, such as `str(pattern)` returns.
+
+    Args:
+        text: an expression like `causal & (window(255, 0) | sinks(4))`. Case and spacing are
+            ignored, and an empty `()` may be left out.
+
+    Returns:
+        The pattern.
+
+    Raises:
+        ValueError: the text is not a valid pattern.
+    """
     if not isinstance(text, str):
         raise TypeError(f"text must be a string, got {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:

@@ -37,9 +37,10 @@ def _token_grid(rules: Sequence[Rule]) -> TokenGrid | None:
 
 @dataclass(frozen=True, repr=False)
 class Pattern:
-    """Which positions are visible, at any length. Combine patterns with `&`, `|` and `~`.
+    """A rule for which keys each query sees, at any length. Combine rules with `&`, `|` and `~`.
 
-    The class is for annotations and `isinstance`; the functions of `patterns` make its values.
+    Make patterns with the functions of `patterns`. The class is public only for type annotations
+    and `isinstance`.
     """
 
     # Pickles of the first release name this module and these fields.
@@ -70,11 +71,20 @@ class Pattern:
     def layout(
         self, q_len: int, k_len: int | None = None, block_size: int = 64, *, reorder: bool = False
     ) -> Layout:
-        """The layout for these lengths, in which a block is live if it holds a visible position.
+        """Builds the layout of this pattern at the given lengths.
 
         Args:
-            reorder: lets the fused op visit the tokens in other orders where that saves time, so
-                that strides and grids fill their blocks. The layout equals the plain one.
+            q_len: the largest number of queries. Shorter inputs can use the same layout.
+            k_len: the largest number of keys; `q_len` by default.
+            block_size: 8, 16, 32 or 64.
+            reorder: lets `attention` visit the tokens in another order if that is faster, as it
+                often is for strides and grids. Results change only by rounding.
+
+        Returns:
+            A layout in which a block is live (computed) if any of its pairs is visible.
+
+        Raises:
+            ValueError: the layout would have more than 2^24 live blocks.
         """
         q_len = whole_number("q_len", q_len, 1, MAX_LENGTH)
         k_len = q_len if k_len is None else whole_number("k_len", k_len, 1, MAX_LENGTH)

@@ -44,5 +44,5 @@ def test_queries_at_an_offset_and_one_whose_id_no_key_has(cpu, size):
     layout = P.causal().layout(LENGTH, block_size=size)
     options = {"q_segments": q_ids, "k_segments": k_ids, "q_offset": [first]}
     out, _, *gradients, _ = fused(cpu, layout, q, k, v, d_out, **options)
-    visible = (q_ids.T == k_ids) & np.tri(LENGTH, dtype=bool)[first:]
+    visible = (k_ids == q_ids.T) & np.tri(LENGTH, dtype=bool)[first:]
     oracle.assert_close([out, *gradients], oracle.attention(q, k, v, d_out, visible, 0.25)[:4])

@@ -147,6 +147,61 @@ def test_a_few_rows_against_thousands_of_blocks(run, causal, blocks, count):
     choice.check(run, *tensors(2, 8 * blocks, heads=1, batch=1))
 
 
+def long_rows(kind, d, blocks=1500, q_len=264):
+    """Enough queries and blocks of 8 that the CPU estimates the scores from integers first."""
+    rng = np.random.default_rng(0)
+    q, k = normal(0, (1, q_len, 1, d), (1, blocks, 1, d))
+    if kind == "close":  # a tenth of the scores differ by less than the estimates can tell
+        k[:, ::10] = 2 * k[:, :1] + 1e-3 * k[:, ::10]
+        k[:, 5::70] = 2 * k[:, 5:6] + 1e-6 * k[:, 5::70]
+    if kind == "repeated":
+        k = k[:, rng.integers(0, 200, blocks)]
+    if kind == "offset":
+        k += 100
+    if kind == "unlike sizes":
+        q *= 10 ** rng.uniform(-11, 10, (1, q_len, 1, 1))
+        k *= 10 ** rng.uniform(-3, 0, (1, blocks, 1, 1))
+    if kind == "odd queries":
+        q[0, 5], q[0, 40, 0, 1], q[0, 70, 0, 2], q[0, 100], q[0, 130] = (
+            0,
+            np.nan,
+            np.inf,
+            1e-30,
+            1e30,
+        )
+    if kind == "odd key":
+        k[0, 700, 0, 3] = np.nan
+    return q, k.repeat(8, 1)
+
+
+@pytest.mark.parametrize(("d", "count", "causal"), [(64, 20, True), (37, 3, False)])
+@pytest.mark.parametrize(
+    "kind", ["plain", "close", "repeated", "offset", "unlike sizes", "odd queries", "odd key"]
+)
+def test_a_long_prompt_chooses_as_decoding_does(cpu, kind, d, count, causal):
+    q, k = long_rows(kind, d)
+    first = k.shape[1] - q.shape[1]
+    choice = Choice(8, count, causal, True, q_offset=[first])
+    ids = choice.ids(cpu, q, k)
+    for row in range(0, q.shape[1], 12):
+        step = replace(choice, q_offset=[first + row]).ids(cpu, q[:, row : row + 12], k)
+        np.testing.assert_array_equal(step, ids[:, row : row + 12])
+
+
+@pytest.mark.sanitized
+def test_long_rows_take_the_best_blocks(cpu):
+    """Integers have exact scores. Each sample and key head has its own scale and hidden blocks."""
+    rng = np.random.default_rng(0)
+    q, means = rng.integers(-40, 41, (2, 130, 4, 48)), rng.integers(-40, 41, (2, 1400, 2, 48))
+    means *= np.array([[1, 4], [2, 1]])[:, None, :, None]
+    real = rng.random((2, 1400)) < [[0.99], [0.7]]
+    choice = Choice(count=9, per_query=True, key_mask=real.repeat(8, 1))
+    ids = choice.ids(cpu, np.float32(q), np.float32(means).repeat(8, 1))
+    scores = np.einsum("bihd,bnhd->bihn", q, means.repeat(2, 2), dtype=float)
+    order = np.where(real[:, None, None], -scores, np.inf).argsort(kind="stable")
+    np.testing.assert_array_equal(ids, np.sort(order[..., :9]))
+
+
 @pytest.mark.parametrize("blocks", [40, 1100])
 def test_more_nan_scores_than_ids(run, blocks):
     q, k = tensors(1, 8 * blocks, batch=1)

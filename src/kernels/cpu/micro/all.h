@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/micro/biases.h"
+#include "kernels/cpu/micro/choosing.h"
 #include "kernels/cpu/micro/decoding.h"
 #include "kernels/cpu/micro/kept_runs.h"
 #include "kernels/cpu/micro/multiply.h"
@@ -27,7 +28,7 @@ constexpr Microkernels all_microkernels(const ScreenKernels* screen,
   return {kLanes,    kFloats,        bfloat16,         store_tile, gather_transposed,
           row_dots,  weighted_sum,   shares,           softmax,    softmax_grad,
           weigh,     weigh_backward, look_up_relative, sum_by_lag, sum_times_distance,
-          kDecoding, screen};
+          kDecoding, screen,         kChoosing};
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "kernels/common/attention/dropout.h"
 #include "kernels/common/attention/scores.h"
 #include "kernels/cpu/attention/decode/microkernels.h"
+#include "kernels/cpu/selection/microkernels.h"
 #include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
@@ -203,6 +204,7 @@ struct Microkernels {
 
   DecodingKernels decoding;
   const ScreenKernels* screen;
+  ChoosingKernels choosing;
 };
 
 extern const Microkernels kGeneric, kAvx2, kAvx512, kAvx512Bf16, kNeon;

@@ -1,14 +1,15 @@
 // From a dot product to a score: the scale, the soft cap and ALiBi; and back to its weight.
 //
 // Scores are counted in bits, so that a weight is a power of 2. `Real` is float or a vector of
-// them, and `Math` has a device's `exp2`, `tanh`, `quotient`, and `real` for integers.
+// them, and `Math` has a device's `tanh`, and `real` for integers.
 #pragma once
 
 #include "kernels/common/attention/biases.h"
 
 namespace blocksparse {
 
-// Relative error below 1e-6, near 0 too, where a large cap would magnify an absolute one.
+// From a device's `exp2` and `quotient`. Relative error below 1e-6, near 0 too, where a large cap
+// would magnify an absolute one.
 template <class Math, class Real>
 BS_INLINE Real tanh_of(Real x) {
   const Real square = x * x;
@@ -50,6 +51,12 @@ class ScoreRule {
 
   BS_INLINE bool is_plain() const { return is_plain_; }
   BS_INLINE float plain_factor() const { return scale_ * kLog2E; }
+#ifndef __CUDACC__
+  // The CPU has shorter forms for some sets of options.
+  BS_INLINE float scale() const { return scale_; }
+  BS_INLINE float softcap() const { return softcap_; }
+  BS_INLINE bool has_slope() const { return alibi_ != 0; }
+#endif
 
   // For a query at position i and a key at position j.
   template <class Math, class Real, class Index>

@@ -5,6 +5,7 @@
 
 #define BS_VECTOR_BYTES 64
 #define BS_VECTOR_REGISTERS 32
+#define BS_SCALES_BY_POWERS
 #include "kernels/cpu/micro/all.h"
 
 namespace blocksparse::cpu {
@@ -20,6 +21,13 @@ BS_INLINE HalfWords to_float16(Floats x) {
   return bit_cast<HalfWords>(_mm512_maskz_cvtps_ph(kEveryLane, x, _MM_FROUND_TO_NEAREST_INT));
 }
 BS_INLINE uint32_t bits_of(Integers x) { return _mm512_movepi32_mask(bit_cast<__m512i>(x)); }
+
+BS_INLINE Floats nearest_whole(Floats x) {
+  return _mm512_maskz_roundscale_ps(kEveryLane, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+BS_INLINE Floats scaled_by_power(Floats x, Floats n) {
+  return _mm512_maskz_scalef_ps(kEveryLane, x, n);
+}
 
 // The sum of two products saturates at 16 bits, so the queries' digits have only 7.
 struct PairedBytes {

@@ -2,42 +2,16 @@
 // gradient and for ALiBi's.
 #pragma once
 
-#include "kernels/cpu/micro/weights.h"
+#include "kernels/cpu/micro/scoring.h"
 
 namespace blocksparse::cpu {
 namespace {
 
-// One vector of queries, and its column of a panel.
-struct Column {
-  const ScorePanel panel;  // a copy, which no store can alias
-  int lane;
-  Integers tokens = query_tokens(panel, lane);
-
-  // Whether its queries are adjacent tokens, and so are the keys of each run.
-  BS_INLINE bool has_adjacent_lags() const {
-    if (panel.key_tokens) return false;
-    const Integers gaps = tokens - tokens[0] - bit_cast<Integers>(lane_numbers(Lanes{}));
-    return sum_of_lanes(gaps != 0 ? splat(1) : Floats{})[0] == 0;
-  }
-
-  // Calls visit(offset in the panel, key position) for every `step`th key that a query may see.
-  template <class Visit>
-  BS_INLINE void for_each_key(int step, Visit visit) const {
-    for (int n = 0, at = lane; n < panel.run_count; ++n) {
-      const KeyRun run = panel.runs[n];
-      if (run.seeing & units_of_vector(lane)) {
-        for (int c = 0; c < run.keys; c += step) visit(at + c * panel.width, run.first_key + c);
-      }
-      at += run.keys * panel.width;
-    }
-  }
-};
-
-template <class Body>
-BS_INLINE void for_each_column(const ScorePanel& panel, Body body) {
-  for (int lane = 0; lane < panel.width; lane += kLanes) {
-    if (panel.seeing & units_of_vector(lane)) body(Column{panel, lane});
-  }
+// Whether its queries are adjacent tokens, and so are the keys of each run.
+BS_INLINE bool has_adjacent_lags(const Column& column) {
+  if (column.panel.key_tokens) return false;
+  const Integers lanes = bit_cast<Integers>(lane_numbers(Lanes{}));
+  return bits_of(column.tokens - column.tokens[0] != lanes) == 0;
 }
 
 template <int... kLane>
@@ -53,16 +27,16 @@ BS_INLINE Floats gather(const float* from, Integers at, std::integer_sequence<in
 template <bool kAccumulate>
 BS_INLINE void look_up_column(const Column column, RelativeBias relative, float* biases) {
   // Puts entries(n) into the row of each key n of a unit.
-  const auto put = [&](int at, auto entries) {
+  const auto put = [&](int64_t at, auto entries) {
     BS_UNROLL
     for (int n = 0; n < kUnit; ++n, at += column.panel.width) {
       const Floats entry = entries(n);
       store(biases + at, kAccumulate ? with_entry(load(biases + at), entry) : entry);
     }
   };
-  const bool are_adjacent = column.has_adjacent_lags();
+  const bool are_adjacent = has_adjacent_lags(column);
   const int last = 2 * relative.reach;
-  column.for_each_key(kUnit, [&](int at, int key) {
+  column.for_each_key(kUnit, [&](int64_t at, int key) {
     if (are_adjacent) {
       // The entries of the unit's corners, before clipping.
       const int low = key - column.tokens[kLanes - 1] + relative.reach;
@@ -125,8 +99,8 @@ void sum_by_lag(const ScorePanel& panel, const float* terms, LagSums sums) {
   const int last = sums.most - sums.least;
   for_each_column(panel, [=](const Column column) {
     const Integers tokens = column.tokens - sums.least;
-    if (column.has_adjacent_lags()) {
-      return column.for_each_key(kUnit, [&](int at, int key) {
+    if (has_adjacent_lags(column)) {
+      return column.for_each_key(kUnit, [&](int64_t at, int key) {
         const int first = clamp(tokens[0] - (key + kUnit - 1), -LagSums::kMargin, last);
         add_diagonals(terms + at, column.panel.width, sums.at_least + first,
                       std::make_integer_sequence<int, kUnit>{});
@@ -135,7 +109,7 @@ void sum_by_lag(const ScorePanel& panel, const float* terms, LagSums sums) {
     // Past the ends each lane has a sum of its own, so that none waits for another.
     const Integers lanes = bit_cast<Integers>(lane_numbers(Lanes{}));
     const Integers low = -lanes, high = last + lanes;
-    column.for_each_key(1, [&](int at, int position) {
+    column.for_each_key(1, [&](int64_t at, int position) {
       const Integers lags = tokens - key_token(column.panel, position);
       const Integers places = lags < low ? low : lags > high ? high : lags;
       BS_UNROLL
@@ -148,7 +122,7 @@ double sum_times_distance(const ScorePanel& panel, const float* terms) {
   double by_lane[kLanes] = {}, total = 0;
   for_each_column(panel, [&](const Column column) {
     Floats sum{};
-    column.for_each_key(1, [&](int at, int position) {
+    column.for_each_key(1, [&](int64_t at, int position) {
       const Integers lags = column.tokens - key_token(column.panel, position);
       sum += load(terms + at) * VectorMath::real(lags < 0 ? -lags : lags);
     });

@@ -12,6 +12,7 @@
 #include "kernels/cpu/runtime/prefetch.h"
 
 #define BS_UNROLL _Pragma("GCC unroll 16")
+#define BS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace blocksparse::cpu {
 namespace {
@@ -48,6 +49,17 @@ BS_INLINE Words lane_numbers(std::integer_sequence<int, kLane...>) {
 
 // With a NaN on either side the result is `b`, on every instruction set.
 BS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+BS_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// The coefficients start with the constant one.
+template <class... Higher>
+BS_INLINE Floats polynomial(Floats x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(lowest);
+  } else {
+    return polynomial(x, higher...) * x + lowest;
+  }
+}
 
 // Keeps the compiler from loading `x` anew for each use, and from seeing a constant in it: g++ 12
 // takes two instructions for the `max` with one.

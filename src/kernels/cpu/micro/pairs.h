@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/micro/tiles.h"
+#include "kernels/cpu/micro/weights.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -54,6 +55,15 @@ void load_pairs_transposed(const Patch& from, Tile to) {
     });
   });
 }
+
+// In the form of load_pairs_across. They fill the first half of the panel, whose scores have been
+// read by then.
+template <>
+struct Weights<BFloat16> {
+  static BS_INLINE void put(const Column& column, float* panel, int64_t at, Floats a, Floats b) {
+    store(panel + ((at + column.lane) >> 1), pair_lanes(a, b));
+  }
+};
 
 }  // namespace
 }  // namespace blocksparse::cpu

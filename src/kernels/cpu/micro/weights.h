@@ -36,10 +36,12 @@ __attribute__((noinline)) void find_scores(const ScorePanel& panel, const Scorin
   });
 }
 
-// How `weigh` leaves a panel's weights.
-struct FloatWeights {
-  using Type = float;
+// How weigh_as leaves a panel's weights for a product of such elements.
+template <class Element>
+struct Weights;
 
+template <>
+struct Weights<float> {
   // Those of the key at `at`, which is an even one, and of the next.
   static BS_INLINE void put(const Column& column, float* panel, int64_t at, Floats a, Floats b) {
     store(panel + at, a);
@@ -47,7 +49,7 @@ struct FloatWeights {
   }
 };
 
-template <class Weights>
+template <class Element>
 void weigh_as(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running) {
   float tops[kGroupPositions];
   with_scoring(panel.rule, biases,
@@ -60,10 +62,10 @@ void weigh_as(const ScorePanel& panel, float* dots, const float* biases, Running
       const Floats rescale = exp2(load(running.top + lane) - shift);
       Floats sum{};
       column.for_each_key(2, [&](int64_t at, int key) BS_INLINE_LAMBDA {
-        const Floats a = exp2<typename Weights::Type>(load(dots + at) - shift),
-                     b = exp2<typename Weights::Type>(load(dots + at + column.panel.width) - shift);
+        const Floats a = exp2<Element>(load(dots + at) - shift),
+                     b = exp2<Element>(load(dots + at + column.panel.width) - shift);
         sum += a + b;
-        Weights::put(column, dots, at, a * kept(column, key), b * kept(column, key + 1));
+        Weights<Element>::put(column, dots, at, a * kept(column, key), b * kept(column, key + 1));
       });
       store(running.top + lane, top);
       store(running.sum + lane, load(running.sum + lane) * rescale + sum);
@@ -72,7 +74,7 @@ void weigh_as(const ScorePanel& panel, float* dots, const float* biases, Running
   });
 }
 
-constexpr auto weigh = weigh_as<FloatWeights>;
+constexpr auto weigh = weigh_as<float>;
 
 template <class Scoring, class Kept>
 __attribute__((noinline)) void find_score_gradients(const ScorePanel& panel, const Scoring scoring,

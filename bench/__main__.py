@@ -10,7 +10,7 @@ from tools.harness.report import Tables, markdown
 
 _TIMED = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
 _TIMED += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections"]
-_TIMED += ["masks", "stand_in", "tolerance", "models", "keras_cache", "sharded"]
+_TIMED += ["masks", "stand_in", "tolerance", "models", "keras_cache", "routes", "sharded"]
 PARTS = {name: f"bench.cpu.{name}" for name in _TIMED}
 PARTS |= {name: f"tools.emulator.{name}" for name in ("counts", "schedule")}
 

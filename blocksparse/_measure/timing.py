@@ -3,13 +3,17 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 _Name = TypeVar("_Name")
 _SHORTEST_SAMPLE = 0.02  # seconds
 
 
-def _seconds(run: Callable[[], object], repeats: int, wait: Callable[[], object]) -> float:
+def sample_seconds(
+    run: Callable[[], object], repeats: int, wait: Callable[[], object] = lambda: None
+) -> float:
+    """Of one run, on average."""
     time.sleep(0.01)  # lets the idle threads of the last run stop spinning
     start = time.perf_counter()
     for _ in range(repeats):
@@ -18,23 +22,35 @@ def _seconds(run: Callable[[], object], repeats: int, wait: Callable[[], object]
     return (time.perf_counter() - start) / repeats
 
 
+def median_of_samples(
+    samplers: Mapping[_Name, Callable[[int], float]], rounds: int, repeat: bool = True
+) -> dict[_Name, float]:
+    """Takes their samples in turn, so that a slow spell hits all alike.
+
+    Each is given a number of repeats, as `sample_seconds` is. A first sample finds that number.
+    """
+    repeats = {
+        name: 1 + int(_SHORTEST_SAMPLE / sample(1)) if repeat else 1
+        for name, sample in samplers.items()
+    }
+    samples = [
+        {name: sample(repeats[name]) for name, sample in samplers.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(sample[name] for sample in samples) for name in samplers}
+
+
 def median_seconds(
     runs: Mapping[_Name, Callable[[], object]],
     rounds: int = 7,
     wait: Callable[[], object] = lambda: None,
     warm_up: bool = True,
 ) -> dict[_Name, float]:
-    """Warms each up, then times them in turn, so that a slow spell hits all alike.
+    """Warms each up, then times them in turn.
 
     `wait` returns when a device has finished the work that it was given. Runs of many seconds
     can do without `warm_up`.
     """
-    repeats = dict.fromkeys(runs, 1)
-    for name, run in runs.items() if warm_up else ():
-        _seconds(run, 1, wait)
-        repeats[name] = 1 + int(_SHORTEST_SAMPLE / _seconds(run, 1, wait))
-    samples = [
-        {name: _seconds(run, repeats[name], wait) for name, run in runs.items()}
-        for _ in range(rounds)
-    ]
-    return {name: statistics.median(sample[name] for sample in samples) for name in runs}
+    samplers = {name: partial(sample_seconds, run, wait=wait) for name, run in runs.items()}
+    for sample in samplers.values() if warm_up else ():
+        sample(1)
+    return median_of_samples(samplers, rounds, repeat=warm_up)

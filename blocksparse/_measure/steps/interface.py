@@ -15,6 +15,8 @@ Arrays = Sequence[np.ndarray]  # q, k, v and the output's gradient: [batch, leng
 
 
 class Steps(NamedTuple):
+    """Each `steps_of` takes q, k, v, the output's gradient, and any further inputs of the call."""
+
     forward: Callable[[], Any]  # gives the output
     training: Callable[[], Any]  # gives the output, and the gradients of q, k and v
 

@@ -9,19 +9,36 @@ import tensorflow as tf
 from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps, heads_first
 
 
-def steps_of(attend: Callable[..., Any], tensors: Sequence[Any], xla: bool, device: str) -> Steps:
-    def training(q: Any, k: Any, v: Any, d_out: Any) -> list[Any]:
-        out = attend(q, k, v)
-        return [out, *tf.gradients(out, [q, k, v], d_out)]
+def _training(attend: Callable[..., Any], *tensors: Any) -> list[Any]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(tensors[:3])
+        out = attend(*tensors[:3], *tensors[4:])
+    return [out, *tape.gradient(out, tensors[:3], tensors[3])]
 
+
+def eager_steps_of(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
+    return Steps(partial(attend, *tensors[:3], *tensors[4:]), partial(_training, attend, *tensors))
+
+
+def steps_of(attend: Callable[..., Any], tensors: Sequence[Any], xla: bool, device: str) -> Steps:
     def run(function: Callable[..., Any], *inputs: Any) -> Any:
         with tf.device(device):
             return function(*inputs)
 
     compiled = partial(tf.function, jit_compile=xla, autograph=False)
     return Steps(
-        partial(run, compiled(attend), *tensors[:3]), partial(run, compiled(training), *tensors)
+        partial(run, compiled(attend), *tensors[:3], *tensors[4:]),
+        partial(run, compiled(lambda *tensors: _training(attend, *tensors)), *tensors),
     )
+
+
+def products(causal: bool, widened: bool, *inputs: Any) -> Any:
+    q, k, v = (tf.cast(x, tf.float32) for x in inputs) if widened else inputs
+    scores = tf.matmul(q * q.shape[-1] ** -0.5, k, transpose_b=True)
+    if causal:
+        later = tf.range(q.shape[2])[:, None] < tf.range(k.shape[2])
+        scores += tf.cast(later, scores.dtype) * -3e4
+    return tf.cast(tf.nn.softmax(scores) @ v, inputs[0].dtype)
 
 
 class TensorFlow(Framework):
@@ -39,17 +56,9 @@ class TensorFlow(Framework):
         return steps_of(sparse.attend, tensors, False, self._device)
 
     def dense_forms(self, arrays: Arrays, causal: bool) -> dict[str, Callable[[], Steps]]:
-        def attend(*inputs: Any) -> Any:
-            q, k, v = inputs if self.on_gpu else (tf.cast(x, tf.float32) for x in inputs)
-            scores = tf.matmul(q * q.shape[-1] ** -0.5, k, transpose_b=True)
-            if causal:
-                later = tf.range(q.shape[2])[:, None] < tf.range(k.shape[2])
-                scores += tf.cast(later, scores.dtype) * -3e4
-            return tf.cast(tf.nn.softmax(scores) @ v, inputs[0].dtype)
-
         def make(xla: bool) -> Steps:
             tensors = self.tensors(heads_first(arrays, repeat_keys=True))
-            return steps_of(attend, tensors, xla, self._device)
+            return steps_of(partial(products, causal, not self.on_gpu), tensors, xla, self._device)
 
         name = "matmul and softmax"
         return {name: partial(make, False), f"{name} under XLA": partial(make, True)}

@@ -16,13 +16,13 @@ _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend
 
 
 def steps_of(attend: Callable[..., Any], tensors: Sequence[Any]) -> Steps:
-    inputs = [x.detach().requires_grad_() for x in tensors[:3]]
+    inputs, others = [x.detach().requires_grad_() for x in tensors[:3]], tensors[4:]
 
     def training() -> list[Any]:
-        out = attend(*inputs)
+        out = attend(*inputs, *others)
         return [out.detach(), *torch.autograd.grad(out, inputs, tensors[3])]
 
-    return Steps(partial(attend, *tensors[:3]), training)
+    return Steps(partial(attend, *tensors[:3], *others), training)
 
 
 class PyTorch(Framework):

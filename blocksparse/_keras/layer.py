@@ -38,39 +38,47 @@ def _results(output: Any, scores: Any, cache: Any) -> Any:
 
 @keras.saving.register_keras_serializable("blocksparse")
 class BlocksparseAttention(Projections):
-    """Multi-head attention under a block-sparse pattern, on `[batch, length, width]`.
+    """A block-sparse replacement for `keras.layers.MultiHeadAttention`.
 
-    With the default `num_key_value_heads`, its weights are those of `MultiHeadAttention`.
+    Inputs are `[batch, length, width]`. With the default `num_key_value_heads`, the weights are
+    interchangeable with those of `MultiHeadAttention`. `use_bias` and the initializers,
+    regularizers and constraints mean the same as there.
 
     Args:
-        num_heads: of the queries.
+        num_heads: the number of query heads.
         key_dim: the size of each query and key head.
-        pattern: a pattern, its text, or a `Layout`. With None, every key is visible.
-        block_size: for a pattern, 64 by default. A `Layout` has its own.
-        max_length: the longest input, and the length of a cache. A pattern needs it.
+        pattern: which keys each query sees: a pattern, a pattern's text, or a `Layout`. By
+            default, all keys.
+        block_size: 8, 16, 32 or 64. The default is a `Layout`'s own, or else 64.
+        max_length: the longest input, and the capacity of a KV cache. Required with a pattern.
         value_dim: the size of each value head; `key_dim` by default.
-        num_key_value_heads: a divisor of `num_heads`, for grouped queries.
-        dropout: of the attention weights, in training.
-        output_shape: of each position's output; by default the query's width.
-        seed: of the dropout.
-        reorder: as for a pattern's `layout`, so that strides and grids fill their blocks.
-        left_padding: positions count the real tokens of each document. By default they do, except
-            on a two-way grid. With False, they are the rows.
-        tolerance: outside training, each query may leave out visible keys that together hold at
-            most this share of its softmax weight.
-        rules: for old weights whose file cannot say which rules they were trained under.
+        num_key_value_heads: for grouped-query attention, a divisor of `num_heads`.
+        dropout: the dropout rate of the attention weights, in training.
+        output_shape: the shape of each token's output; by default the query's width.
+        seed: the seed for dropout.
+        reorder: whether to reorder tokens internally, which speeds up strided and grid patterns.
+        left_padding: if True, positions skip padding and restart in each packed document. If
+            False, a token's position is its index. The default is True, except for a bidirectional
+            `neighborhood`.
+        tolerance: outside training, each query may skip keys that together hold at most this share
+            of its softmax weight.
+        rules: 1, 2 or 3: how the release that trained the weights counted positions. Pass it only
+            for old weights in a `tf.train.Checkpoint` or a legacy `.h5` file.
     """
 
     __module__ = "blocksparse.keras"  # as stored files name it
 
     @classmethod
     def from_layer(cls, layer: Any, pattern: Any = None, **options: Any) -> "BlocksparseAttention":
-        """A copy of a built `MultiHeadAttention` or `GroupQueryAttention`.
-
-        It has the same name, weights and LoRA, and the same weights are frozen.
+        """Creates a sparse copy of a built `MultiHeadAttention` or `GroupQueryAttention`.
 
         Args:
-            pattern, options: as for the constructor, such as `max_length`.
+            layer: the layer to copy. It is not changed.
+            pattern: as for the constructor. The layer's `sliding_window` still applies.
+            options: other arguments of the constructor, such as `max_length`.
+
+        Returns:
+            A built layer with the same name, weights and LoRA. Frozen weights stay frozen.
         """
         found, shapes = stock.read(layer, pattern)
         copy = cls(**found | options)
@@ -79,23 +87,34 @@ class BlocksparseAttention(Projections):
         return copy
 
     def transform_qk(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Override this for rotary embeddings in self-attention.
+        """Override this to apply rotary embeddings in self-attention. By default it does nothing.
 
         Args:
-            q, k: the projected new rows, `[batch, length, heads, key_dim]`.
-            positions: of the queries, int32 `[length]`; or `[batch, length]`, with a mask, a cache
-                or `segment_ids`.
+            q: the new tokens' projected queries, `[batch, length, heads, key_dim]`.
+            k: their projected keys, `[batch, length, kv_heads, key_dim]`.
+            positions: the queries' positions, int32 `[length]`. With a mask, a cache or
+                `segment_ids`, they are `[batch, length]`.
+
+        Returns:
+            The transformed `(q, k)`.
         """
         return q, k
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """Override this to add a bias, a selection or global tokens.
+        """Runs `blocksparse.attention`. Override this to add a bias, a selection or global tokens.
+
+        With a cache, `k` and `v` are the whole cache. With a rolling cache, they are page pools
+        that hold only the keys visible under `layout`. Without a cache, each sample's padding has
+        been moved to the end, also in the masks and ids in `options`.
 
         Args:
-            q, k, v: `[batch, length, heads, size]`. With a cache, `k` and `v` are all of it; with a
-                rolling one, they are pools of pages that hold only what `layout` sees. Without
-                a cache, the padding has been moved to the end, in `options` too.
-            options: those of `blocksparse.attention` that this call needs. Pass them on.
+            q: `[batch, q_len, heads, key_dim]`.
+            k: `[batch, k_len, kv_heads, key_dim]`.
+            v: `[batch, k_len, kv_heads, value_dim]`.
+            options: keyword arguments for `blocksparse.attention`. Pass them on.
+
+        Returns:
+            `[batch, q_len, heads, value_dim]`.
         """
         ids = options.get("segment_ids")
         is_pair = isinstance(ids, tuple | list)
@@ -106,11 +125,16 @@ class BlocksparseAttention(Projections):
         return documents.attend(q, k, v, self._layout, **options)
 
     def empty_cache(self, batch: int, rolling: bool = False) -> steps.Cache:
-        """The keys, the values, and what keeps count of them, for `max_length` positions.
+        """Creates a KV cache for up to `max_length` tokens, to pass to the layer as `cache`.
 
         Args:
-            rolling: hold only the keys that later queries can still see. Calls must then come in
-                order.
+            batch: the batch size.
+            rolling: whether to store only the keys that later queries can still see. This needs a
+                pattern, and each call must continue where the last one ended.
+
+        Returns:
+            A tuple of fixed-shape tensors with the batch axis first: the keys, the values, and
+            the layer's bookkeeping.
         """
         if (length := self._max_length) is None:
             raise ValueError("a cache needs the layer's max_length")
@@ -278,10 +302,33 @@ class BlocksparseAttention(Projections):
         value_mask: Tensor = None,
         key_mask: Tensor = None,
     ) -> Tensor:
-        """Returns the output; or a tuple, with the scores and then the cache, if there are any.
+        """Computes attention. A query sees a key only if the pattern and every mask allow it.
 
-        Keras supplies the masks of `[batch, length]`. `attention_mask`, `use_causal_mask` and
-        `return_attention_scores` are those of `MultiHeadAttention`, on top of the pattern.
+        Masks are true or positive where a token is visible. Keras passes the padding masks that
+        its tensors carry automatically.
+
+        Args:
+            query: `[batch, q_len, width]`.
+            value: `[batch, k_len, width]`; by default `query`, for self-attention.
+            key: `[batch, k_len, width]`; by default `value`.
+            attention_mask: `[q_len, k_len]`, `[batch, q_len, k_len]` or
+                `[batch, heads, q_len, k_len]`. Fully masked blocks are skipped.
+            use_causal_mask: whether to mask the keys after each query.
+            return_attention_scores: whether to also return the weights before dropout,
+                `[batch, heads, q_len, k_len]`. This is slow, and meant for inspection.
+            segment_ids: int `[batch, length]`, a document id for each token. With a cache, a pair:
+                ids for the new tokens, and ids for the whole cache.
+            cache: a KV cache, from `empty_cache` or from the previous call.
+            cache_update_index: where to write into the cache: an int, a scalar tensor or `[batch]`.
+            training: if True, dropout applies and `tolerance` does not.
+            mask: the padding mask `[batch, length]` of self-attention, for both queries and keys.
+            query_mask: `[batch, q_len]`. Without a `value`, it masks the same keys too.
+            value_mask: `[batch, k_len]`, which masks keys.
+            key_mask: the same as `value_mask`.
+
+        Returns:
+            The output, by default `[batch, q_len, width]`. With scores or a cache, a tuple:
+            `(output, scores)`, `(output, cache)` or `(output, scores, cache)`.
         """
         has_one_input, wants_scores = value is None, return_attention_scores
         value = query if has_one_input else value

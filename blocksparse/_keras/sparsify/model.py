@@ -12,16 +12,21 @@ from blocksparse._keras.sparsify import choice, conversion, hosts
 def sparsify(
     model: Any, pattern: Any = None, *, layers: str | Sequence[str] | None = None, **options: Any
 ) -> Any:
-    """Makes each self-attention layer of a built model sparse, in place, and returns the model.
+    """Converts the self-attention layers of a built model to sparse attention, in place.
 
-    Each `MultiHeadAttention` or `GroupQueryAttention` becomes a `BlocksparseAttention` with the
-    same weights. If this raises, nothing has changed.
+    Each `MultiHeadAttention` or `GroupQueryAttention` becomes a `BlocksparseAttention` that uses
+    the same variables. If an error is raised, the model is unchanged.
 
     Args:
-        pattern: a pattern, its text, or a `Layout`. It may be left out beside a `tolerance`.
-        layers: globs for the attention layers to take, over paths such as "block_1/attention". By
-            default, those that attend to themselves.
-        options: the layer's `tolerance`, `max_length`, `block_size`, `reorder` and `left_padding`.
+        model: the outermost Keras 3 model or layer, with its dense weights already loaded.
+        pattern: a pattern, a pattern's text, or a `Layout`. Optional if you pass a `tolerance`.
+        layers: one or more globs that select attention layers by their paths, such as
+            "block_1/attention". By default, the model is traced to find its self-attention.
+        options: `tolerance`, `max_length`, `block_size`, `reorder` and `left_padding`, as for
+            `BlocksparseAttention`. A pattern needs `max_length`.
+
+    Returns:
+        `model`.
     """
     if not isinstance(model, keras.layers.Layer):
         raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}")

@@ -1,5 +1,6 @@
 """What runs in a framework's process. It keeps the steps of one case at a time."""
 
+import ctypes
 import importlib
 import os
 from collections.abc import Callable, Collection
@@ -20,8 +21,16 @@ _here: ModuleType
 _runs: dict[Name, Callable[[], Any]] = {}
 
 
+def _keep_freed_memory() -> None:
+    """Whether glibc hands a step's memory back, to fault it in again, depends on earlier cases."""
+    m_trim_threshold, m_mmap_max, m_arena_max = -1, -4, -8
+    for option, value in (m_trim_threshold, -1), (m_mmap_max, 0), (m_arena_max, 1):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def start(framework: str) -> None:
     global _here
+    _keep_freed_memory()
     os.environ["KERAS_BACKEND"] = framework
     _here = importlib.import_module(f"bench.cpu.routes.in_{framework}")
 

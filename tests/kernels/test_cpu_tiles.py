@@ -1,4 +1,4 @@
-"""The CPU's tiles of queries: rows that share one, and tiles that walk in bundles."""
+"""The CPU's tiles of queries: rows that share one, narrow ones, and tiles that walk in bundles."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from tools.cases import oracle
-from tools.cases.attention import TOLERANCES, AttentionCase, fused
+from tools.cases.attention import TOLERANCES, AttentionCase, Selected, fused
 from tools.cases.inputs import normal, random_mask
 
 
@@ -59,6 +59,43 @@ def test_every_set_of_units_that_may_see_a_run_of_keys(cpu, size):
 )
 def test_key_tiles_that_take_turns_in_a_few_places(cpu, size, pattern):
     AttentionCase(size, 700, 700, kv_heads=2, group=1, pattern=pattern).check(cpu)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("size", "d", "dv"), [(8, 1, 70), (8, 131, 6), (16, 35, 128), (16, 2, 17)])
+def test_narrow_tiles_with_depths_that_fill_no_vector(cpu, size, d, dv, dtype):
+    rng = np.random.default_rng(0)
+    mask = (rng.random((1, 12, 40)) < 0.3).repeat(size, axis=1).repeat(size, axis=2)
+    mask = mask[:, : 11 * size + 3, : 39 * size + 5]
+    mask[:, size : size + 8, : 20 * size] = False
+    _, queries, keys = mask.shape
+    shapes = [(1, queries, 2, d), (1, keys, 2, d), (1, keys, 2, dv), (1, queries, 2, dv)]
+    inputs = normal(0, *shapes, dtype=dtype)
+    out, _, *gradients, _ = fused(cpu, bs.Layout.from_mask(mask, size), *inputs)
+    want = oracle.attention(*inputs, mask, d**-0.5)[:4]
+    oracle.assert_close([out, *gradients], want, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("size", [8, 16])
+@pytest.mark.parametrize(("queries", "per_query"), [(17, False), (100, False), (300, True)])
+def test_narrow_tiles_find_the_weights_that_another_kernel_used(cpu, size, queries, per_query):
+    """Each query's largest score is so huge that a sum in another order misses it by far."""
+    q, k, v = normal(0, (1, queries, 1, 64), *[(1, 4096, 1, 64)] * 2)
+    rows = -(-queries // size)
+    ids = np.random.default_rng(0).integers(0, 4096 // size, (1, rows, 1, 3))
+    selected = Selected(
+        ids.repeat(size, axis=1)[:, :queries] if per_query else ids, size, False, per_query
+    )
+    options = {"scale": np.float32(1e7), "alibi_slopes": np.zeros(1, np.float32), "learned": True}
+    dv = fused(cpu, selected, q, k, v, np.ones_like(q), **options)[4]
+    np.testing.assert_allclose(dv.sum(axis=1), queries, rtol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_short_sequences_in_batches_of_tasks(cpu, threads):
+    case = AttentionCase(64, 49, 49, 32, 32, batch=70, kv_heads=3, group=1, pattern=P.full())
+    case.check(partial(cpu, threads=threads))
 
 
 @pytest.mark.parametrize(("size", "threads"), [(8, 1), (64, 2)])

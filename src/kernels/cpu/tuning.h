@@ -31,6 +31,9 @@ constexpr double kWorkOfSummingShares = 1. / 8;  // as a fraction of the work th
 // With this many tasks for each thread, the last one keeps the others waiting only briefly. More
 // cost the gradients extra sums to add up, and for the dense bias a whole copy each.
 constexpr int kForwardTasksPerThread = 8, kBackwardTasksPerThread = 4, kBiasTasksPerThread = 2;
+// A backward worker takes short tasks in batches, up to its share of the call over this number. It
+// then knows its next task, and can prefetch that.
+constexpr int kBatchesPerThread = 32;
 
 // ---- Memory
 
@@ -50,13 +53,10 @@ constexpr int64_t kUsesToKeepAllTiles = 8;
 // ---- Prefetching
 
 // Rows that a product prefetches with one register tile. Longer bursts stall.
-constexpr int kMostPrefetchedRows = 8;
+constexpr int kMostPrefetchedRows = 16;
 // Rows that a copy prefetches ahead of itself. They may all fall into the same cache sets, so more
 // would push each other out.
 constexpr int kRowsAhead = 4;
-// A panel of up to this many lanes does too little work on an operand to hide the wait for it, and
-// so prefetches the next. A wider one lost up to 6% by that.
-constexpr int kNarrowPanelLanes = 16;
 
 // ---- Tiles
 
@@ -84,6 +84,9 @@ constexpr int64_t kBiasShareFloats = 4 << 20;
 // to 32 queries, and against 128 keys at about 8. So a sequence is decoded if it has very few
 // queries, or up to kMostDecodedQueries and many keys for each.
 constexpr int kAlwaysDecodedQueries = 4, kMostDecodedQueries = 16, kKeysPerDecodedQuery = 32;
+// A chunk of a prompt may be decoded too, up to this many queries. Tiles take as long for 17
+// queries as for 32, and copy a long cache anew for each head.
+constexpr int kMostChunkQueries = 128;
 // Starting and merging a part of a row cost as much as about 10 keys, which is 2% of these.
 constexpr int kLeastPartKeys = 512;
 // The parts of one row, and of all rows together. These fill a large machine, and bound the memory

@@ -26,8 +26,13 @@ struct Job {
   std::vector<GradTask> tasks;
   std::vector<std::unique_ptr<KeyGradients>> kept;  // for each task, its sums if it is a share
   std::optional<RelativeGradients> relative = {};
-  std::atomic<int64_t> next_task{0};
+  std::vector<int64_t> batches = {};
+  std::atomic<int64_t> next_batch{0};
 };
+
+Sequence first_head_of(const Attention& op, const GradTask& task) {
+  return {op, task.sequence, task.key_head * op.heads_per_key_head};
+}
 
 class Worker {
  public:
@@ -41,12 +46,24 @@ class Worker {
       own_.emplace(job.grad, uses_.size(), kernels, executor);
   }
 
-  // Ignores the number that it is given and takes the longest task that is left, so that the
-  // threads finish together.
+  // Ignores the number that it is given and takes the first batch that is left, so that the threads
+  // finish together.
   void operator()(int64_t) {
-    const int64_t number = job_.next_task.fetch_add(1, std::memory_order_relaxed);
+    const int64_t batch = job_.next_batch.fetch_add(1, std::memory_order_relaxed);
+    const int64_t end = job_.batches[batch + 1];
+    for (int64_t number = job_.batches[batch]; number < end; ++number)
+      run(number, job_.tasks[number + 1 < end ? number + 1 : number]);
+  }
+
+ private:
+  struct Steps {
+    int64_t first, last;
+  };
+
+  // `next` is the task that follows, or the same one if that is not known.
+  void run(int64_t number, const GradTask& next) {
     const GradTask& task = job_.tasks[number];
-    const Sequence sequence(op_, task.sequence, task.key_head * op_.heads_per_key_head);
+    const Sequence sequence = first_head_of(op_, task), later = first_head_of(op_, next);
     const BlockRange keys(sequence.keys, op_.block_size());
     KeyGradients& gradients = task.shares > 1 ? *job_.kept[number] : *own_;
     gradients.begin(sequence);
@@ -63,18 +80,20 @@ class Worker {
       gradients.close(block);
     };
     backward_.sum_into(gradients, job_.relative ? job_.relative->begin(number) : nullptr);
+    const int64_t horizon = end + (&next != &task && next.share == 0 ? steps_of(later) : 0);
+    const auto tile = [&](int64_t n) {
+      return n < end ? tile_at(sequence, n) : tile_at(later, n - end);
+    };
     for (int64_t step = first; step < end;) {
-      const int64_t next =
-          bundle_.run(backward_, step, end, [&](int64_t n) { return tile_at(sequence, n); });
-      for (int n = 0; step < next; ++n, ++step)
+      const int64_t stop = bundle_.run(backward_, step, end, horizon, tile);
+      for (int n = 0; step < stop; ++n, ++step)
         bundle_.tile(n).for_each_block([&](uint32_t block) { retire(block, step); });
     }
   }
 
- private:
-  struct Steps {
-    int64_t first, last;
-  };
+  int64_t steps_of(const Sequence& sequence) const {
+    return job_.plan.tiles(sequence.index) * op_.heads_per_key_head;
+  }
 
   // The steps go tile by tile, and within a tile through the heads that share the key head. So a
   // key block is soon done with, and its sums can be written.
@@ -86,7 +105,7 @@ class Worker {
   // Notes the steps that use each key block, and returns where this task's steps begin and end.
   std::pair<int64_t, int64_t> survey(const GradTask& task, const Sequence& sequence,
                                      BlockRange keys) {
-    const int64_t steps = job_.plan.tiles(sequence.index) * op_.heads_per_key_head;
+    const int64_t steps = steps_of(sequence);
     std::fill_n(uses_.begin(), keys.count(), Steps{steps, -1});
     int64_t total = 0;
     for (int64_t step = 0; step < steps; ++step) {
@@ -120,7 +139,7 @@ class Worker {
 void sum_shares(Job& job, int64_t first, int nth) {
   const Attention& op = job.grad.forward;
   const GradTask& task = job.tasks[first];
-  const Sequence sequence(op, task.sequence, task.key_head * op.heads_per_key_head);
+  const Sequence sequence = first_head_of(op, task);
   const BlockRange keys(sequence.keys, op.block_size());
   if (nth >= keys.count()) return;
   const int block = keys.first + nth;
@@ -138,6 +157,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
       live_blocks * op.block_size() * op.block_size() * kBackwardWork * (op.k.size + op.v.size);
   Job job{grad, TilePlan(op), {}, {}};
   job.tasks = grad_tasks(op, job.plan, work, executor.threads());
+  job.batches = batches_of(job.tasks, executor.threads());
   std::vector<int64_t> first_shares;
   for (const GradTask& task : job.tasks) {
     auto& kept = job.kept.emplace_back();
@@ -149,7 +169,7 @@ void run(const AttentionGrad& grad, const InstructionSet& set, Executor& executo
   if (grad.d_alibi_slopes) job.relative.emplace(grad, job.tasks, executor);
   const int bundled = bundle_size(op, job.plan, live_blocks, TileBackward::footprint(op));
   write_padding(grad);
-  parallel_for(executor, job.tasks.size(), work,
+  parallel_for(executor, job.batches.size() - 1, work,
                [&] { return Worker(job, bundled, *set.kernels, executor); });
 
   const int64_t blocks = most_key_blocks(op);

@@ -34,6 +34,27 @@ class Tasks {
   std::vector<int64_t> starts_{0};  // [sequences + 1]
 };
 
+// The tiles of one head of a sequence. They start at the end that has the longer rows, so that the
+// threads finish together.
+class HeadTiles {
+ public:
+  HeadTiles(const Attention& op, const TilePlan& plan, const HeadTask& task)
+      : sequence(op, task.sample, task.head), count(plan.tiles(task.sample)), plan_(plan) {
+    backwards_ = count > 2 && at(count - 2).entries.count > at(0).entries.count;
+  }
+
+  QueryTile at(int64_t step) const {
+    return {sequence, plan_, backwards_ ? count - 1 - step : step};
+  }
+
+  const Sequence sequence;
+  const int64_t count;
+
+ private:
+  const TilePlan& plan_;
+  bool backwards_ = false;
+};
+
 class Worker {
  public:
   Worker(const Attention& op, const TilePlan& plan, const Tasks& tasks, int tiles_per_task,
@@ -48,20 +69,18 @@ class Worker {
 
   void operator()(int64_t number) {
     const HeadTask task = tasks_.numbered(number);
-    const Sequence sequence(op_, task.sample, task.head);
-    if (decodes_kept(op_, sequence)) return;
-    const int64_t tiles = plan_.tiles(sequence.index);
-    // Starts at the end of the sequence that has the longer rows, so that the threads finish
-    // together.
     if (const int64_t first = number - task.part; std::exchange(first_task_, first) != first) {
-      const auto entries = [&](int64_t n) { return QueryTile(sequence, plan_, n).entries.count; };
-      backwards_ = tiles > 2 && entries(tiles - 2) > entries(0);
+      own_.emplace(op_, plan_, task);
+      next_.reset();
+      const int64_t later = first + ceil_div(own_->count, bundle_.capacity());
+      if (later < tasks_.count()) next_.emplace(op_, plan_, tasks_.numbered(later));
     }
-    const auto tile_at = [&](int64_t step) {
-      return QueryTile(sequence, plan_, backwards_ ? tiles - 1 - step : step);
-    };
-    if (screened_ && screened_->run(tile_at(task.part), forward_)) return;
-    bundle_.run(forward_, task.part * bundle_.capacity(), tiles, tile_at);
+    if (decodes_kept(op_, own_->sequence)) return;
+    if (screened_ && screened_->run(own_->at(task.part), forward_)) return;
+    const int64_t tiles = own_->count;
+    bundle_.run(
+        forward_, task.part * bundle_.capacity(), tiles, tiles + (next_ ? next_->count : 0),
+        [&](int64_t step) { return step < tiles ? own_->at(step) : next_->at(step - tiles); });
   }
 
  private:
@@ -71,9 +90,9 @@ class Worker {
   TileForward forward_;
   Bundle<TileForward> bundle_;
   std::optional<ScreenedForward> screened_;  // a bundle then has one tile
-  // Of the head that it last worked on.
+  // The head that it last worked on, and the one that it will most likely turn to.
   int64_t first_task_ = -1;
-  bool backwards_ = false;
+  std::optional<HeadTiles> own_, next_;
 };
 
 }  // namespace

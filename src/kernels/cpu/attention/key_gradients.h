@@ -78,9 +78,9 @@ class KeyGradients {
 
   // Writes the block's gradients, which are 0 if it has no sums.
   void write(const Sequence& sequence, uint32_t block) {
-    if (has(block)) open_as_zero(block);
     const int start = block * op_.forward.block_size();
     const uint64_t present = keys_in_block(sequence, start);
+    if (has(block)) zero(block, units_with(present));
     const auto store = [&](Tile from, const Dense& to, float factor) {
       float factors[kGroupPositions];
       std::fill_n(factors, kGroupPositions, has(block) ? factor : 0);

@@ -24,12 +24,8 @@ struct DotPairs {
   }
 };
 
-constexpr Arithmetic kPairs{2,
-                            load_pairs_along,
-                            load_pairs_across,
-                            load_pairs_transposed,
-                            multiply<DotPairs>,
-                            add_kept_run<DotPairs, BFloat16>};
+constexpr Arithmetic kPairs =
+    arithmetic_of<DotPairs, BFloat16>(load_pairs_along, load_pairs_across, load_pairs_transposed);
 
 }  // namespace
 

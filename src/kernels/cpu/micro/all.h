@@ -6,6 +6,7 @@
 #include "kernels/cpu/micro/decoding.h"
 #include "kernels/cpu/micro/kept_runs.h"
 #include "kernels/cpu/micro/multiply.h"
+#include "kernels/cpu/micro/narrow.h"
 #include "kernels/cpu/micro/rows.h"
 #include "kernels/cpu/micro/screen.h"
 #include "kernels/cpu/micro/softmax.h"
@@ -15,12 +16,22 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr Arithmetic kFloats{1,
-                             load_tile,
-                             load_tile,
-                             load_transposed_tile,
-                             multiply<FusedMultiply>,
-                             add_kept_run<FusedMultiply, float>};
+// `Step` multiplies two words, each of which holds one or two of `Element`.
+template <class Step, class Element>
+constexpr Arithmetic arithmetic_of(Arithmetic::Load along, Arithmetic::Load across,
+                                   Arithmetic::Load transposed) {
+  return {sizeof(float) / sizeof(Element),
+          along,
+          across,
+          transposed,
+          multiply<Step>,
+          narrow_dots<Step>,
+          narrow_sums<Step>,
+          add_kept_run<Step, Element>};
+}
+
+constexpr Arithmetic kFloats =
+    arithmetic_of<FusedMultiply, float>(load_tile, load_tile, load_transposed_tile);
 
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(const ScreenKernels* screen,

@@ -56,7 +56,7 @@ struct Product {
 
   const Term* terms = nullptr;
   int term_count = 1;
-  int rows = 0;         // a multiple of 8
+  int rows = 0;         // may be rounded up as far as a multiple of 8
   int64_t columns = 0;  // a whole number of vectors
   bool a_transposed = false;
   int64_t a_stride = 0, b_stride = 0;
@@ -69,6 +69,44 @@ struct Product {
   bool accumulate = false;
   const float* rescale = nullptr;  // a factor for each row of what is accumulated to
   Lookahead* lookahead = nullptr;
+};
+
+// The fused op leaves out work in units of this many keys by this many of a tile's query lanes.
+constexpr int kUnit = 8;
+using Units = uint32_t;  // a bit for each unit of lanes
+
+// panel = keys queriesᵀ, for one or two units of queries.
+//
+// With the queries in one vector or less, each multiply-add would need a load of its own. So they
+// are spread over two vectors: each takes `spread` lanes, which hold neighbours along the depth.
+struct NarrowDots {
+  struct Keys {
+    const float *rows, *upcoming;  // [kUnit, depth], and the same to prefetch
+  };
+
+  const Keys* units;
+  int unit_count;
+  int64_t key_stride, depth;
+  Tile queries;  // [depth / spread, lanes * spread], which has no gaps
+  int spread;
+  Tile panel;
+  Lookahead* lookahead;
+};
+
+// For each unit of a panel's keys, its sums (+)= its rows of the panel times the queries.
+struct NarrowSums {
+  struct Keys {
+    float* sums;            // [kUnit, columns]
+    const float* upcoming;  // the same, to prefetch
+    int first, depth;       // in words, the queries that see these keys
+    bool accumulate;
+  };
+
+  const Keys* units;
+  int unit_count;
+  int64_t sum_stride, columns;
+  Tile panel, queries;
+  Lookahead* lookahead;
 };
 
 // The live blocks of one query block, which lie side by side in a packed tensor.
@@ -93,14 +131,12 @@ struct Arithmetic {
   Load load_across;      // for a depth that runs from row to row
   Load load_transposed;  // as load_along, and then transposed; picks no rows
   void (*multiply)(const Product& product);
+  void (*narrow_dots)(const NarrowDots& product);
+  void (*narrow_sums)(const NarrowSums& product);
   void (*add_kept_run)(const KeptRun& run, const KeptTotals& totals);
 
   BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
 };
-
-// The fused op leaves out work in units of this many keys by this many of a tile's query lanes.
-constexpr int kUnit = 8;
-using Units = uint32_t;  // a bit for each unit of lanes
 
 // Adjacent keys of one block, in whole units.
 struct KeyRun {

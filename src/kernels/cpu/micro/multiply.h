@@ -7,16 +7,21 @@
 namespace blocksparse::cpu {
 namespace {
 
-BS_INLINE void prefetch_a_row(Lookahead& lookahead) {
-  Lookahead::Rows& rows = lookahead.pending[lookahead.count - 1];
-  const int64_t start = (rows.numbers ? rows.numbers[rows.done] : rows.done) * rows.stride;
-  prefetch_row(rows.first, start, rows.bytes);
-  if (++rows.done == rows.count) --lookahead.count;
+__attribute__((noinline)) void prefetch_some_rows(Lookahead& lookahead) {
+  for (int64_t left = lookahead.pace; left > 0 && lookahead.count > 0;) {
+    Lookahead::Rows& rows = lookahead.pending[lookahead.count - 1];
+    const int64_t end = clamp(rows.done + left, 0, rows.count);
+    for (int64_t r = rows.done; r < end; ++r)
+      prefetch_row(rows.first, (rows.numbers ? rows.numbers[r] : r) * rows.stride, rows.bytes);
+    left -= end - rows.done;
+    rows.done = end;
+    if (end == rows.count) --lookahead.count;
+  }
 }
 
 BS_INLINE void prefetch_ahead(Lookahead& lookahead) {
   ++lookahead.tiles;
-  for (int n = lookahead.pace; n > 0 && lookahead.count > 0; --n) prefetch_a_row(lookahead);
+  if (lookahead.count > 0) prefetch_some_rows(lookahead);
 }
 
 template <class Sums>

@@ -28,6 +28,27 @@ struct PatchRows {
     return at(r);
   }
 
+  // Calls visit(address, row, column) for each vector of the first rows, and returns how many rows
+  // those were: all but the last few, or none if they are picked or not whole vectors. It takes
+  // several rows together, since the loop over a short one costs more than its work.
+  template <class Visit>
+  BS_INLINE int64_t take_plain_rows(Visit visit) const {
+    if (patch.numbers || patch.is_streamed || columns % kLanes != 0) return 0;
+    int64_t r = 0;
+    for (; r + kRowsAhead <= patch.rows; r += kRowsAhead) {
+      const int64_t ahead = r + kRowsAhead < patch.rows ? kRowsAhead * patch.stride : 0;
+      for (int64_t c = 0; c < columns; c += kLanes) {
+        BS_UNROLL
+        for (int n = 0; n < kRowsAhead; ++n) {
+          T* vector = first + (r + n) * patch.stride + c;
+          prefetch<Cache::kL1>(vector, ahead * sizeof(T));
+          visit(vector, r + n, c);
+        }
+      }
+    }
+    return r;
+  }
+
  private:
   BS_INLINE T* at(int64_t r) const {
     if (r >= patch.rows) return nullptr;

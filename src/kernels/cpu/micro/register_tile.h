@@ -1,6 +1,10 @@
 // A part of a matrix product that stays in registers while it is summed.
 #pragma once
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 #include "kernels/cpu/micro/vector.h"
 
 namespace blocksparse::cpu {
@@ -10,6 +14,22 @@ struct FusedMultiply {
   static BS_INLINE Floats add(Floats sum, Floats a, Floats b) { return sum + a * b; }
 };
 
+// The kCount words at `from`, repeated through a vector.
+template <int kCount>
+BS_INLINE Floats repeated(const float* from) {
+  using Word = std::conditional_t<kCount == 1, uint32_t, uint64_t>;
+  typedef Word Vector __attribute__((vector_size(BS_VECTOR_BYTES)));
+  static_assert(sizeof(Word) == kCount * sizeof(float));
+  return bit_cast<Floats>(Vector{} + read<Word>(from));
+}
+
+#ifdef __AVX512F__
+template <>
+BS_INLINE Floats repeated<4>(const float* from) {
+  return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
+}
+#endif
+
 template <int kRowCount, int kVectorCount>
 struct RegisterTile {
   static constexpr int kRows = kRowCount, kVectors = kVectorCount;
@@ -17,8 +37,8 @@ struct RegisterTile {
   Floats sums[kRows][kVectors] = {};
 
   // sums += a b. Element (r, k) of `a` is a[r * a_row + k * a_step], and is broadcast from there.
-  // Calls meanwhile() for each k.
-  template <class Step, class Meanwhile>
+  // It has kWords words. Calls meanwhile() for each k.
+  template <class Step, int kWords = 1, class Meanwhile>
   BS_INLINE void add_product(const float* a, int64_t a_row, int64_t a_step, const float* b,
                              int64_t b_stride, int64_t depth, Meanwhile meanwhile) {
     // Unrolled by hand, the steps get reordered by GCC, which then runs out of registers.
@@ -29,7 +49,7 @@ struct RegisterTile {
       for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
       BS_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Floats factor = bit_cast<Floats>(Words{} + read<uint32_t>(a + r * a_row));
+        const Floats factor = repeated<kWords>(a + r * a_row);
         BS_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] = Step::add(sums[r][v], factor, row[v]);
       }

@@ -9,7 +9,10 @@ namespace {
 
 void load_tile(const Patch& from, Tile to) {
   with_rows(from, [to](const auto rows) {
-    for (int64_t r = 0; r < rows.patch.rows; ++r) {
+    const int64_t done = rows.take_plain_rows([to](const auto* vector, int64_t r, int64_t c) {
+      store(to.data + r * to.stride + c, load(vector));
+    });
+    for (int64_t r = done; r < rows.patch.rows; ++r) {
       const auto* row = rows.take(r);
       float* target = to.data + r * to.stride;
       if (!row) {
@@ -21,6 +24,11 @@ void load_tile(const Patch& from, Tile to) {
       });
     }
   });
+}
+
+BS_INLINE void store_rows(const Floats (&square)[kLanes], float* to, int64_t stride) {
+  BS_UNROLL
+  for (int i = 0; i < kLanes; ++i, to += stride) store(to, square[i]);
 }
 
 // Transposes [rows, columns] words, of which vector_at(row, column) gives a vector.
@@ -40,12 +48,25 @@ BS_INLINE void store_transposed(int64_t rows, int64_t columns, Tile to, VectorAt
   }
 }
 
-BS_INLINE void store_rows(const Floats (&square)[kLanes], float* to, int64_t stride) {
-  BS_UNROLL
-  for (int i = 0; i < kLanes; ++i, to += stride) store(to, square[i]);
+// The same for words that lie in memory as they are, and whole vectors of columns.
+void transpose_words(const float* from, int64_t stride, int64_t rows, int64_t columns, Tile to) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Floats square[kLanes];
+      const float* source = from + r * stride + c;
+      BS_UNROLL
+      for (int i = 0; i < kLanes; ++i, source += stride)
+        square[i] = r + i < rows ? load(source) : Floats{};
+      transpose(square);
+      store_rows(square, to.data + c * to.stride + r, to.stride);
+    }
+  }
 }
 
 void load_transposed_tile(const Patch& from, Tile to) {
+  if (from.elements.dtype == DType::kFloat32 && from.columns % kLanes == 0)
+    return transpose_words(static_cast<const float*>(from.elements.data), from.stride, from.rows,
+                           from.columns, to);
   with_type(from.elements, [=](const auto* source) {
     store_transposed(from.rows, from.columns, to, [=](int64_t r, int64_t c) {
       return load_up_to(source + r * from.stride + c, from.columns - c);
@@ -88,10 +109,14 @@ BS_INLINE void stream_row(const float* from, float factor, int64_t columns, T* t
 
 void store_tile(Tile from, const Patch& to, const float* factors) {
   with_rows(to, [=](const auto rows) {
-    for (int64_t r = 0; r < rows.patch.rows; ++r) {
+    const auto factor_of = [factors](int64_t r) { return factors ? factors[r] : 1; };
+    const int64_t done = rows.take_plain_rows([=](auto* vector, int64_t r, int64_t c) {
+      store(vector, scaled(from.data + r * from.stride + c, factor_of(r)));
+    });
+    for (int64_t r = done; r < rows.patch.rows; ++r) {
       auto* row = rows.take(r);
       if (!row) continue;
-      const float *source = from.data + r * from.stride, factor = factors ? factors[r] : 1;
+      const float *source = from.data + r * from.stride, factor = factor_of(r);
       if (rows.patch.is_streamed) {
         stream_row(source, factor, rows.columns, row);
         continue;

@@ -53,7 +53,7 @@ inline void set_pace(Lookahead& lookahead) {
   for (int n = 0; n < lookahead.count; ++n)
     rows += lookahead.pending[n].count - lookahead.pending[n].done;
   const int64_t tiles = std::exchange(lookahead.tiles, 0);
-  lookahead.pace = tiles == 0 ? 1 : clamp(ceil_div(rows, tiles), 1, kMostPrefetchedRows);
+  lookahead.pace = tiles == 0 ? 1 : clamp(ceil_div(5 * rows, 4 * tiles), 1, kMostPrefetchedRows);
 }
 
 // Where a product's depth runs in the source, as in Arithmetic.
@@ -61,25 +61,33 @@ enum class Form { kAlong, kAcross, kTransposed };
 
 struct TileShape {
   Arithmetic::Load load;
-  int rows;
+  Form form;
+  int rows, packing;
   int64_t stride, area;
 
   TileShape(Form form, int rows, int64_t columns, const Arithmetic& arithmetic, int lanes)
-      : rows(rows) {
-    const int64_t words = ceil_div(columns, arithmetic.packing);
+      : form(form), rows(rows), packing(arithmetic.packing) {
+    const int64_t words = arithmetic.words(columns);
     const auto set = [&](Arithmetic::Load loader, int64_t height, int64_t width) {
       load = loader;
       stride = tile_stride(width, lanes);
       area = height * stride;
     };
     form == Form::kAlong    ? set(arithmetic.load_along, rows, words)
-    : form == Form::kAcross ? set(arithmetic.load_across, rows / arithmetic.packing, columns)
+    : form == Form::kAcross ? set(arithmetic.load_across, arithmetic.words(rows), columns)
                             : set(arithmetic.load_transposed, words, rows);
   }
 
-  // Rows that `from` lacks are 0.
-  void fill(const Patch& from, float* tile) const {
-    if (from.rows < rows) std::memset(tile, 0, area * sizeof(float));
+  // Rows that `from` lacks are 0, or at least those below `end`.
+  void fill(const Patch& from, float* tile) const { fill(from, tile, rows); }
+  void fill(const Patch& from, float* tile, int64_t end) const {
+    if (from.rows < end) {
+      const auto start_of = [&](int64_t row) {
+        return tile + (form == Form::kAcross ? row / packing : row) * stride;
+      };
+      form == Form::kTransposed ? std::fill(tile, tile + area, 0.f)
+                                : std::fill(start_of(from.rows), start_of(end), 0.f);
+    }
     load(from, {tile, stride});
   }
 };
@@ -98,23 +106,21 @@ class TileEntries {
   TileEntries(TileShape shape, int64_t blocks, int64_t budget, Executor& executor)
       : shape_(shape),
         held_(entries_within(blocks, budget), -1),
+        last_entry_(held_.size() - 1),
         tiles_(paged_scratch(executor, count() * shape.area)) {}
 
   const TileShape& shape() const { return shape_; }
   // Tiles whose blocks are less than this far apart never displace each other.
   int64_t count() const { return held_.size(); }
-  int64_t entry(uint32_t block) const { return block & (count() - 1); }
+  int64_t entry(uint32_t block) const { return block & last_entry_; }
   float* place(uint32_t block) const { return tiles_ + entry(block) * shape_.area; }
 
   // An identity tells a tile from all others of its tensor.
   bool holds(int64_t identity, uint32_t block) const { return held_[entry(block)] == identity; }
 
-  // Makes it from source(), unless it is there.
-  template <class Source>
-  const float* tile(int64_t identity, uint32_t block, Source source) {
-    if (std::exchange(held_[entry(block)], identity) != identity)
-      shape_.fill(source(), place(block));
-    return place(block);
+  // If true, the tile was not there, and the caller must now make it in its place.
+  bool claim(int64_t identity, uint32_t block) {
+    return std::exchange(held_[entry(block)], identity) != identity;
   }
 
  private:
@@ -126,6 +132,7 @@ class TileEntries {
 
   TileShape shape_;
   std::vector<int64_t> held_;
+  uint32_t last_entry_;
   float* tiles_;
 };
 
@@ -140,8 +147,9 @@ class TileCache {
   int64_t capacity() const { return entries_.count(); }
 
   const float* tile(int64_t sample, int64_t head, uint32_t block) {
-    return entries_.tile((sample * source_.heads + head) * source_.axis.blocks + block, block,
-                         [&] { return block_patch(source_, sample, head, block); });
+    if (entries_.claim((sample * source_.heads + head) * source_.axis.blocks + block, block))
+      entries_.shape().fill(block_patch(source_, sample, head, block), entries_.place(block));
+    return entries_.place(block);
   }
 
  private:

@@ -98,7 +98,8 @@ class Worker {
     const BiasPlan::Task task = plan_.task(number);
     gradient_.sum_into(copies_[task.share]);
     for (int64_t step = task.first; step < task.end;)
-      step = bundle_.run(gradient_, step, task.end, [&](int64_t n) { return plan_.tile(task, n); });
+      step = bundle_.run(gradient_, step, task.end, task.end,
+                         [&](int64_t n) { return plan_.tile(task, n); });
   }
 
  private:

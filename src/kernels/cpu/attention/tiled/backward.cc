@@ -25,6 +25,11 @@ TileBackward::State TileBackward::state(Executor& executor) const {
   return state;
 }
 
+void TileBackward::look_ahead(const QueryTile& next) {
+  if (!is_streamed(op_, grad_.dq)) expect(lookahead(), next, grad_.dq);
+  scores_.look_ahead(next);
+}
+
 void TileBackward::begin(const QueryTile& tile, State& state) {
   scores_.begin(tile, state.scores, reach());
   state.dq.make_room(tile.lane_count);
@@ -73,7 +78,7 @@ void TileBackward::add_to_keys(const RowWalk& walk, const State& state) {
     const auto [keys, values] = gradients_->sums(block);
     dk[n] = {{keys.data + row * keys.stride, keys.stride}, accumulate};
     dv[n] = {{values.data + row * values.stride, values.stride}, accumulate};
-    if (!scores_.keys().are_far()) continue;
+    if (!prefetches_next_panel(walk, scores_.keys())) continue;
     const KeyGradients::Sums later = gradients_->sums(walk.block_after(run));
     dk[n].upcoming = later.keys.data + row * keys.stride;
     dv[n].upcoming = later.values.data + row * values.stride;

@@ -36,8 +36,8 @@ class TileBackward {
     relative_sums_ = relative_sums;
   }
 
-  // Asks for the rows that the next tile reads to be prefetched.
-  void look_ahead(const QueryTile& next) { scores_.look_ahead(next); }
+  // Asks for the rows that the next tile reads and writes to be prefetched.
+  void look_ahead(const QueryTile& next);
   void begin(const QueryTile& tile, State& state);
   void add(const RowWalk& walk, const State& state);
   // Writes dq and d_scale.

@@ -45,10 +45,25 @@ std::vector<GradTask> grad_tasks(const Attention& op, const TilePlan& plan, doub
     const int shares = clamp(fraction * work / kWorkPerThread, 1, wanted);
     for (int64_t key_head = 0; key_head < op.k.heads; ++key_head) {
       for (int share = 0; share < shares; ++share)
-        tasks.push_back({sequence, key_head, share, shares});
+        tasks.push_back({sequence, key_head, share, shares, fraction / shares});
     }
   }
   return tasks;
+}
+
+std::vector<int64_t> batches_of(const std::vector<GradTask>& tasks, int threads) {
+  // A lone thread keeps none waiting.
+  const double most = threads == 1 ? kInfinity : 1. / (kBatchesPerThread * threads);
+  std::vector<int64_t> starts;
+  double held = 0;
+  for (size_t n = 0; n < tasks.size(); ++n) {
+    held += tasks[n].fraction;
+    if (n > 0 && held <= most) continue;
+    starts.push_back(n);
+    held = tasks[n].fraction;
+  }
+  starts.push_back(tasks.size());
+  return starts;
 }
 
 }  // namespace blocksparse::cpu

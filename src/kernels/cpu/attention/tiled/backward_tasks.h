@@ -13,11 +13,15 @@ namespace blocksparse::cpu {
 struct GradTask {
   int64_t sequence, key_head;
   int share, shares;
+  double fraction;  // of the call's work
 };
 
 // The longest key heads come first. A key head's shares are adjacent.
 // `work` is that of the whole call, in multiply-adds.
 std::vector<GradTask> grad_tasks(const Attention& op, const TilePlan& plan, double work,
                                  int threads);
+
+// Joins adjacent short tasks into batches. Returns where each batch starts, and then the end.
+std::vector<int64_t> batches_of(const std::vector<GradTask>& tasks, int threads);
 
 }  // namespace blocksparse::cpu

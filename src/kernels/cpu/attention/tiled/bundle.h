@@ -34,56 +34,64 @@ class Bundle {
  public:
   Bundle(const Kernel& kernel, int capacity, Executor& executor) {
     for (int n = 0; n < capacity; ++n)
-      members_.emplace_back(new Member{kernel.state(executor), {}, {}});
+      members_.emplace_back(new Member{kernel.state(executor), {}});
   }
 
   int capacity() const { return members_.size(); }
 
   // Runs `kernel` over tile_at(first) and those that follow, up to `end` or its capacity, and has
-  // it look ahead to the later ones. Returns where it stopped.
+  // it look ahead to the later ones below `horizon`. Returns where it stopped.
   template <class TileAt>
-  int64_t run(Kernel& kernel, int64_t first, int64_t end, TileAt tile_at) {
+  int64_t run(Kernel& kernel, int64_t first, int64_t end, int64_t horizon, TileAt tile_at) {
     const int count = std::min<int64_t>(capacity(), end - first);
     Lookahead& lookahead = kernel.lookahead();
     lookahead.count = 0;
     for (int n = 0; n < count; ++n) {
       Member& member = *members_[n];
-      const QueryTile& tile = member.tile.emplace(tile_at(first + n));
-      RowWalk& walk = member.walk.emplace(tile, kernel.lanes(), kernel.reach());
-      if (first + count + n < end) {
+      auto& [tile, walk] = member.at.emplace(tile_at, first + n, kernel);
+      kernel.begin(tile, member.state);
+      if (first + count + n < horizon) {
         const QueryTile next = tile_at(first + count + n);
         kernel.look_ahead(next);
         walk.precede(next);
       }
-      kernel.begin(tile, member.state);
       walk.advance();
     }
     set_pace(lookahead);
     while (Member* member = hindmost(count)) {
-      kernel.add(*member->walk, member->state);
-      member->walk->advance();
+      kernel.add(member->at->walk, member->state);
+      member->at->walk.advance();
     }
-    for (int n = 0; n < count; ++n) kernel.finish(*members_[n]->walk, members_[n]->state);
+    for (int n = 0; n < count; ++n) kernel.finish(members_[n]->at->walk, members_[n]->state);
     return first + count;
   }
 
   // Of the last run.
-  const QueryTile& tile(int n) const { return *members_[n]->tile; }
+  const QueryTile& tile(int n) const { return members_[n]->at->tile; }
 
  private:
+  // Makes the tile in its place, since a copy would have to wait for the last tile's stores.
+  struct Position {
+    QueryTile tile;
+    RowWalk walk;
+
+    template <class TileAt>
+    Position(TileAt tile_at, int64_t step, Kernel& kernel)
+        : tile(tile_at(step)), walk(tile, kernel.lanes(), kernel.reach()) {}
+  };
+
   struct Member {
     typename Kernel::State state;
-    std::optional<QueryTile> tile;
-    std::optional<RowWalk> walk;
+    std::optional<Position> at;
   };
 
   // The one whose panel has the first key, or null if all have ended.
   Member* hindmost(int count) const {
     Member* found = nullptr;
     for (int n = 0; n < count; ++n) {
-      const RowWalk& walk = *members_[n]->walk;
+      const RowWalk& walk = members_[n]->at->walk;
       if (walk.begin() == walk.end()) continue;
-      if (!found || walk.begin()->first_key < found->walk->begin()->first_key)
+      if (!found || walk.begin()->first_key < found->at->walk.begin()->first_key)
         found = members_[n].get();
     }
     return found;

@@ -16,18 +16,19 @@ TileForward::TileForward(const Attention& op, const Microkernels& kernels, Execu
       panel_(executor.scratch<float>(kPanelScores)) {}
 
 TileForward::State TileForward::state(Executor& executor) const {
-  return {{op_, op_.q, Form::kTransposed, arithmetic_, lanes(), executor},
+  return {{op_, op_.q, kernels_, executor},
           {op_, op_.out, Form::kAlong, kernels_.floats, lanes(), executor}};
 }
 
 void TileForward::look_ahead(const QueryTile& next) {
+  if (!is_streamed(op_, op_.out)) expect(lookahead(), next, op_.out);
   expect(lookahead(), next, op_.q);
-  announce_keys(next, keys_, values_, lookahead());
+  keys_.announce(next, values_, lookahead());
 }
 
 void TileForward::begin(const QueryTile& tile, State& state) {
   q_.load(tile);
-  state.q_transposed.load(q_.rows());
+  state.q_columns.load(tile, q_.tile());
   state.sums.make_room(tile.lane_count);
   std::fill_n(state.top, kGroupPositions, -kInfinity);
   std::fill_n(state.sum, kGroupPositions, 0.f);
@@ -35,7 +36,7 @@ void TileForward::begin(const QueryTile& tile, State& state) {
 
 void TileForward::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
-  products_.dots(walk, keys_, state.q_transposed.tile(), panel_);
+  products_.dots(walk, keys_, state.q_columns, panel_);
   kernels_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }

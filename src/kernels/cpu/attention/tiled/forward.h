@@ -4,14 +4,14 @@
 #include "kernels/cpu/attention/bias/panel.h"
 #include "kernels/cpu/attention/tiled/bundle.h"
 #include "kernels/cpu/attention/tiled/panel_products.h"
-#include "kernels/cpu/attention/tiled/query_operand.h"
 
 namespace blocksparse::cpu {
 
 class TileForward {
  public:
   struct State {
-    QueryOperand q_transposed, sums;
+    QueryColumns q_columns;
+    QueryOperand sums;
     float top[kGroupPositions] = {}, sum[kGroupPositions] = {};  // as in RunningSoftmax
   };
   static Footprint footprint(const Attention& op) {
@@ -25,7 +25,7 @@ class TileForward {
   int64_t reach() const { return std::min(keys_.capacity(), values_.capacity()); }
   Lookahead& lookahead() { return products_.lookahead(); }
 
-  // Asks for the rows that the next tile reads to be prefetched.
+  // Asks for the rows that the next tile reads and writes to be prefetched.
   void look_ahead(const QueryTile& next);
   void begin(const QueryTile& tile, State& state);
   void add(const RowWalk& walk, State& state);

@@ -6,7 +6,8 @@
 
 namespace blocksparse::cpu {
 
-// Row r of a tile is position r of its block. A key that is missing or hidden by key_mask is 0.
+// Row r of a tile is position r of its block. A key that is missing or hidden by key_mask is 0,
+// except that the units past a sequence's end, which no run has, hold anything.
 class KeyTiles {
  public:
   KeyTiles(const Attention& op, const Dense& source, Form form, const Arithmetic& arithmetic,
@@ -17,6 +18,7 @@ class KeyTiles {
         entries_({form, size_, source.size, arithmetic, lanes}, useful_blocks(op),
                  budget(op, source, executor.threads()), executor),
         are_far_(bytes() > kTileCacheBytes && capacity() > 1),
+        unit_floats_(entries_.shape().area * kUnit / size_),
         announced_(entries_.count(), -1) {}
 
   int64_t columns() const { return source_.size; }
@@ -26,31 +28,38 @@ class KeyTiles {
   // Whether the tiles outgrow the processor's caches.
   bool are_far() const { return are_far_; }
 
-  // Of the run's block.
-  const float* tile(const RowWalk& walk, const KeyRun& run) {
+  // A run's rows of its block's tile, and the same rows of the tile a panel later, if it is there.
+  using RunRows = NarrowDots::Keys;
+
+  // For each run of the walk's panel. It makes the tiles that are missing.
+  void find(const RowWalk& walk, RunRows* found) {
     const Sequence& sequence = walk.tile().sequence;
-    const uint32_t block = walk.block_of(run);
-    return entries_.tile(identity(sequence, block) + walk.is_cut(run), block,
-                         [&] { return patch(sequence, block, walk.is_cut(run)); });
+    const int64_t first = identity(sequence, 0);
+    for (const KeyRun& run : walk) {
+      const uint32_t block = walk.block_of(run);
+      const bool is_cut = walk.is_cut(run);
+      if (entries_.claim(first + 2 * block + is_cut, block)) copy(sequence, block, is_cut);
+      const int64_t offset = uint32_t(walk.row_in_block(run)) / kUnit * unit_floats_;
+      *found++ = {entries_.place(block) + offset, entries_.place(walk.block_after(run)) + offset};
+    }
   }
 
-  // Where a block's tile is, or will be made.
-  const float* place(uint32_t block) const { return entries_.place(block); }
-
-  // If a block still has to be copied, asks once for its rows to be prefetched.
-  void announce(const Sequence& sequence, uint32_t block, Lookahead& lookahead) {
-    const int64_t wanted = identity(sequence, block);
-    if (entries_.holds(wanted, block) ||
-        std::exchange(announced_[entries_.entry(block)], wanted) == wanted ||
-        real_keys_in_block(sequence, block * size_) == 0) {
-      return;
-    }
-    if (sequence.op().is_reordered()) {
-      const Slots slots = Slots::of_keys(sequence.op(), block * size_);
-      expect(lookahead, sequence.key_rows(source_), slots.tokens, slots.filled);
-    } else {
-      expect(lookahead,
-             adjacent_keys(sequence, source_, sequence.keys.within(block * size_, size_)));
+  // Asks once for the rows of the blocks that a later tile will have to copy to be prefetched,
+  // until the lookahead is half full. `twin` has the other of keys and values, and lacks the same
+  // blocks.
+  void announce(const QueryTile& tile, const KeyTiles& twin, Lookahead& lookahead) {
+    const int64_t first = identity(tile.sequence, 0);
+    for (uint32_t n = 0; n < tile.entries.count && lookahead.count < Lookahead::kCapacity / 2;
+         ++n) {
+      const uint32_t block = tile.table.cross(tile.entries.offset + n);
+      const int64_t wanted = first + 2 * block;
+      if (entries_.holds(wanted, block) ||
+          std::exchange(announced_[entries_.entry(block)], wanted) == wanted ||
+          real_keys_in_block(tile.sequence, block * size_) == 0) {
+        continue;
+      }
+      for (const Dense* source : {&source_, &twin.source_})
+        expect_keys(lookahead, tile.sequence, *source, block * size_);
     }
   }
 
@@ -81,10 +90,12 @@ class KeyTiles {
     return 2 * ((sequence.index * source_.heads + sequence.key_head) * layout_blocks_ + block);
   }
 
-  Patch patch(const Sequence& sequence, uint32_t block, bool is_cut) const {
+  __attribute__((noinline)) void copy(const Sequence& sequence, uint32_t block, bool is_cut) const {
     const int start = block * size_;
     const uint64_t kept = first_bits(is_cut ? sequence.first_late_key() - start : size_);
-    return key_patch(sequence, source_, start, real_keys_in_block(sequence, start) & kept);
+    const Patch rows =
+        key_patch(sequence, source_, start, real_keys_in_block(sequence, start) & kept);
+    entries_.shape().fill(rows, entries_.place(block), round_up(rows.rows, kUnit));
   }
 
   const Dense& source_;
@@ -92,16 +103,8 @@ class KeyTiles {
   int64_t layout_blocks_;
   TileEntries entries_;
   bool are_far_;
+  int64_t unit_floats_;
   std::vector<int64_t> announced_;  // for each cache entry
 };
-
-// Announces the first key blocks of a later tile, until the lookahead is half full.
-inline void announce_keys(const QueryTile& tile, KeyTiles& keys, KeyTiles& values,
-                          Lookahead& lookahead) {
-  for (uint32_t n = 0; n < tile.entries.count && lookahead.count < Lookahead::kCapacity / 2; ++n) {
-    for (KeyTiles* tiles : {&keys, &values})
-      tiles->announce(tile.sequence, tile.table.cross(tile.entries.offset + n), lookahead);
-  }
-}
 
 }  // namespace blocksparse::cpu

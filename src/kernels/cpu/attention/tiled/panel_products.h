@@ -1,14 +1,14 @@
 // The three shapes of product that the fused op makes with a panel of scores [keys, lanes].
 // Each leaves out the units of queries that see none of a run's keys.
 //
-// While they multiply, they prefetch the rows that the next tile of queries needs. For a narrow
-// panel they also prefetch their own next operand. Where the copies of the keys outgrow the caches,
-// the inner loop fetches those for the next panel a few bytes at a time: the *trickle*.
+// While they multiply, they prefetch the rows that the next tile of queries needs. Where the copies
+// of the keys outgrow the caches, or a tile is narrow, they also fetch those for the next panel, a
+// few bytes at a time: the *trickle*.
 #pragma once
 
 #include "kernels/cpu/attention/tiled/key_tiles.h"
+#include "kernels/cpu/attention/tiled/query_columns.h"
 #include "kernels/cpu/attention/tiled/row_walk.h"
-#include "kernels/cpu/runtime/prefetch.h"
 
 namespace blocksparse::cpu {
 
@@ -23,6 +23,10 @@ void for_each_stretch(Units units, Units cuts, Visit visit) {
   }
 }
 
+inline bool prefetches_next_panel(const RowWalk& walk, const KeyTiles& keys) {
+  return keys.are_far() || walk.tile().is_narrow();
+}
+
 class PanelProducts {
  public:
   PanelProducts(const Arithmetic& arithmetic, int lanes, Executor& executor)
@@ -32,28 +36,25 @@ class PanelProducts {
   Lookahead& lookahead() { return lookahead_; }
 
   // panel = keys queriesᵀ.
-  void dots(const RowWalk& walk, KeyTiles& keys, Tile transposed_queries, float* panel) {
-    const int width = walk.panel().width, count = walk.panel().run_count;
-    const KeyRun* runs = walk.begin();
-    const float* key_rows[kPanelRuns];
-    for (int n = 0; n < count; ++n) key_rows[n] = rows_of(walk, runs[n], keys, 1);
+  void dots(const RowWalk& walk, KeyTiles& keys, const QueryColumns& queries, float* panel) {
+    KeyTiles::RunRows found[kPanelRuns];
+    keys.find(walk, found);
+    if (walk.tile().is_narrow()) return narrow_dots(walk, keys, found, queries, panel);
+    const int width = walk.panel().width;
     Product::Term term{nullptr, nullptr, words(keys.columns())};
-    Product product = product_of(&term, keys.stride(), transposed_queries.stride);
+    Product product = product_of(&term, keys.stride(), queries.tile().stride);
     if (keys.are_far()) product.trickle = row_over(keys.stride(), term.depth * width);
-    for (int n = 0; n < count; ++n) {
-      const Units seeing = runs[n].seeing;
-      term.upcoming = rows_after(walk, runs[n], keys, 1);
-      term.a = key_rows[n];
-      product.rows = runs[n].keys;
-      if (is_narrow(walk) && n + 1 < count)
-        prefetch(key_rows[n + 1], runs[n + 1].keys * keys.stride());
-      for_each_stretch(in_whole_vectors(seeing, lanes_), 0, [&](int lane, int lane_count) {
-        term.b = transposed_queries.data + lane;
+    for (const KeyRun& run : walk) {
+      term.a = found[&run - walk.begin()].rows;
+      term.upcoming = found[&run - walk.begin()].upcoming;
+      product.rows = walk.keys_before_end(run);
+      for_each_stretch(in_whole_vectors(run.seeing, lanes_), 0, [&](int lane, int lane_count) {
+        term.b = queries.tile().data + lane;
         product.columns = lane_count;
         product.c = {panel + lane, width};
         arithmetic_.multiply(product);
       });
-      panel += product.rows * width;
+      panel += run.keys * width;
     }
   }
 
@@ -63,28 +64,30 @@ class PanelProducts {
     const int width = walk.panel().width;
     const Tile weights =
         panel_operand(arithmetic_, arithmetic_.load_across, walk.panel(), panel, {paired_, width});
-    const float* key_rows[kPanelRuns];
+    KeyTiles::RunRows found[kPanelRuns];
+    keys.find(walk, found);
     Units cuts = walk.started() ^ walk.started() << 1;
-    for (const KeyRun& run : walk) {
-      key_rows[&run - walk.begin()] = rows_of(walk, run, keys, arithmetic_.packing);
-      cuts |= run.seeing ^ run.seeing << 1;
-    }
+    for (const KeyRun& run : walk) cuts |= run.seeing ^ run.seeing << 1;
     Product::Term terms[kPanelRuns];
     Product product = product_of(terms, width, keys.stride());
     product.a_transposed = true;
     product.columns = round_up(keys.columns(), lanes_);
-    if (keys.are_far()) product.trickle = row_over(keys.stride(), product.columns * width);
+    if (walk.tile().is_narrow()) {
+      product.upcoming_bytes = words(walk.begin()->keys) * keys.stride() * sizeof(float);
+    } else if (keys.are_far()) {
+      product.trickle = row_over(keys.stride(), product.columns * width);
+    }
     for_each_stretch(walk.panel().seeing, cuts, [&](int lane, int lane_count) {
       const Units unit = units_of(lane, kUnit);
       const float* own = weights.data + lane;
       product.term_count = 0;
       for (const KeyRun& run : walk) {
-        const Product::Term term{own, key_rows[&run - walk.begin()], words(run.keys),
-                                 rows_after(walk, run, keys, arithmetic_.packing)};
-        own += term.depth * width;
+        const auto [rows, upcoming] = found[&run - walk.begin()];
+        const Product::Term term{own, rows, words(walk.keys_before_end(run)), upcoming};
+        own += words(run.keys) * width;
         if (run.seeing & unit) terms[product.term_count++] = term;
       }
-      product.rows = lane_count;
+      product.rows = std::min(lane_count, walk.tile().lane_count - lane);
       product.c = {sums.data + lane * sums.stride, sums.stride};
       product.accumulate = walk.started() & unit;
       product.rescale = rescale ? rescale + lane : nullptr;
@@ -102,12 +105,18 @@ class PanelProducts {
   // For each run, its target += its rows of the panel times `queries`, which has `columns`.
   void sum_over_queries(const RowWalk& walk, float* panel, Tile queries, int64_t columns,
                         const Target* targets) {
-    const int64_t stride = round_up(words(walk.panel().width), lanes_);
-    Tile weights =
-        panel_operand(arithmetic_, arithmetic_.load_along, walk.panel(), panel, {paired_, stride});
+    // The weights are only broadcast, so their rows need not be whole vectors, and can be made as
+    // one.
+    ScorePanel one_row = walk.panel();
+    one_row.width *= std::exchange(one_row.keys, 1);
+    Tile weights{
+        panel_operand(arithmetic_, arithmetic_.load_along, one_row, panel, {paired_, 0}).data,
+        words(walk.panel().width)};
+    columns = round_up(columns, lanes_);
+    if (walk.tile().is_narrow()) return narrow_sums(walk, weights, queries, columns, targets);
     Product::Term terms[kGroupPositions / kUnit];
     Product product = product_of(terms, weights.stride, queries.stride);
-    product.columns = round_up(columns, lanes_);
+    product.columns = columns;
     for (const KeyRun& run : walk) {
       product.term_count = 0;
       for_each_stretch(run.seeing, 0, [&](int lane, int lane_count) {
@@ -118,9 +127,7 @@ class PanelProducts {
       product.trickle = targets->upcoming ? row_over(targets->sums.stride,
                                                      product.columns * words(walk.panel().width))
                                           : 0;
-      if (is_narrow(walk) && &run + 1 != walk.end())
-        prefetch(targets[1].sums.data, (&run + 1)->keys * targets[1].sums.stride);
-      product.rows = run.keys;
+      product.rows = walk.keys_before_end(run);
       product.c = targets->sums;
       product.accumulate = targets++->accumulate;
       arithmetic_.multiply(product);
@@ -129,12 +136,42 @@ class PanelProducts {
   }
 
  private:
-  static bool is_narrow(const RowWalk& walk) { return walk.panel().width <= kNarrowPanelLanes; }
+  void narrow_dots(const RowWalk& walk, const KeyTiles& keys, const KeyTiles::RunRows* found,
+                   const QueryColumns& queries, float* panel) {
+    NarrowDots::Keys units[kPanelRuns];
+    const int64_t stride = keys.stride();
+    int count = 0;
+    for (const KeyRun& run : walk) {
+      const auto [rows, upcoming] = *found++;
+      for (int key = 0; key < run.keys; key += kUnit)
+        units[count++] = {rows + key * stride, upcoming + key * stride};
+    }
+    arithmetic_.narrow_dots({units,
+                             count,
+                             stride,
+                             words(keys.columns()),
+                             queries.tile(),
+                             queries.spread(),
+                             {panel, walk.panel().width},
+                             &lookahead_});
+  }
 
-  static void prefetch(const float* first, int64_t count) {
-    constexpr int kLineFloats = kCacheLine / sizeof(float);
-    _Pragma("GCC unroll 4") for (int64_t at = 0; at < count; at += kLineFloats)
-        __builtin_prefetch(first + at);
+  void narrow_sums(const RowWalk& walk, Tile weights, Tile queries, int64_t columns,
+                   const Target* targets) {
+    NarrowSums::Keys units[kPanelRuns];
+    const int64_t stride = targets->sums.stride;
+    int count = 0;
+    for (const KeyRun& run : walk) {
+      // Of at most two units, those that see a run are adjacent.
+      const int first = words(run.seeing & 1 ? 0 : kUnit);
+      const int end = words(std::min(run.seeing & 2 ? 2 * kUnit : kUnit, walk.tile().lane_count));
+      const Target& target = *targets++;
+      for (int key = 0; key < run.keys; key += kUnit) {
+        units[count++] = {target.sums.data + key * stride, target.upcoming + key * stride, first,
+                          end - first, target.accumulate};
+      }
+    }
+    arithmetic_.narrow_sums({units, count, stride, columns, weights, queries, &lookahead_});
   }
 
   int64_t words(int64_t depth) const { return arithmetic_.words(depth); }
@@ -151,23 +188,6 @@ class PanelProducts {
   // The trickle that fetches a row of a tile within so many multiply-adds.
   static float row_over(int64_t stride, int64_t multiply_adds) {
     return static_cast<float>(stride * sizeof(float)) / multiply_adds;
-  }
-
-  // A run's part of its block's tile, a row of which holds `keys_per_row` keys.
-  BS_INLINE const float* rows_of(const RowWalk& walk, const KeyRun& run, KeyTiles& keys,
-                                 int keys_per_row) const {
-    return keys.tile(walk, run) + offset_of(walk, run, keys, keys_per_row);
-  }
-  // The same part of the tile a panel later, if that is worth prefetching.
-  BS_INLINE const float* rows_after(const RowWalk& walk, const KeyRun& run, const KeyTiles& keys,
-                                    int keys_per_row) const {
-    if (!keys.are_far()) return nullptr;
-    return keys.place(walk.block_after(run)) + offset_of(walk, run, keys, keys_per_row);
-  }
-  BS_INLINE int64_t offset_of(const RowWalk& walk, const KeyRun& run, const KeyTiles& keys,
-                              int keys_per_row) const {
-    const int key = walk.row_in_block(run);
-    return (keys_per_row == 1 ? key : words(key)) * keys.stride();
   }
 
   const Arithmetic& arithmetic_;

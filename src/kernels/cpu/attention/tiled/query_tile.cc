@@ -1,7 +1,5 @@
 #include "kernels/cpu/attention/tiled/query_tile.h"
 
-#include <numeric>
-
 namespace blocksparse::cpu {
 
 QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t number)
@@ -24,7 +22,7 @@ QueryTile::QueryTile(const Sequence& sequence, const TilePlan& plan, int64_t num
     if (const uint32_t* tokens = tokens_of(members[member_count - 1])) {
       std::copy_n(tokens, queries.count, numbers_ + lane);
     } else {
-      std::iota(numbers_ + lane, numbers_ + lane + queries.count, queries.row_of(queries.first));
+      count_up(numbers_ + lane, queries.count, queries.row_of(queries.first));
     }
     is_contiguous &= lane == lane_count && queries.first == members[0].queries.first + lane;
     lane_count = lane + queries.count;

@@ -35,6 +35,11 @@ struct QueryTile {
   const Member* begin() const { return members; }
   const Member* end() const { return members + member_count; }
 
+  // Whether it has few queries and small blocks, and so little work for each block.
+  bool is_narrow() const {
+    return lane_count <= 2 * kUnit && sequence.op().block_size() <= 2 * kUnit;
+  }
+
   // In proportion to its time, roughly.
   int64_t cost() const { return (int64_t{entries.count} + 1) * std::max(member_count, 1); }
 

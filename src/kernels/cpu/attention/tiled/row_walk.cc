@@ -23,14 +23,6 @@ auto with_word(int block_size, Visit visit) {
                             : visit(uint8_t{});
 }
 
-// The units that have one of the `filled` lanes.
-Units units_with(uint64_t filled) {
-  Units units = 0;
-  for (int unit = 0; unit < kGroupPositions / kUnit; ++unit)
-    units |= Units{uint8_t(filled >> unit * kUnit) != 0} << unit;
-  return units;
-}
-
 // A lane without a query borrows the token of another in its unit, so that it looks up only biases
 // which a real query uses.
 void copy_tokens(const uint32_t* tokens, uint64_t filled, int32_t* positions) {
@@ -60,9 +52,15 @@ RowWalk::RowWalk(const QueryTile& tile, int lanes, int64_t reach)
     if (const uint32_t* tokens = tile.tokens_of(member)) {
       copy_tokens(tokens, tile.filled_of(member), positions_ + member.lane);
     } else {
-      std::iota(positions_ + member.lane, positions_ + member.lane + size_,
-                member.queries.first + tile.sequence.q_shift);
+      count_up(positions_ + member.lane, size_, member.queries.first + tile.sequence.q_shift);
     }
+  }
+  const Sequence& sequence = tile.sequence;
+  if (tile.table.members == 1 && tile.member_count == 1 && !sequence.op().key_mask &&
+      !sequence.op().is_reordered() && !sequence.is_paged && !sequence.has_segments()) {
+    const Extent keys = sequence.keys_for_queries_below(tile.members[0].queries.first + 1);
+    first_plain_block_ = (keys.first + size_ - 1) >> shift_;
+    end_plain_block_ = keys.end() >> shift_;
   }
   panel_.runs = runs_;
   panel_.width = round_up(tile.lane_count, std::max(lanes, kUnit));
@@ -79,7 +77,12 @@ bool RowWalk::advance() {
   for (; next_ < end_ && panel_.keys + size_ <= kPanelKeys; ++next_) {
     const uint32_t block = tile_.table.cross(next_);
     if (panel_.run_count > 0 && block - block_of(runs_[0]) >= reach_) break;
-    add_block(next_, block << shift_);
+    if (first_plain_block_ <= block && block < end_plain_block_ &&
+        tile_.table.mask_id(next_, 0) == kFullBlock) {
+      add_run({int(block << shift_) + k_shift_, size_, occupied_});
+    } else {
+      add_block(next_, block << shift_);
+    }
   }
   return panel_.run_count > 0;
 }
@@ -124,8 +127,16 @@ void RowWalk::note_late_keys(int key, uint64_t real, const Sight& sight) {
   if (real >> early != 0 && seen >> early == 0) cut_block_ = key >> shift_;
 }
 
-void RowWalk::add_run(const KeyRun& run) {
-  run_entries_[panel_.run_count] = next_;
+inline uint32_t RowWalk::block_a_panel_later() const {
+  const int64_t entry = next_ + (kPanelKeys >> shift_);
+  if (entry < end_) return tile_.table.cross(entry);
+  const auto& [table, entries] = next_tile_;
+  return entry - end_ < entries.count ? table.cross(entries.offset + entry - end_)
+                                      : tile_.table.cross(next_);
+}
+
+inline void RowWalk::add_run(const KeyRun& run) {
+  later_blocks_[panel_.run_count] = block_a_panel_later();
   runs_[panel_.run_count++] = run;
   panel_.keys += run.keys;
   panel_.seeing |= run.seeing;
@@ -134,12 +145,18 @@ void RowWalk::add_run(const KeyRun& run) {
 // Cuts a block where the units that see its keys change, and leaves out keys that none sees.
 void RowWalk::add_visible_runs(int key, const Sight& sight) {
   const int runs_before = panel_.run_count;
+  uint64_t seeing = 0, masked = 0;  // a byte of Units for each unit of keys
+  for (int unit = 0; unit < panel_.width / kUnit; ++unit) {
+    seeing |= nonzero_bytes(sight.some[unit]) << unit;
+    masked |= nonzero_bytes(~sight.every[unit]) << unit;
+  }
   for (int c = 0; c < size_; c += kUnit) {
-    KeyRun run{key + c, kUnit, 0, 0, free_words_ + c / kWordKeys * panel_.width, c % kWordKeys};
-    for (int unit = 0; unit < panel_.width / kUnit; ++unit) {
-      run.seeing |= Units{uint8_t(sight.some[unit] >> c) != 0} << unit;
-      run.masked |= Units{uint8_t(sight.every[unit] >> c) != 0xff} << unit;
-    }
+    const KeyRun run{key + c,
+                     kUnit,
+                     uint8_t(seeing >> c),
+                     uint8_t(masked >> c),
+                     free_words_ + c / kWordKeys * panel_.width,
+                     c % kWordKeys};
     if (run.seeing == 0) continue;
     KeyRun* last = panel_.run_count > runs_before ? &runs_[panel_.run_count - 1] : nullptr;
     if (last && last->visible == run.visible && last->first_key + last->keys == run.first_key &&

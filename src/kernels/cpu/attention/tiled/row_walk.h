@@ -11,13 +11,9 @@ namespace blocksparse::cpu {
 constexpr int kPanelScores = kPanelKeys * kGroupPositions;
 constexpr int kPanelRuns = kPanelKeys / kUnit;
 
-// All units of the vectors that have one of `units`.
+// All units of the vectors that have one of `units`. A vector has at most two.
 inline Units in_whole_vectors(Units units, int lanes) {
-  Units whole = units;
-  for (int lane = 0; lanes > kUnit && lane < kGroupPositions; lane += lanes) {
-    if (units & units_of(lane, lanes)) whole |= units_of(lane, lanes);
-  }
-  return whole;
+  return lanes > kUnit ? ((units | units >> 1) & 0x55555555) * 3 : units;
 }
 
 class RowWalk {
@@ -36,21 +32,22 @@ class RowWalk {
   Units started() const { return started_; }
 
   // Says which tile will be walked after this one.
-  void precede(const QueryTile& next) { next_tile_ = {next.table, next.entries}; }
-  // The block that comes a panel after a run's, in this tile or the next. Else the run's own.
-  uint32_t block_after(const KeyRun& run) const {
-    const int64_t entry = run_entries_[&run - runs_] + (kPanelKeys >> shift_);
-    if (entry < end_) return tile_.table.cross(entry);
-    const auto& [table, entries] = next_tile_;
-    return entry - end_ < entries.count ? table.cross(entries.offset + entry - end_)
-                                        : block_of(run);
+  void precede(const QueryTile& next) {
+    if (next.sequence.index == tile_.sequence.index) next_tile_ = {next.table, next.entries};
   }
+  // The block that comes a panel after a run's, in this tile or the next of its sequence. Else the
+  // run's own.
+  uint32_t block_after(const KeyRun& run) const { return later_blocks_[&run - runs_]; }
 
   const KeyRun* begin() const { return runs_; }
   const KeyRun* end() const { return runs_ + panel_.run_count; }
   uint32_t block_of(const KeyRun& run) const { return (run.first_key - k_shift_) >> shift_; }
   // Whether its block has late keys, none of which the tile sees. Those must be copied as zeros.
   bool is_cut(const KeyRun& run) const { return block_of(run) == cut_block_; }
+  // How many of a run's keys come before the sequence's end. The others are masked.
+  int keys_before_end(const KeyRun& run) const {
+    return std::min(run.keys, tile_.sequence.keys.end() + k_shift_ - run.first_key);
+  }
   int row_in_block(const KeyRun& run) const { return run.first_key & (size_ - 1); }
 
  private:
@@ -62,6 +59,7 @@ class RowWalk {
   void add_block(uint32_t entry, int key);
   void note_late_keys(int key, uint64_t real, const Sight& sight);
   void add_run(const KeyRun& run);
+  uint32_t block_a_panel_later() const;
   void add_visible_runs(int key, const Sight& sight);
   template <class Word>
   Sight find_visible(uint32_t entry, int key, Word real);
@@ -73,10 +71,12 @@ class RowWalk {
   const int64_t reach_, end_;
   int64_t next_;
   uint32_t cut_block_ = kSpare;
+  // In these blocks, nothing but the table's mask hides a key from any of the tile's queries.
+  int64_t first_plain_block_ = 0, end_plain_block_ = 0;
   Units member_units_[kGroupPositions / 8], occupied_ = 0, started_ = 0;
   ScorePanel panel_;
   KeyRun runs_[kPanelRuns];
-  int64_t run_entries_[kPanelRuns];
+  uint32_t later_blocks_[kPanelRuns];
   std::pair<GroupTable, LineTable::Span> next_tile_ = {};
   int32_t positions_[kGroupPositions] = {};
   uint32_t words_[kPanelRuns * kGroupPositions];  // KeyRun::visible

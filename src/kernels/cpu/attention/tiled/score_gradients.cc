@@ -22,25 +22,24 @@ ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const fl
                                                      : nullptr) {}
 
 ScoreGradients::State ScoreGradients::state(Executor& executor) const {
-  const auto operand = [&](const Dense& source, Form form) {
-    return QueryOperand(op_, source, form, arithmetic_, lanes(), executor);
-  };
-  return {operand(op_.q, Form::kAlong), operand(d_out_, Form::kAlong),
-          operand(op_.q, Form::kTransposed), operand(d_out_, Form::kTransposed)};
+  return {{op_, op_.q, Form::kAlong, arithmetic_, lanes(), executor},
+          {op_, d_out_, Form::kAlong, arithmetic_, lanes(), executor},
+          {op_, op_.q, kernels_, executor},
+          {op_, d_out_, kernels_, executor}};
 }
 
 void ScoreGradients::look_ahead(const QueryTile& next) {
   expect(products_.lookahead(), next, op_.q);
   expect(products_.lookahead(), next, op_.out);
   expect(products_.lookahead(), next, d_out_);
-  announce_keys(next, keys_, values_, products_.lookahead());
+  keys_.announce(next, values_, products_.lookahead());
 }
 
 void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
   state.q.load(tile);
-  state.q_transposed.load(state.q.rows());
+  state.q_columns.load(tile, state.q.tile());
   state.d_out.load(tile);
-  state.d_out_transposed.load(state.d_out.rows());
+  state.d_out_columns.load(tile, state.d_out.tile());
   find_statistics(tile, state, reach);
   state.is_coarse =
       std::any_of(state.lse_bits, state.lse_bits + tile.lane_count,
@@ -53,24 +52,29 @@ BackwardScores ScoreGradients::scores(const RowWalk& walk, const State& state) {
 }
 
 void ScoreGradients::find(const RowWalk& walk, const State& state) {
-  products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
-  products_.dots(walk, values_, state.d_out_transposed.tile(), d_scores_);
+  products_.dots(walk, keys_, state.q_columns, weights_);
+  products_.dots(walk, values_, state.d_out_columns, d_scores_);
   const BackwardScores own = scores(walk, state);
   kernels_.weigh_backward(walk.panel(), own);
   if (state.is_coarse)
     correct_weights(walk.panel(), own, [&](int lane) { return state.weight_sums[lane]; });
 }
 
-// Decoding adds up a dot product in another order than tiles do. With huge terms, its lse may lie
-// far from the scores that this kernel finds, so the lse of those is found anew.
+// Decoding a few queries adds up a dot product in another order than tiles do, and no other kernel
+// spreads queries. With huge terms, their lse may lie far from the scores that this kernel finds,
+// so the lse of those is found anew.
 void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t reach,
                               float* lse) {
-  if (tile.sequence.queries.count > kMostDecodedQueries)
+  const int count = tile.sequence.queries.count;
+  const bool may_differ = state.q_columns.spread() == 1
+                              ? count <= kMostDecodedQueries
+                              : count <= kMostChunkQueries || op_.selection.is_per_query;
+  if (!may_differ)
     return tile.for_each_query([&](int lane, int64_t index) { lse[lane] = op_.lse[index]; });
   float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
   std::fill_n(top, kGroupPositions, -kInfinity);
   for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
-    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    products_.dots(walk, keys_, state.q_columns, weights_);
     kernels_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
   }
   tile.for_each_query(
@@ -94,7 +98,7 @@ void ScoreGradients::find_statistics(const QueryTile& tile, State& state, int64_
 void ScoreGradients::find_weight_sums(const QueryTile& tile, State& state, int64_t reach) {
   std::fill_n(state.weight_sums, kGroupPositions, 0.);
   for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
-    products_.dots(walk, keys_, state.q_transposed.tile(), weights_);
+    products_.dots(walk, keys_, state.q_columns, weights_);
     sum_weights(kernels_, walk.panel(), scores(walk, state),
                 [&](int lane) -> double& { return state.weight_sums[lane]; });
   }

@@ -4,7 +4,6 @@
 
 #include "kernels/cpu/attention/bias/panel.h"
 #include "kernels/cpu/attention/tiled/panel_products.h"
-#include "kernels/cpu/attention/tiled/query_operand.h"
 
 namespace blocksparse::cpu {
 
@@ -12,7 +11,8 @@ class ScoreGradients {
  public:
   // Of one tile.
   struct State {
-    QueryOperand q, d_out, q_transposed, d_out_transposed;
+    QueryOperand q, d_out;
+    QueryColumns q_columns, d_out_columns;
     float lse_bits[kGroupPositions] = {}, means[kGroupPositions] = {};  // as in QueryStatistics
     bool is_coarse = false;                    // whether some query's lse is coarse
     double weight_sums[kGroupPositions] = {};  // only if it is

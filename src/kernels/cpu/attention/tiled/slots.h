@@ -7,6 +7,7 @@
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/runtime/prefetch.h"
 #include "kernels/cpu/runtime/streaming.h"
+#include "kernels/cpu/runtime/tile_cache.h"
 
 namespace blocksparse::cpu {
 
@@ -19,6 +20,25 @@ void for_each_bit(uint64_t bits, Visit visit) {
 // The units that have some of `count` lanes from `first` on, which starts one.
 inline Units units_of(int first, int count) {
   return ((1u << ceil_div(count, kUnit)) - 1) << first / kUnit;
+}
+
+// As std::iota, but in whole units, which the compiler makes vectors of.
+template <class T>
+void count_up(T* to, int count, int first) {
+  for (int unit = 0; unit < count; unit += kUnit) {
+    for (int n = 0; n < kUnit; ++n) to[unit + n] = first + unit + n;
+  }
+}
+
+// A 1 in each byte that is not 0.
+inline uint64_t nonzero_bytes(uint64_t word) {
+  constexpr uint64_t kOnes = 0x0101010101010101, kLowBits = 0x7f * kOnes;
+  return (((word & kLowBits) + kLowBits) | word) >> 7 & kOnes;
+}
+
+// The units that have one of the `filled` lanes. The product moves byte n to bit n of the top byte.
+inline Units units_with(uint64_t filled) {
+  return nonzero_bytes(filled) * 0x0102040810204080 >> 56;
 }
 
 // One block of an order.
@@ -102,6 +122,17 @@ inline Patch key_patch(const Sequence& sequence, const Dense& dense, int start, 
           rows.size,
           &kCounting[kGroupPositions - (keys.first - start)],
           present};
+}
+
+// Asks for the rows of the block at position `start` to be prefetched.
+inline void expect_keys(Lookahead& lookahead, const Sequence& sequence, const Dense& dense,
+                        int start) {
+  const Attention& op = sequence.op();
+  if (!op.is_reordered())
+    return expect(lookahead,
+                  adjacent_keys(sequence, dense, sequence.keys.within(start, op.block_size())));
+  const Slots slots = Slots::of_keys(op, start);
+  expect(lookahead, sequence.key_rows(dense), slots.tokens, slots.filled);
 }
 
 // Of the block at position `start`, the keys that have a row.

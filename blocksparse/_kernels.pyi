@@ -47,7 +47,8 @@ class TorchRunner:
         shared_inputs: Mapping[str, Any],
         shared_attributes: _Attributes,
         labels: Mapping[str, str],
-        device: Any,
+        empty: Callable[[Any, Any, Any], Any],
+        has_heads_first: bool,
         /,
     ) -> None: ...
     def on_cpu(

@@ -47,6 +47,7 @@ def _with_python_ints(value: Any) -> Any:
 class Backend(ABC):
     math: Any  # a module with where, ones_like and cumsum
     op_checks_values = False  # whether the op raises a ValueError for a bad offset, bound or page
+    op_takes_sinks = False  # whether `run` takes `sink_logits` among the fused op's inputs
 
     @abstractmethod
     def convert(self, value: Any) -> Tensor: ...

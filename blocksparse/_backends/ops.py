@@ -26,6 +26,8 @@ CHOOSING_OPS = (TOP_BLOCKS, PACKED_TOP_BLOCKS)
 
 MERGE = "BlocksparseMerge"
 MERGE_SINK = "BlocksparseMergeSink"
+MERGE_ATTRIBUTES = {"version": _kernels.FORMAT_VERSION}
+MERGE_LABELS = {"out_a": "out", "out_b": "out", "lse_a": "lse", "lse_b": "lse"}  # the user's names
 
 NO_SECOND_DERIVATIVE = (
     "fused attention has no second or forward-mode derivative, and neither has merge. "
@@ -55,6 +57,7 @@ class Op(NamedTuple):
     outputs: dict[str, Operand]
     attributes: tuple[str, ...]
     strided_inputs: frozenset[str]  # those that may have strides
+    upstream_names: tuple[str, ...]  # of the outputs' gradients
     gradient_ops: dict[str, dict[str, str]]  # each one's outputs, by the input that they serve
 
     @property
@@ -79,10 +82,6 @@ class Op(NamedTuple):
 
         return [(types.get(x.type, x.type), shape_of(name, x)) for name, x in self.outputs.items()]
 
-    @property
-    def upstream_names(self) -> list[str]:
-        return [f"d_{name}" for name in self.outputs]
-
     def gradient_inputs(
         self, inputs: Mapping[str, Tensor], outputs: Sequence[Tensor], upstream: Sequence[Tensor]
     ) -> dict[str, Tensor]:
@@ -92,7 +91,8 @@ class Op(NamedTuple):
 
     def own_inputs(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those of the given tensors that it takes."""
-        return {name: x for name, x in given.items() if name in self.inputs}
+        operands = self.inputs
+        return {name: x for name, x in given.items() if name in operands}
 
     def gradients(
         self,
@@ -110,7 +110,7 @@ class Op(NamedTuple):
             raise NotImplementedError(NO_GRADIENT_UNDER_TOLERANCE)
         if not self.gradient_ops:
             raise NotImplementedError(self.why_no_derivative)
-        gradients = dict[str, Tensor]()
+        gradients: dict[str, Tensor] = {}
         for op, served in gradient_plan(self.name, frozenset(wanted)).items():
             results = run(op)
             for name, place, is_whole in served:
@@ -159,7 +159,9 @@ def _operands(described: Sequence[tuple[str, str, list[str], bool, bool]]) -> di
 def _op(name: str, inputs: Any, outputs: Any, attributes: list[str], *gradient: Any) -> Op:
     operands = _operands(inputs)
     strided = frozenset(key for key, x in operands.items() if x.may_have_strides)
-    return Op(name, operands, _operands(outputs), tuple(attributes), strided, *gradient)
+    results = _operands(outputs)
+    upstream = tuple(f"d_{key}" for key in results)
+    return Op(name, operands, results, tuple(attributes), strided, upstream, *gradient)
 
 
 OPS = {described[0]: _op(*described) for described in _kernels.describe_ops()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from blocksparse import _checks
+from blocksparse._backends import sinks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
 from blocksparse._backends.ops import (
@@ -18,7 +19,6 @@ from blocksparse._backends.ops import (
 )
 from blocksparse._checks import tolerance_of
 from blocksparse._fused import arguments, known_places, passes, places
-from blocksparse._fused.merge import with_sink
 from blocksparse._fused.selection import Selection, as_attributes
 from blocksparse._fused.tables import attention_inputs, causal_inputs
 from blocksparse._layout import Layout
@@ -132,10 +132,6 @@ def attention_for(
             inputs["scale"] = to.scalar("scale", scale)
         if (type(tolerance) is not float or tolerance != 0) and (share := tolerance_of(tolerance)):
             inputs["tolerance"] = to.scalar("tolerance", share)
-            if sink_logits is not None:
-                # The sinks join after the op, so only this 0 lets it refuse their gradient.
-                zero = to.total(to.flatten(to.real("sink_logits", sink_logits))[:0])
-                inputs["q"] = inputs["q"] + to.cast(zero, to.type_name(inputs["q"]))
         poison = None
         if key_mask is not None:
             inputs["key_mask"], poison = to.flags_and_poison("key_mask", key_mask)
@@ -157,8 +153,14 @@ def attention_for(
             inputs["mask"] = to.bools("mask", mask)
         if seed is not None and attributes["dropout"] > 0:
             inputs["seed"] = to.vector("seed", seed)
+        in_passes = fixed is not None and fixed._passes and not placed and mask is None
+        later_sinks = None
+        if sink_logits is not None:
+            inputs["sink_logits"] = to.real("sink_logits", sink_logits)
+            if in_passes or not to.op_takes_sinks:
+                inputs, later_sinks = sinks.apart(to, inputs)
 
-        wanted = 2 if return_lse or sink_logits is not None else 1
+        wanted = 2 if return_lse or later_sinks is not None else 1
         if layout is None:
             attributes = {**arguments.dense_attributes(to, inputs, causal), **attributes}
             results = to.run(_WITHOUT_A_LAYOUT[op], inputs, attributes, arguments.LABELS, wanted)
@@ -171,7 +173,7 @@ def attention_for(
             if causal and not placed:
                 arguments.check_equal_lengths(to, inputs)
             tables = causal_inputs if causal else attention_inputs
-            if layout._passes and not placed and mask is None:
+            if in_passes:
                 results = passes.run(
                     to, layout, tables, inputs, attributes, arguments.LABELS, wanted
                 )
@@ -179,8 +181,8 @@ def attention_for(
                 results = to.run_layout(
                     op, inputs, attributes, layout, tables, arguments.LABELS, wanted
                 )
-        if sink_logits is not None:
-            results = with_sink(to, results, to.real("sink_logits", sink_logits))
+        if later_sinks is not None:
+            results = sinks.join(to, results, later_sinks)
         if poison is not None:
             poison = places.poison_of_samples(to, poison, inputs)
             results = [to.poisoned(x, poison) for x in results[:wanted]]

@@ -3,20 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from blocksparse import _checks, _kernels
+from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Backend, Tensor, untraced
-from blocksparse._backends.ops import MERGE, MERGE_SINK
+from blocksparse._backends.ops import MERGE, MERGE_ATTRIBUTES, MERGE_LABELS
 
-_ATTRIBUTES = {"version": _kernels.FORMAT_VERSION}
-_LABELS = {"out_a": "out", "out_b": "out", "lse_a": "lse", "lse_b": "lse"}
 Result = Sequence[Tensor]  # (out, lse), as the fused op gives them
-
-
-def with_sink(to: Backend, result: Result, sink_logits: Tensor) -> Result:
-    """`sink_logits` has one more score for each head, with a value of 0."""
-    inputs = {"out_a": result[0], "lse_a": result[1], "sink_logits": sink_logits}
-    return to.run(MERGE_SINK, inputs, _ATTRIBUTES, _LABELS, 2)
 
 
 def join(to: Backend, results: Sequence[Result]) -> Result:
@@ -28,7 +20,7 @@ def join(to: Backend, results: Sequence[Result]) -> Result:
     )
     for out_b, lse_b in others:
         inputs = {"out_a": out, "out_b": out_b, "lse_a": lse, "lse_b": lse_b}
-        out, lse = to.run(MERGE, inputs, _ATTRIBUTES, _LABELS, 2)
+        out, lse = to.run(MERGE, inputs, MERGE_ATTRIBUTES, MERGE_LABELS, 2)
     return out if is_one_step else to.cast(out, types[0]), lse
 
 

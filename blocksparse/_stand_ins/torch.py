@@ -1,12 +1,17 @@
 """The stand-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from blocksparse._backends.torch import private
-from blocksparse._backends.torch.eager import backend_for
+from blocksparse._backends.torch.eager import (
+    backend_for,
+    heads_first_backend_for,
+    takes_heads_first,
+)
 from blocksparse._checks import finite_number
 from blocksparse._fused.attention import attention_for
 from blocksparse._layout import Layout
@@ -14,6 +19,7 @@ from blocksparse._stand_ins import shared, torch_axes
 
 # Its warnings are about the op's own axes, on which many small windows may count as heads.
 _attention = attention_for(__name__, backend_for, warns=False)
+_attention_with_heads_first = attention_for(__name__, heads_first_backend_for, warns=False)
 _Options = dict[str, Any]
 
 
@@ -30,9 +36,15 @@ def _first_position(bias: Any, q_len: int, k_len: int) -> int:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
+    attention: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    layout: Layout | None,
+    options: _Options,
 ) -> Tensor:
-    """With the op's axes."""
+    """With the axes that `attention` takes."""
     if "dropout" in options:
         seed = torch.randint(2**62, (2,), device=q.device)
         options = {**options, "seed": backend_for(q).agreed_seed(seed)}
@@ -40,23 +52,36 @@ def _attend(
         options = {**options, **shared.mask_option(torch, mask, layout, q.shape[0])}
     elif mask is not None:
         options = {**options, "bias": mask}
-    return _attention(q, k, v, layout, **options)
+    return attention(q, k, v, layout, **options)
 
 
 def _with_four_axes(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
 ) -> Tensor:
-    out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, layout, options)
-    return out.transpose(1, 2)
+    if takes_heads_first(q):
+        return _attend(_attention_with_heads_first, q, k, v, mask, layout, options)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return _attend(_attention, q, k, v, mask, layout, options).transpose(1, 2)
+
+
+def _may_be_samples(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None
+) -> bool:
+    """Whether nothing tells the heads apart, and they lie one after the other."""
+    return (
+        (layout is None or layout.shape[0] == 1)
+        and (mask is None or (mask.shape[0] == 1 and mask.shape[1] == 1))
+        and torch_axes.are_contiguous(q, k, v)
+    )
 
 
 def _with_heads_as_samples(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
 ) -> Tensor:
-    """The result and the gradients are then contiguous without a copy."""
+    """The result is then contiguous without a copy, as it is anyway for one head or one query."""
     batch, heads, q_len, _ = q.shape
     q, k, v = [x.view(batch * heads, x.shape[2], 1, x.shape[3]) for x in (q, k, v)]
-    return _attend(q, k, v, mask, layout, options).view(batch, heads, q_len, v.shape[3])
+    return _attend(_attention, q, k, v, mask, layout, options).view(batch, heads, q_len, v.shape[3])
 
 
 def _with_any_axes(
@@ -78,6 +103,10 @@ def _with_any_axes(
     return folding.unfold(out, leading)
 
 
+def _divides(key_heads: int, heads: int) -> bool:
+    return key_heads != 0 and heads % key_heads == 0
+
+
 def _dense(
     query: Tensor,
     key: Tensor,
@@ -89,7 +118,12 @@ def _dense(
 ) -> Tensor:
     q, k, v = query, key, value
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    is_usual = len(q_shape) == len(k_shape) == 4 and q_shape[:2] == k_shape[:2] == v_shape[:-2]
+    is_usual = (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (q_shape[1] == k_shape[1] or (enable_gqa and _divides(k_shape[1], q_shape[1])))
+    )
     if not is_usual:
         q, k, v = torch_axes.broadcast(q, k, v, enable_gqa)
     q_len, k_len, first = q_shape[-2], k_shape[-2], 0
@@ -115,13 +149,12 @@ def _dense(
         if mask.shape[-1] != k_len:
             query_mask, mask = mask if mask.dtype == torch.bool else mask.float(), None
 
-    heads_are_alike = (layout is None or layout.shape[0] == 1) and (
-        mask is None or (mask.shape[0] == 1 and mask.shape[1] == 1)
-    )
-    if is_usual and heads_are_alike and torch_axes.are_contiguous(q, k, v):
+    if not is_usual:
+        out = _with_any_axes(q, k, v, mask, layout, options)
+    elif q_len > 1 and q_shape[1] == k_shape[1] > 1 and _may_be_samples(q, k, v, mask, layout):
         out = _with_heads_as_samples(q, k, v, mask, layout, options)
     else:
-        out = _with_any_axes(q, k, v, mask, layout, options)
+        out = _with_four_axes(q, k, v, mask, layout, options)
     if query_mask is not None:
         is_bool = query_mask.dtype == torch.bool
         out = shared.under_query_mask(torch, out, query_mask, is_bool).to(out.dtype)
@@ -129,8 +162,9 @@ def _dense(
         out = out.reshape(out.shape[-max(len(q_shape), len(k_shape), len(v_shape)) :])
     # Callers `view` the result. Like PyTorch's, it has a token's heads side by side only if the
     # query has four axes and lies so too.
-    has_heads_inside = len(q_shape) == 4 and query.stride(1) < query.stride(2)
-    return out if has_heads_inside and not query.is_contiguous() else out.contiguous()
+    if query.is_contiguous() or len(q_shape) != 4 or query.stride(1) >= query.stride(2):
+        return out.contiguous()
+    return out
 
 
 def _jagged(

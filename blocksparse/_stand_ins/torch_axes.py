@@ -60,10 +60,10 @@ def broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor
 
 
 def check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
-    scores = (*q.shape[:-1], k.shape[-2])
-    fits = mask.dim() <= len(scores)
-    for axis in range(-mask.dim(), 0):
-        fits = fits and (mask.shape[axis] == 1 or mask.shape[axis] == scores[axis])
+    shape, scores = mask.shape, (*q.shape[:-1], k.shape[-2])
+    fits = len(shape) <= len(scores)
+    for axis in range(-len(shape), 0):
+        fits = fits and (shape[axis] == 1 or shape[axis] == scores[axis])
     if not fits:
         raise ValueError(
             f"attn_mask must broadcast to the scores {list(scores)}, got {list(mask.shape)}"

@@ -4,6 +4,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+
 #include "kernels/common/core/error.h"
 #include "kernels/common/ops/op.h"
 
@@ -12,7 +14,8 @@ namespace blocksparse::python {
 namespace py = pybind11;
 
 inline int64_t integer_of(py::handle number) {
-  const int64_t value = PyLong_AsLongLong(number.ptr());
+  static_assert(sizeof(long) == sizeof(int64_t));  // `PyLong_AsLongLong` is slow for an address
+  const int64_t value = PyLong_AsLong(number.ptr());
   if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
   return value;
 }
@@ -25,15 +28,19 @@ inline std::string_view text_of(py::handle text) {
   return {characters, static_cast<size_t>(size)};
 }
 
-inline py::tuple as_tuple(py::handle sequence) {
-  return py::reinterpret_borrow<py::object>(sequence);
+inline py::object owned(py::handle x) { return py::reinterpret_borrow<py::object>(x); }
+
+inline py::tuple as_tuple(py::handle sequence) { return owned(sequence); }
+
+inline void read_sizes(py::handle sizes, Shape& shape) {
+  const py::tuple all = as_tuple(sizes);
+  shape.resize(all.size());
+  std::transform(all.begin(), all.end(), shape.begin(), integer_of);
 }
 
 inline Shape shape_of(py::handle sizes) {
   Shape shape;
-  const py::tuple all = as_tuple(sizes);
-  shape.reserve(all.size());
-  for (py::handle size : all) shape.push_back(integer_of(size));
+  read_sizes(sizes, shape);
   return shape;
 }
 
@@ -53,17 +60,17 @@ inline Tensor tensor_of(py::handle view) {
           parts.size() == 4 ? shape_of(part[3]) : Shape{}};
 }
 
-inline void add_attributes(Call& call, const py::dict& attributes) {
-  for (const auto& [name, value] : attributes) {
-    AttributeValue& attribute = call.attributes[text_of(name)];
-    if (PyUnicode_Check(value.ptr())) {
-      attribute = dtype_named(text_of(value));
-    } else if (PyIndex_Check(value.ptr())) {
-      attribute = integer_of(value);
-    } else {
-      attribute = static_cast<float>(py::float_(py::reinterpret_borrow<py::object>(value)));
-    }
+inline AttributeValue attribute_of(py::handle value) {
+  if (PyUnicode_Check(value.ptr())) return dtype_named(text_of(value));
+  if (PyIndex_Check(value.ptr())) return integer_of(value);
+  return static_cast<float>(py::float_(owned(value)));
+}
+
+inline const Operand& input_named(const Op& op, std::string_view name) {
+  for (const Operand& operand : op.inputs) {
+    if (operand.name == name) return operand;
   }
+  fail(ErrorCode::kBadValue, op.name, " got an input that it does not take");
 }
 
 inline Call call_of(std::string_view op, const py::dict& inputs, const py::dict& attributes,
@@ -71,14 +78,15 @@ inline Call call_of(std::string_view op, const py::dict& inputs, const py::dict&
   Call call{&op_named(op), {}, {}, {}, {}};
   for (const auto& [name, view] : inputs) call.inputs[text_of(name)] = tensor_of(view);
   for (const auto& [name, label] : labels) call.labels[text_of(name)] = text_of(label);
-  add_attributes(call, attributes);
+  for (const auto& [name, x] : attributes) call.attributes[text_of(name)] = attribute_of(x);
   return call;
 }
 
 // A tensor whose storage has been freed keeps its shape.
 inline void require_memory(const Call& call) {
-  for (const auto& [name, input] : call.inputs)
-    require(input.data || input.size() == 0, call.label(name), " has no memory");
+  for (const auto& [name, input] : call.inputs) {
+    if (!input.data) require(input.size() == 0, call.label(name), " has no memory");
+  }
 }
 
 }  // namespace blocksparse::python

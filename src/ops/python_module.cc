@@ -1,4 +1,8 @@
 // blocksparse._kernels: the ops on raw addresses, for callers other than TensorFlow.
+
+// Without NDEBUG, pybind11 would ask for the interpreter's lock at each change of a reference
+// count.
+#define PYBIND11_NO_ASSERT_GIL_HELD_INCREF_DECREF
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -109,8 +113,8 @@ PYBIND11_MODULE(_kernels, module) {
              "stream"_a, "allow_tf32"_a, "allocate"_a);
   module.def("are_plain", are_plain);
   py::class_<TorchRunner>(module, "TorchRunner", py::module_local())
-      .def(py::init<std::string_view, const py::dict&, const py::dict&, const py::dict&,
-                    py::object>())
+      .def(py::init<std::string_view, const py::dict&, const py::dict&, const py::dict&, py::object,
+                    bool>())
       .def("on_cpu", &TorchRunner::on_cpu)
       .def("on_cuda", &TorchRunner::on_cuda);
   module.def("check_side", check_known_side, "rows"_a, "limit"_a, "offsets"_a, "bounds"_a,

@@ -1,20 +1,15 @@
 // Runs an op on PyTorch's tensors: one call reads them, checks them, allocates and computes.
 #pragma once
 
-#include <forward_list>
+#include <memory>
 
 #include "kernels/cpu/run.h"
 #include "kernels/cpu/runtime/thread_executor.h"
 #include "kernels/cuda/run.h"
 #include "ops/python_lock.h"
-#include "ops/torch_tensors.h"
+#include "ops/torch_call.h"
 
 namespace blocksparse::python {
-
-// A float may stand for the scale, and an int for an offset or a seed.
-inline bool is_number(py::handle x) {
-  return PyLong_CheckExact(x.ptr()) || PyFloat_CheckExact(x.ptr());
-}
 
 // Whether PyTorch's dispatcher would have nothing to do for these inputs.
 inline bool are_plain(py::handle inputs, py::handle device, bool may_require_grad) {
@@ -26,110 +21,91 @@ inline bool are_plain(py::handle inputs, py::handle device, bool may_require_gra
   return true;
 }
 
-// It keeps the inputs and attributes that all its calls share. Every tensor must be on its device.
+// It keeps the inputs and attributes that all its calls share. Every tensor must be on the device
+// on which empty(shape, strides, dtype) allocates.
 class TorchRunner {
  public:
   TorchRunner(std::string_view op, const py::dict& shared_inputs, const py::dict& shared_attributes,
-              const py::dict& labels, py::object device)
-      : shared_(call_of(op, {}, shared_attributes, labels)), device_(std::move(device)) {
-    for (const auto& [name, x] : shared_inputs) {
-      std::vector<py::object> read{py::reinterpret_borrow<py::object>(x)};  // and any copy of it
-      shared_.inputs[text_of(name)] = Torch::get().read(x, operand_named(text_of(name)), read);
-      kept_[text_of(name)] = read.back();
+              const py::dict& labels, py::object empty, bool has_heads_first)
+      : shared_(call_of(op, {}, shared_attributes, labels)),
+        empty_(std::move(empty)),
+        order_{has_heads_first} {
+    for (const auto& [key, x] : shared_inputs) {
+      const std::string_view name = text_of(key);
+      std::vector<py::object> read{owned(x)};  // and any copy of it
+      Torch::get().read(x, input_named(*shared_.op, name), order_, shared_.inputs[name], read);
+      kept_[name] = read.back();
     }
   }
 
-  // Gives the first `wanted` outputs. The others go to scratch memory.
-  py::list on_cpu(const py::dict& inputs, const py::dict& attributes, size_t wanted,
-                  int threads) const {
-    Temporaries temporaries;
-    Call call = checked(inputs, attributes, temporaries);
+  // Gives the first `wanted` outputs. The others go to scratch memory. Here the fused op also takes
+  // `sink_logits`.
+  py::list on_cpu(const py::dict& inputs, const py::dict& attributes, size_t wanted, int threads) {
+    std::vector<py::object> temporaries;
+    std::unique_ptr<TorchCall> call = checked(inputs, attributes, temporaries);
     cpu::ThreadExecutor executor(threads);
-    py::list outputs;
-    for (Tensor& output : call.outputs) {
-      if (outputs.size() < wanted) {
-        outputs.append(Torch::get().allocate(output, device_));
-      } else {
-        output.data = executor.allocate(output.size() * size_of(output.dtype));
-      }
+    py::list outputs = allocate(*call, std::min(wanted, call->output_count()));
+    for (size_t at = wanted; at < call->output_count(); ++at) {
+      Tensor& output = call->output(at);
+      output.data = executor.allocate(output.size() * size_of(output.dtype));
     }
     {
       const WithoutPythonLock unlocked;
-      cpu::run(call, cpu::default_instruction_set(), executor);
+      call->run([&](const Call& op) { cpu::run(op, cpu::default_instruction_set(), executor); });
     }
+    last_ = std::move(call);
     return outputs;
   }
 
   // The stream must be PyTorch's current one, for which its allocator orders the reuse of memory.
   py::list on_cuda(const py::dict& inputs, const py::dict& attributes, int device, uintptr_t stream,
-                   bool allow_tf32) const {
-    Temporaries temporaries;
-    Call call = checked(inputs, attributes, temporaries);
-    py::list outputs;
-    for (Tensor& output : call.outputs) outputs.append(Torch::get().allocate(output, device_));
+                   bool allow_tf32) {
+    std::vector<py::object> temporaries;
+    std::unique_ptr<TorchCall> call = checked(inputs, attributes, temporaries);
+    // The threads that share a row would read its lse while one of them writes it.
+    require(!call->has_sinks(), "on a GPU, sinks cannot join in place");
+    py::list outputs = allocate(*call, call->output_count());
+    const auto workspace = [&](int64_t bytes) {
+      const Torch& torch = Torch::get();
+      Tensor tensor{DType::kUInt8, {bytes}};
+      temporaries.push_back(torch.allocate(empty_, torch.allocation_of(tensor, false), tensor));
+      return tensor.data;
+    };
     cuda::set_device(device);
-    cuda::run(call, {reinterpret_cast<void*>(stream), allow_tf32, [&](int64_t bytes) {
-                       Tensor workspace{DType::kUInt8, {bytes}};
-                       temporaries.tensors.push_back(Torch::get().allocate(workspace, device_));
-                       return workspace.data;
-                     }});
+    call->run([&](const Call& op) {
+      cuda::run(op, {reinterpret_cast<void*>(stream), allow_tf32, workspace});
+    });
+    last_ = std::move(call);
     return outputs;
   }
 
  private:
-  struct Number {
-    int64_t integer;
-    float real;
-
-    Tensor holding(std::string_view name, py::handle value) {
-      require(name == "scale" || name == "q_offset" || name == "k_offset" || name == "seed" ||
-                  name == "tolerance",
-              name, " must be a tensor");
-      if (PyFloat_CheckExact(value.ptr())) {
-        real = PyFloat_AS_DOUBLE(value.ptr());
-        return {DType::kFloat32, {}, &real, {}, true};
-      }
-      integer = integer_of(value);
-      return {DType::kInt64, {1}, &integer, {}, true};
+  // It takes the last call for itself, since other threads may come before it has finished.
+  std::unique_ptr<TorchCall> checked(const py::dict& inputs, const py::dict& attributes,
+                                     std::vector<py::object>& copies) {
+    std::unique_ptr<TorchCall> call = std::move(last_);
+    if (!call || !call->takes(inputs, attributes)) {
+      call = std::make_unique<TorchCall>(shared_, order_, inputs, attributes);
     }
-  };
-
-  // The memory that a call points to, besides its caller's.
-  struct Temporaries {
-    std::vector<py::object> tensors;
-    std::forward_list<Number> numbers;
-  };
-
-  const Operand& operand_named(std::string_view name) const {
-    for (const Operand& operand : shared_.op->inputs) {
-      if (operand.name == name) return operand;
-    }
-    fail(ErrorCode::kBadValue, shared_.op->name, " got an input that it does not take");
+    // A tensor's memory can move, as it does in `share_memory_`.
+    for (const auto& [name, x] : kept_) call->move_input(name, Torch::get().address(x));
+    call->read(inputs, attributes, copies);
+    return call;
   }
 
-  // Its outputs have no memory yet.
-  Call checked(const py::dict& inputs, const py::dict& attributes, Temporaries& temporaries) const {
-    Call call{};
-    call.inputs.reserve(shared_.inputs.size() + inputs.size());
-    call.attributes.reserve(shared_.op->attributes.size());
-    call = shared_;
-    // A tensor's memory can move, as it does in `share_memory_`.
-    for (const auto& [name, x] : kept_) call.inputs[name].data = Torch::get().address(x);
-    for (const auto& [key, x] : inputs) {
-      const std::string_view name = text_of(key);
-      Tensor& input = call.inputs[name];
-      input = is_number(x) ? temporaries.numbers.emplace_front().holding(name, x)
-                           : Torch::get().read(x, operand_named(name), temporaries.tensors);
+  py::list allocate(TorchCall& call, size_t count) const {
+    py::list outputs(count);
+    for (size_t at = 0; at < count; ++at) {
+      outputs[at] = Torch::get().allocate(empty_, call.allocation(at), call.output(at));
     }
-    require_memory(call);
-    add_attributes(call, attributes);
-    call.outputs = infer_outputs(call);
-    return call;
+    return outputs;
   }
 
   Call shared_;
   ByName<py::object> kept_;  // the tensors of its inputs
-  py::object device_;
+  py::object empty_;
+  AxisOrder order_;
+  std::unique_ptr<TorchCall> last_;
 };
 
 }  // namespace blocksparse::python

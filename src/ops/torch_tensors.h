@@ -5,6 +5,23 @@
 
 namespace blocksparse::python {
 
+// Of the queries, keys and values, and of all that has their type. The ops' order is
+// [batch, length, heads, size], and PyTorch's own attention swaps the middle two.
+struct AxisOrder {
+  bool has_heads_first;
+
+  bool swaps(const Operand& operand) const {
+    const std::string* variable = std::get_if<std::string>(&operand.type);
+    return has_heads_first && variable && *variable == "T";
+  }
+};
+
+// The arguments of `torch.empty_strided`.
+struct Allocation {
+  py::tuple shape, strides;
+  py::handle dtype;
+};
+
 class Torch {
  public:
   // Only with the interpreter's lock. Never destroyed, since the interpreter may end first.
@@ -35,27 +52,44 @@ class Torch {
   }
 
   // If the kernels cannot read `x` where it lies, they read a copy, which joins `copies`.
-  Tensor read(py::handle x, const Operand& operand, std::vector<py::object>& copies) const {
-    Tensor tensor{dtype_of(x, operand), shape_of(py::getattr(x, shape_))};
-    if (!is_true(call(x, is_contiguous_))) {
-      Shape strides = shape_of(call(x, stride_));
-      if (operand.may_have_strides && (strides.back() == 1 || tensor.shape.back() == 1)) {
-        tensor.strides = std::move(strides);
-      } else {
-        x = copies.emplace_back(call(x, contiguous_));
+  void read(py::handle x, const Operand& operand, AxisOrder order, Tensor& tensor,
+            std::vector<py::object>& copies) const {
+    tensor.dtype = dtype_of(x, operand);
+    tensor.is_number = false;
+    read_sizes(py::getattr(x, shape_), tensor.shape);
+    tensor.strides.clear();
+    const bool swaps = order.swaps(operand) && tensor.shape.size() == 4;
+    if (swaps || !is_true(call(x, is_contiguous_))) {
+      read_sizes(call(x, stride_), tensor.strides);
+      if (swaps) swap_middle(tensor.shape, tensor.strides);
+      const bool has_whole_rows = tensor.strides.back() == 1 || tensor.shape.back() == 1;
+      if (is_row_major(tensor)) {
+        tensor.strides.clear();
+      } else if (!operand.may_have_strides || !has_whole_rows) {
+        x = copies.emplace_back(call(swaps ? x.attr("transpose")(1, 2) : owned(x), contiguous_));
+        tensor.strides.clear();
       }
     }
     tensor.data = address(x);
-    return tensor;
   }
 
-  // Gives `tensor` the memory of the result, which is int32 in the place of uint32.
-  py::object allocate(Tensor& tensor, py::handle device) const {
-    const py::tuple shape = tuple_of(tensor.shape);
-    const py::handle dtype =
-        tensor.dtype == DType::kUInt32 ? int32_ : dtypes_[static_cast<int>(tensor.dtype)];
-    PyObject* arguments[] = {shape.ptr(), dtype.ptr(), device.ptr()};
-    py::object x = result(PyObject_Vectorcall(empty_.ptr(), arguments, 0, empty_keywords_.ptr()));
+  // Of an op's output, which is int32 in the place of uint32.
+  Allocation allocation_of(const Tensor& tensor, bool swaps) const {
+    Shape shape = tensor.shape, strides(shape.size());
+    uint64_t stride = 1;  // unsigned: an empty tensor's other dimensions may overflow
+    for (size_t axis = shape.size(); axis-- > 0; stride *= std::max<int64_t>(shape[axis], 1)) {
+      strides[axis] = stride;
+    }
+    if (swaps) swap_middle(shape, strides);
+    return {tuple_of(shape), tuple_of(strides),
+            tensor.dtype == DType::kUInt32 ? int32_ : dtypes_[static_cast<int>(tensor.dtype)]};
+  }
+
+  // Gives `tensor` the memory of the result of empty(shape, strides, dtype).
+  py::object allocate(py::handle empty, const Allocation& allocation, Tensor& tensor) const {
+    PyObject* arguments[] = {allocation.shape.ptr(), allocation.strides.ptr(),
+                             allocation.dtype.ptr()};
+    py::object x = result(PyObject_Vectorcall(empty.ptr(), arguments, 3, nullptr));
     tensor.data = address(x);
     return x;
   }
@@ -64,8 +98,7 @@ class Torch {
   explicit Torch(const py::module_& torch)
       : tensor_type_(torch.attr("Tensor")),
         parameter_type_(torch.attr("nn").attr("Parameter")),
-        int32_(torch.attr("int32")),
-        empty_(torch.attr("empty")) {
+        int32_(torch.attr("int32")) {
     for (int dtype = 0; dtype <= static_cast<int>(DType::kInt64); ++dtype) {
       dtypes_.push_back(torch.attr(dtype_name(static_cast<DType>(dtype))));
     }
@@ -81,6 +114,20 @@ class Torch {
   }
   static bool is_true(py::handle flag) { return flag.ptr() == Py_True; }
 
+  static void swap_middle(Shape& shape, Shape& strides) {
+    std::swap(shape[1], shape[2]);
+    std::swap(strides[1], strides[2]);
+  }
+
+  static bool is_row_major(const Tensor& tensor) {
+    if (tensor.size() == 0) return true;
+    int64_t stride = 1;
+    for (size_t axis = tensor.shape.size(); axis-- > 0; stride *= tensor.shape[axis]) {
+      if (tensor.shape[axis] > 1 && tensor.strides[axis] != stride) return false;
+    }
+    return true;
+  }
+
   // A uint32 operand may come as int32 with the same bits.
   DType dtype_of(py::handle x, const Operand& operand) const {
     const py::object dtype = py::getattr(x, dtype_);
@@ -92,14 +139,13 @@ class Torch {
     return dtype_named(text_of(py::str(dtype).attr("removeprefix")("torch.")));  // which fails
   }
 
-  py::object tensor_type_, parameter_type_, int32_, empty_;
+  py::object tensor_type_, parameter_type_, int32_;
   std::vector<py::object> dtypes_;  // in the order of DType
   py::object contiguous_ = name("contiguous"), data_ptr_ = name("data_ptr"),
              device_ = name("device"), dtype_ = name("dtype"),
              is_contiguous_ = name("is_contiguous"), is_neg_ = name("is_neg"),
              requires_grad_ = name("requires_grad"), shape_ = name("shape"),
              stride_ = name("stride");
-  py::tuple empty_keywords_ = py::make_tuple(name("size"), dtype_, device_);
 };
 
 }  // namespace blocksparse::python

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blocksparse as bs
+from tests.fused import learned
 from tests.stand_ins.masks import ERRORS, assert_close, patchy
 from tools.cases.reordering import reordered
 
@@ -19,6 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention as stock  # noqa: E
 
 from blocksparse._stand_ins import torch as stand_in  # noqa: E402
 from blocksparse.torch import scaled_dot_product_attention as ours  # noqa: E402
+from tests.backends.torch.test_eager import Watching  # noqa: E402
 
 
 def normal(*shapes, dtype=torch.float32, seed=0):
@@ -140,13 +143,13 @@ def test_a_broadcast_mask_is_not_copied(monkeypatch, shape, heads_differ):
     rule = bs.patterns.per_head(*[bs.patterns.window(9, n) for n in range(4)])
     layout = rule.layout(40, block_size=8) if heads_differ else None
     both = mask & torch.tensor(layout.to_mask()) if heads_differ else mask
-    attention, places = stand_in._attention, set()
+    attention, places = stand_in._attention_with_heads_first, set()
 
     def watched(*arguments, mask, **options):
         places.add(mask.untyped_storage().data_ptr())
         return attention(*arguments, mask=mask, **options)
 
-    monkeypatch.setattr(stand_in, "_attention", watched)
+    monkeypatch.setattr(stand_in, "_attention_with_heads_first", watched)
     expanded = mask.expand(2, 3, 4, 40, 40)
     compare(lambda *x: ours(*x, expanded, layout=layout), lambda *x: stock(*x, both), floats)
     assert places == {mask.untyped_storage().data_ptr()}
@@ -327,6 +330,37 @@ def test_compiled_dropout_and_jagged_tensors():
     torch.testing.assert_close(values_of(compiled(x, x, x)), values_of(stock(x, x, x)))
     floats = normal(*[(1, 2, 30, 8)] * 3)
     assert not torch.equal(*(compiled(*floats, dropout_p=0.5) for _ in range(2)))
+
+
+@pytest.mark.parametrize("q_len", [1, 96])
+@pytest.mark.parametrize("layout", [None, learned.REORDERED], ids=["dense", "two passes"])
+def test_axes_are_swapped_alike_with_views_and_without(layout, q_len):
+    """An eager call makes none, but its backward pass does if something watches that."""
+    floats = normal((2, 4, q_len, 8), (2, 2, 96, 8), (2, 2, 8, 96))
+    visible = torch.tensor(learned.VISIBLE[:q_len]) if layout else None
+
+    def attend(q, k, v):
+        return ours(q, k, v.mT, None, 0, bool(layout), 0.3, True, layout=layout)
+
+    def train(forward, backward):
+        leaves = [x.clone().requires_grad_() for x in floats]
+        with forward():
+            out = attend(*leaves)
+        with backward():
+            return [out, *torch.autograd.grad(out, leaves, out.detach())]
+
+    compare(attend, lambda q, k, v: stock(q, k, v.mT, visible, scale=0.3, enable_gqa=True), floats)
+    want = train(nullcontext, nullcontext)
+    for observer in (Watching, torch.autograd.profiler.profile):
+        for contexts in ((observer, nullcontext), (nullcontext, observer)):
+            assert all(map(torch.equal, train(*contexts), want))
+
+
+def test_a_second_derivative_is_refused():
+    (x,) = normal((1, 1, 6, 8))
+    (gradient,) = torch.autograd.grad(ours(x.requires_grad_(), x, x).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second"):
+        gradient.sum().backward()
 
 
 X = torch.ones(2, 4, 6, 8)

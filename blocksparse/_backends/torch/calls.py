@@ -1,6 +1,7 @@
 """Runs an op on PyTorch's tensors, with its threads or its stream and allocator."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -61,16 +62,41 @@ def check(
     _kernels.infer(op, views, attributes, labels)
 
 
-def can_skip_operator(inputs: Iterable[Any], device: torch.device, gpu: int | None) -> bool:
-    """Whether no gradient is needed, and PyTorch's dispatcher would have nothing else to do.
+def can_skip_operator(
+    inputs: Iterable[Any], device: torch.device, gpu: int | None, records: bool = False
+) -> bool:
+    """Whether PyTorch's dispatcher would have nothing to do.
 
-    The caller has seen to it that no tracer or mode is active. `gpu` is the device's index.
+    No gradient may be needed, unless the caller `records` the step for autograd itself. The caller
+    has seen to it that no tracer or mode is active. `gpu` is the device's index.
     """
     return (
-        _kernels.are_plain(inputs, device, not is_grad_enabled())
+        _kernels.are_plain(inputs, device, records or not is_grad_enabled())
         and not private.is_profiling()
         and (gpu is None or not _kernels.falls_back(gpu))
     )
+
+
+def new_runner(
+    op: str,
+    tables: Mapping[str, torch.Tensor],
+    attributes: Attributes,
+    labels: Mapping[str, str],
+    device: torch.device,
+    has_heads_first: bool = False,
+) -> _kernels.TorchRunner:
+    """For calls that share these tables and attributes."""
+
+    def empty_on_gpu(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    empty = private.empty_on_cpu if device == CPU else empty_on_gpu
+    return _kernels.TorchRunner(op, tables, attributes, labels, empty, has_heads_first)
+
+
+@lru_cache
+def _runner(op: str, device: torch.device, *labels: tuple[str, str]) -> _kernels.TorchRunner:
+    return new_runner(op, {}, {}, dict(labels), device)
 
 
 def launch(
@@ -106,5 +132,5 @@ def run(
     if device != CPU and _kernels.falls_back(device.index):
         on_host = {name: x.cpu() for name, x in inputs.items()}
         return [x.to(device) for x in run(op, on_host, attributes, labels)]
-    runner = _kernels.TorchRunner(op, {}, {}, labels or {}, device)
+    runner = _runner(op, device, *(labels or {}).items())
     return launch(runner, inputs, attributes, len(OPS[op].outputs), device.index)

@@ -7,9 +7,7 @@ operand may come as int32 with the same bits.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import compress
 from typing import Any
 
 import torch
@@ -31,9 +29,8 @@ from blocksparse._backends.ops import (
     SELECTED_PAGED,
     TOP_BLOCKS,
     Op,
-    gradient_plan,
 )
-from blocksparse._backends.torch import batching, calls, private, tracers
+from blocksparse._backends.torch import autograd, batching, calls, private, tracers
 
 # Each op's attributes, as the schema takes them.
 _RATES = {
@@ -47,10 +44,11 @@ _LIBRARY = torch.library.Library("blocksparse", "DEF")
 
 
 @lru_cache
-def _parse(names: str) -> tuple[list[str], dict[str, str]]:
+def _parse(names: str) -> tuple[tuple[str, ...], dict[str, str]]:
     """The op's names, and the user's by those."""
     words = [word.partition(":") for word in names.split()]
-    return [name for name, _, _ in words], {name: label for name, _, label in words if label}
+    labels = {name: label for name, _, label in words if label}
+    return tuple([name for name, _, _ in words]), labels
 
 
 def _words(inputs: Iterable[str], labels: Mapping[str, str]) -> str:
@@ -93,73 +91,34 @@ def _mapped(
     return outputs, [0] * len(outputs)
 
 
-@dataclass
-class _Settings:
-    """All of a call but its tensors, in one object that `torch.func` does not look into."""
+class _Step:
+    """An operator's `autograd.Step`."""
 
-    op: Op
-    arguments: tuple[Any, ...]  # the operator's, from `names` on
-    keys: Any = None  # the dispatcher's, within the operator
+    def __init__(self, op: Op, arguments: tuple[Any, ...], keys: Any = None) -> None:
+        self.op, self.names = op, _parse(arguments[0])[0]
+        self.numbers: Mapping[str, float] = {}
+        self.arguments = arguments  # the operator's, from `names` on
+        self._keys = keys  # the dispatcher's, within the operator
 
+    def run(self, tensors: Sequence[torch.Tensor]) -> Tensors:
+        if _can_skip_operator(tensors):
+            return _run(self.op, tensors, *self.arguments)
+        operator = _OPERATORS[self.op.name]
+        return private.below_autograd(operator, self._keys, tensors, *self.arguments)
 
-@lru_cache
-def _needed(op: str, names: str, has_gradient: tuple[bool, ...]) -> tuple[list[str], list[bool]]:
-    """Of a call's inputs and outputs: the names of those that its gradient reads, and flags."""
-    inputs = _parse(names)[0]
-    wanted = frozenset(compress(inputs, has_gradient))
-    plan = gradient_plan(op, wanted) if OPS[op].gradient_ops else ()
-    tensors = [*inputs, *OPS[op].outputs]
-    flags = [any(name in OPS[gradient_op].inputs for gradient_op in plan) for name in tensors]
-    return list(compress(tensors, flags)), flags
-
-
-def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    ctx.settings = settings = inputs[0]
-    ctx.kept, flags = _needed(settings.op.name, settings.arguments[0], ctx.needs_input_grad[1:])
-    ctx.save_for_backward(*compress((*inputs[1:], *output), flags))
+    def run_gradient(self, op: str, inputs: Mapping[str, Any]) -> Sequence[torch.Tensor]:
+        return _call(op, list(inputs.values()), " ".join(inputs), *self.arguments[1:])
 
 
-def _sum_like(terms: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return terms.sum_to_size(x.shape).to(x.dtype)
-
-
-class Blocksparse(torch.autograd.Function):
-    """An operator's step in autograd's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, settings: _Settings, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = tuple(_below_autograd(settings, tensors))
-        _remember(ctx, (settings, *tensors), outputs)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        op, (words, *attributes) = ctx.settings.op, ctx.settings.arguments
-        given = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-        given.update(zip(op.upstream_names, upstream, strict=True))
-
-        def run(gradient_op: str) -> Sequence[torch.Tensor]:
-            own = OPS[gradient_op].own_inputs(given)
-            return _call(gradient_op, list(own.values()), " ".join(own), *attributes)
-
-        names = _parse(words)[0]
-        wanted = compress(names, ctx.needs_input_grad[1:])
-        return None, *map(op.gradients(wanted, given, run, _sum_like).get, names)
-
-    @staticmethod
-    def jvp(ctx: Any, *_: Any) -> None:
-        raise NotImplementedError(ctx.settings.op.why_no_derivative)
-
-
-class _Transformable(Blocksparse):
+class _Transformable(autograd.Blocksparse):
     """The form that `torch.func` needs, outside the operator. It takes longer to apply."""
 
     generate_vmap_rule = True
-    setup_context = staticmethod(_remember)
+    setup_context = staticmethod(autograd.remember)
 
     @staticmethod
-    def forward(settings: _Settings, *tensors: torch.Tensor) -> Any:  # type: ignore[override]
-        return tuple(_OPERATORS[settings.op.name](list(tensors), *settings.arguments))
+    def forward(step: _Step, *tensors: torch.Tensor) -> Any:  # type: ignore[override]
+        return tuple(_OPERATORS[step.op.name](list(tensors), *step.arguments))
 
 
 def _can_skip_operator(tensors: Sequence[torch.Tensor]) -> bool:
@@ -169,18 +128,11 @@ def _can_skip_operator(tensors: Sequence[torch.Tensor]) -> bool:
     return calls.can_skip_operator(tensors, device, device.index if tensors[0].is_cuda else None)
 
 
-def _below_autograd(settings: _Settings, tensors: Sequence[torch.Tensor]) -> Tensors:
-    op, arguments = settings.op, settings.arguments
-    if _can_skip_operator(tensors):
-        return _run(op, tensors, *arguments)
-    return private.below_autograd(_OPERATORS[op.name], settings.keys, tensors, *arguments)
-
-
 def _with_autograd(op: Op, keys: Any, tensors: Tensors, *arguments: Any) -> Tensors:
-    settings = _Settings(op, arguments, keys)
+    step = _Step(op, arguments, keys)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return list(Blocksparse.apply(settings, *tensors))
-    return _below_autograd(settings, tensors)
+        return list(autograd.Blocksparse.apply(step, *tensors))
+    return step.run(tensors)
 
 
 def _define(name: str, op: Op) -> Any:
@@ -243,7 +195,7 @@ _OPERATORS = {
 def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
     if private.in_functionalize():  # which takes no autograd.Function
         return _OPERATORS[op](tensors, *arguments)
-    return _Transformable.apply(_Settings(OPS[op], arguments), *tensors)
+    return _Transformable.apply(_Step(OPS[op], arguments), *tensors)
 
 
 def _call(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:

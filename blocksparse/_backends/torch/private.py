@@ -12,6 +12,7 @@ from torch.utils._device import DeviceContext
 # These are on the path of every eager call, where a wrapper would show in the time.
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active
 function_modes = torch._C._len_torch_function_stack  # likewise
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # takes (shape, strides, dtype)
 in_transform = torch._C._are_functorch_transforms_active  # one of `torch.func`'s
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
@@ -29,6 +30,7 @@ without_overrides = torch._C.DisableTorchFunction
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 _TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -39,6 +41,11 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def may_hook_saved_tensors() -> bool:
+    """As a checkpoint does. Older versions cannot say that nothing does."""
+    return _top_hooks is None or _top_hooks(True) is not None
 
 
 def in_functionalize() -> bool:

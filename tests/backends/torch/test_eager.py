@@ -17,7 +17,7 @@ torch = pytest.importorskip("torch")
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from blocksparse._backends.torch import backend, operators  # noqa: E402
+from blocksparse._backends.torch import backend, operators, private  # noqa: E402
 from tests.backends.torch.test_attention import assert_close  # noqa: E402
 
 (X,) = normal(0, (1, 30, 2, 8))
@@ -76,14 +76,13 @@ class WatchingFunctions(torch.overrides.TorchFunctionMode):
     ],
     ids=["plain", "default device", "dispatch mode", "function mode", "profiler"],
 )
-def test_the_operator_is_called_only_for_an_observer_or_a_gradient(
-    tensor, context, is_observed, trains
-):
+def test_the_operator_is_called_only_for_an_observer(tensor, context, is_observed, trains):
     x, operator = tensor(X, requires_grad=trains), operators._OPERATORS["BlocksparseAttention"]
     spy = mock.Mock(wraps=operator)
     with mock.patch.dict(operators._OPERATORS, BlocksparseAttention=spy), context():
         out = step(x)
-    assert spy.called == (is_observed or trains) and out.requires_grad == trains
+    needs_operator = is_observed or (trains and private.may_hook_saved_tensors())
+    assert spy.called == needs_operator and out.requires_grad == trains
     assert_close([out], WANT[:1])
 
 
@@ -119,9 +118,11 @@ def test_every_route_gives_the_same_bits(tensor, layout, passes, dtype):
         profiled = train(attend)
     with Watching():
         watched = train(attend)
+    with torch.autograd.graph.save_on_cpu():
+        hooked = train(attend)
     results, pull = torch.func.vjp(attend, inputs)
     transformed = [*results, *pull(seeds)[0].values()]
-    for got in (profiled, watched, transformed, train(make_fx(attend)(inputs))):
+    for got in (profiled, watched, hooked, transformed, train(make_fx(attend)(inputs))):
         assert len(got) == len(want) and all(map(torch.equal, got, want))
     assert all(map(torch.equal, attend(inputs), want[:2]))
     names = [x.name for x in profile.function_events]

@@ -35,7 +35,7 @@ def test_the_demo_trains_with_the_losses_of_the_cpu(
 ):
     cpu_losses, cpu_gradients = first_steps(dtype)
     monkeypatch.setattr(calls, "_kernels", emulator.kernels())
-    monkeypatch.setattr(eager, "_kernels", emulator.kernels())
+    monkeypatch.setattr(calls, "_runner", calls._runner.__wrapped__)  # which keeps none
     monkeypatch.setattr(eager, "_ON_CPU", eager._Eager(calls.CPU))  # which has no runners yet
     emulator.controls().take_counters()
     before = emulator.kernels().hopper_launches()

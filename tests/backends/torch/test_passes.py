@@ -24,20 +24,20 @@ from tools.cases.reordering import reordered
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from blocksparse._backends.torch import operators  # noqa: E402
+from blocksparse._backends.torch import calls  # noqa: E402
 
 
 @pytest.fixture
 def orders(monkeypatch):
     """For each forward call of the fused op in training, whether it was given an order."""
-    seen, call = [], operators.call
+    seen, launch = [], calls.launch
 
-    def noting(op, inputs, *others):
-        if op == "BlocksparseAttention":
-            seen.append("q_order" in inputs)
-        return call(op, inputs, *others)
+    def noting(runner, inputs, attributes, wanted, gpu, tables=None):
+        if "q" in inputs and "d_out" not in inputs:
+            seen.append("q_order" in (tables or inputs))
+        return launch(runner, inputs, attributes, wanted, gpu, tables)
 
-    monkeypatch.setattr(operators, "call", noting)
+    monkeypatch.setattr(calls, "launch", noting)
     return seen
 
 

@@ -54,6 +54,19 @@ def test_modes_only_set_device():
             assert not private.modes_only_set_device()
 
 
+def test_may_hook_saved_tensors():
+    with torch.autograd.graph.save_on_cpu():
+        assert private.may_hook_saved_tensors()
+    assert torch.__version__ < "2.8" or not private.may_hook_saved_tensors()
+
+
+def test_empty_on_cpu():
+    with torch.device("meta"), torch.inference_mode():
+        x = private.empty_on_cpu((2, 3), (1, 2), torch.bfloat16)
+    assert (x.shape, x.stride(), x.dtype) == ((2, 3), (1, 2), torch.bfloat16)
+    assert x.is_cpu and x.is_inference()
+
+
 def test_fake_mode():
     modes = [private.fake_mode(X)]
     with FakeTensorMode() as mode:

@@ -60,50 +60,54 @@ def attention_for(
         seed: Tensor = None,
         return_lse: bool = False,
     ) -> Tensor:
-        """Block-sparse attention that stores no scores, forward or backward.
+        """Computes block-sparse attention without storing the attention matrix.
 
-        It takes the tensors of TensorFlow, PyTorch or JAX, and answers in kind.
+        The inputs may be TensorFlow, PyTorch or JAX tensors, and the result is in the same
+        framework. Below, `i` is a query's position and `j` a key's.
 
         Args:
-            q: `[batch, q_len, heads, d]`.
-            k: `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
-            v: `[batch, k_len, kv_heads, dv]`.
-            layout: at least as long as the inputs; shorter ones use its top-left corner. Or a
-                `Selection`; with `cu_seqlens`, its ids count from each sequence's start. With
-                None, all is visible.
-            causal: also hide the keys that come after a query. It needs `q_offset` if `q` and `k`
+            q: the queries, `[batch, q_len, heads, d]`.
+            k: the keys, `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
+            v: the values, `[batch, k_len, kv_heads, dv]`.
+            layout: the blocks to compute: a `Layout`, a `Selection`, or None for all. Inputs that
+                are shorter than a layout use its top-left corner.
+            causal: also hides the keys after each query. It requires `q_offset` if `q` and `k`
                 differ in length.
-            mask: bool `[batch or 1, heads or 1, q_len or 1, k_len]`, true where a row of `q` may
-                see a row of `k`. The blocks that it hides wholly are not computed.
-            tolerance: from 0 up to but not 1. Each query may leave out keys that together hold at
-                most this share of its softmax weight. Forward only, and not with dropout.
-            scale: of the scores; `d ** -0.5` by default. A tensor gets a gradient.
-            key_mask: bool or int `[batch, k_len]`, non-zero where a key is real.
-            segment_ids: int `[batch, length]`, or a pair for queries and keys; equal ids attend.
-            q_offset: an int, a scalar tensor or `[batch]`: the position of the first query.
-            k_offset: likewise, of the first key. It needs `q_offset`. Both may then be negative,
-                and a row at a negative position is padding.
-            cu_seqlens: int `[n + 1]`, ascending from 0: the bounds of `n` sequences that lie end to
-                end in a batch of 1, each with its own positions. Or a pair for queries and keys,
-                which needs `q_offset`, a scalar or `[n]`.
-            page_table: int `[batch, pages of a sample]`, negative for a missing page. `k` and `v`
-                are then pools `[pages, page_size, kv_heads, size]`, and `key_mask` is
-                `[pages, page_size]`. It needs `k_lengths` and `q_offset`, and has no gradient.
-            k_lengths: int `[batch]`: how many keys each sample has in its pages.
-            softcap: turns a scaled score `s` into `softcap * tanh(s / softcap)`.
-            alibi_slopes: `[heads]`; `slope * abs(i - j)` is then taken off the score.
-            relative_bias: `[heads or 1, 2 * R + 1]`; the entry `clip(j - i, -R, R) + R` is added.
-            bias: `[batch or 1, heads or 1, q_len or 1, k_len]`, float32 or the type of `q`. It is
-                added too, and read in live blocks only. `-inf` hides a position, and a block
-                of `-inf` is not computed.
-            sink_logits: `[heads]`: one more score in each softmax, unscaled, with a value of 0.
-                It gets a gradient, as do the slopes and both biases.
-            dropout: the share of weights to drop, after the softmax.
-            seed: for dropout, an int or an int tensor `[2]`. Change it at each step.
-            return_lse: also return the log of each softmax's sum, float32 `[batch, q_len, heads]`.
+            mask: an attention mask, bool `[batch or 1, heads or 1, q_len or 1, k_len]`, true where
+                the query may attend to the key. Fully masked blocks are skipped.
+            tolerance: lets each query skip keys that together hold at most this fraction of its
+                softmax weight, with `0 <= tolerance < 1`. It allows no gradient or dropout.
+            scale: multiplies the scores; `d ** -0.5` by default. A tensor gets a gradient.
+            key_mask: a padding mask, bool or int `[batch, k_len]`, non-zero for real keys.
+            segment_ids: int `[batch, length]`, or a pair for queries and keys. Tokens attend only
+                where their ids are equal.
+            q_offset: the position of the first query, as in decoding: an int, a scalar tensor or
+                `[batch]`.
+            k_offset: the position of the first key, in the same forms. It requires `q_offset`.
+                Both may then be negative, and rows at negative positions are padding.
+            cu_seqlens: the cumulative lengths of `n` sequences packed into a batch of 1, int
+                `[n + 1]`, ascending from 0. Positions and a selection's ids restart in each
+                sequence. A pair, for queries and keys, requires `q_offset`, a scalar or `[n]`.
+            page_table: for a paged KV cache, int `[batch, pages per sample]`, negative for a
+                missing page. `k` and `v` are then `[pages, page_size, kv_heads, size]`, and
+                `key_mask` is `[pages, page_size]`. It requires `k_lengths` and `q_offset`, and
+                allows no gradient.
+            k_lengths: with `page_table`, the number of keys in each sample, int `[batch]`.
+            softcap: turns each scaled score `s` into `softcap * tanh(s / softcap)`.
+            alibi_slopes: `[heads]`. `slope * abs(i - j)` is subtracted from the score.
+            relative_bias: `[heads or 1, 2 * R + 1]`. Entry `clip(j - i, -R, R) + R` is added to
+                the score.
+            bias: `[batch or 1, heads or 1, q_len or 1, k_len]`, float32 or the dtype of `q`, added
+                to the scores. `-inf` hides a key, and blocks that are all `-inf` are skipped.
+            sink_logits: `[heads]`, one more logit in each softmax, unscaled, whose value vector is
+                0. The sinks, the slopes and both biases get gradients.
+            dropout: the probability of dropping each weight, after the softmax.
+            seed: required for dropout: an int or an int tensor `[2]`. Change it at each step.
+            return_lse: also returns the log-sum-exp of each query's scores, for `merge`.
 
         Returns:
-            `[batch, q_len, heads, dv]`, with 0 for a query that sees no key.
+            The output, `[batch, q_len, heads, dv]`, which is 0 for a query that sees no key. With
+            `return_lse`, the pair `(out, lse)`, where `lse` is float32 `[batch, q_len, heads]`.
         """
         fixed = layout if isinstance(layout, Layout) else None
         if fixed is None and layout is not None:

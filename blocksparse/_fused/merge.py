@@ -54,7 +54,17 @@ def _join_at_any_rank(to: Backend, results: Sequence[Result]) -> Result:
 
 @untraced
 def merge(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """One `(out, lse)` from those that `attention(..., return_lse=True)` gave on disjoint keys."""
+    """Combines attention results over disjoint sets of keys into one result over all those keys.
+
+    It takes TensorFlow, PyTorch or JAX tensors, computes in float32, and has first-order gradients.
+
+    Args:
+        results: one or more `(out, lse)` pairs for the same queries, as returned by
+            `attention(..., return_lse=True)`. `lse` is the log-sum-exp of each query's scores.
+
+    Returns:
+        The combined `(out, lse)`. `out` has the dtype of the first `out`, and `lse` is float32.
+    """
     pairs = list(results)
     if not pairs or not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
         raise ValueError("results must be one or more (out, lse) pairs, as return_lse=True gives")

@@ -79,24 +79,27 @@ def dot_product_attention(
     layout: Layout | None = None,
     tolerance: float = 0.0,
 ) -> jax.Array:
-    """`jax.nn.dot_product_attention`, without the work for blocks that are hidden.
-
-    A query that sees no key gives 0, where JAX's own function gives the mean of the values.
+    """A replacement for `jax.nn.dot_product_attention` that skips fully masked blocks.
 
     Args:
-        query: `[batch, q_len, heads, d]`. All three may lack the batch.
+        query: `[batch, q_len, heads, d]`. `query`, `key` and `value` may omit the batch axis.
         key: `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
         value: `[batch, k_len, kv_heads, dv]`.
-        bias: added to the scores `[batch, heads, q_len, k_len]`, to which it broadcasts.
-        mask: bool, true where a key is visible. It broadcasts likewise.
-        scale: of the scores; `d ** -0.5` by default.
-        is_causal: query `i` sees no key after `i`, whatever the lengths.
-        query_seq_lengths: int `[batch]`: how many of each sample's queries are real.
-        key_value_seq_lengths: likewise, of its keys.
-        local_window_size: `(left, right)`, or one number for both. It must not be traced.
-        layout: hides further positions.
-        tolerance: as in `blocksparse.attention`: the share of its softmax weight that a query may
-            leave out. Forward only.
+        bias: added to the scores. It broadcasts to `[batch, heads, q_len, k_len]`.
+        mask: bool, true where a key is visible. It broadcasts to the same shape.
+        scale: the factor on the scores; `d ** -0.5` by default.
+        is_causal: whether to mask the keys after each query, aligned to the top left.
+        query_seq_lengths: int `[batch]`, the number of non-padding queries in each sample.
+        key_value_seq_lengths: int `[batch]`, the number of non-padding keys in each sample.
+        local_window_size: a sliding window `(left, right)`, or one number for both sides. It must
+            be a constant.
+        layout: a `Layout` that applies on top of the mask.
+        tolerance: each query may skip keys that together hold at most this share of its softmax
+            weight. Forward only.
+
+    Returns:
+        `[batch, q_len, heads, dv]`, without the batch axis if `query` has none. A fully masked
+        query gives 0, whereas JAX's own function gives the mean of the values.
     """
     q, k, v = map(_with_four_axes, ("query", "key", "value"), (query, key, value))
     (batch, q_len, heads, _), k_len = q.shape, k.shape[1]

@@ -217,25 +217,27 @@ def scaled_dot_product_attention(
     layout: Layout | None = None,
     tolerance: float = 0.0,
 ) -> Tensor:
-    """PyTorch's `scaled_dot_product_attention`, without the work for blocks that are hidden.
+    """A replacement for PyTorch's `scaled_dot_product_attention` that skips fully masked blocks.
 
     Args:
-        query: `[..., heads, q_len, d]`. The leading axes of all three broadcast. They may also be
-            jagged tensors.
+        query: `[..., heads, q_len, d]`. The leading axes of `query`, `key` and `value` broadcast.
+            All three may also be jagged nested tensors.
         key: `[..., heads, k_len, d]`.
         value: `[..., heads, k_len, dv]`.
-        attn_mask: broadcasts to the scores `[..., heads, q_len, k_len]`. Bools are true where a
-            key is visible, and floats are added. It may also be a `CausalBias`.
-        dropout_p: the share of weights to drop, by a seed from the device's default generator.
-        is_causal: query `i` sees no key after `i`, whatever the lengths.
-        scale: of the scores; `d ** -0.5` by default.
-        enable_gqa: lets `key` and `value` have fewer heads, which divide those of `query`.
-        layout: hides further positions.
-        tolerance: as in `blocksparse.attention`: the share of its softmax weight that a query may
-            leave out. Forward only.
+        attn_mask: a `CausalBias`, or a tensor that broadcasts to `[..., heads, q_len, k_len]`. A
+            bool mask is true where a key is visible, and a float mask is added to the scores. Only
+            False and `-inf` skip work.
+        dropout_p: the dropout rate. The seed comes from the device's default generator.
+        is_causal: whether to mask the keys after each query, aligned to the top left.
+        scale: the factor on the scores; `d ** -0.5` by default.
+        enable_gqa: allows grouped-query attention, where `key` and `value` have fewer heads. Their
+            number must divide the number of query heads.
+        layout: a `Layout` that applies on top of the mask.
+        tolerance: each query may skip keys that together hold at most this share of its softmax
+            weight. Forward only.
 
     Returns:
-        `[..., heads, q_len, dv]`, with 0 for a query that sees no key.
+        `[..., heads, q_len, dv]`, with 0 for a fully masked query.
     """
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         kinds = ", ".join([type(x).__name__ for x in (query, key, value)])

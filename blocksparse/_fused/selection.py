@@ -19,17 +19,19 @@ Settings = tuple[int, bool, bool]  # block_size, causal, per_query
 
 
 class Selection:
-    """The key blocks that each row of queries sees. It takes a layout's place in `attention`.
+    """The key blocks that each query attends to. Pass it to `attention` in place of a layout.
 
-    It is cheap and immutable, and may be made inside a traced function or passed to one.
+    `top_blocks` makes one from the queries and keys; use this constructor for ids of your own. A
+    selection is cheap and immutable, and may be made inside a traced function or passed to one.
 
     Args:
-        blocks: int `[batch or 1, rows, heads or kv_heads or 1, count]`. Key `j` is in block
-            `j // block_size`. Ids may come in any order and repeat, and one that is negative or
-            past the keys is ignored.
+        blocks: block ids, int `[batch or 1, rows, heads or kv_heads or 1, count]`. Key `j` is in
+            block `j // block_size`. Ids may come in any order and may repeat. Ids that are negative
+            or past the last key are ignored.
         block_size: 8, 16, 32 or 64.
-        causal: also hide the keys that come after a query.
-        per_query: `blocks` has a row for each query, not one for each `block_size` of them.
+        causal: also hides the keys after each query.
+        per_query: if True, `blocks` has one row per query. If False, it has one row per group of
+            `block_size` queries.
     """
 
     __module__ = "blocksparse"  # the name that pickles and exported programs store
@@ -76,12 +78,19 @@ class Selection:
         title: str | None = None,
         q_offset: int | None = None,
     ) -> Figure:
-        """Draws the blocks of one sample and head, which count along the axes of `blocks`.
+        """Draws the chosen blocks of one sample and head.
 
         Args:
-            sample: or one of the packed sequences that `top_blocks` was given.
-            q_offset: the position of its first query. By default, that which `top_blocks` was
-                given, or else the one that causal ids show by their queries' own blocks.
+            ax: the Matplotlib Axes to draw in. By default, a new figure is made.
+            sample: an index into the first axis of `blocks`, or into the packed sequences if
+                `top_blocks` was given `cu_seqlens`.
+            head: an index into the third axis of `blocks`.
+            title: plain text to show above the plot.
+            q_offset: the position of the first query. The default is the one that `top_blocks` was
+                given, or else assumes that each causal row's last block is the query's own.
+
+        Returns:
+            The Matplotlib figure.
         """
         from blocksparse._draw.selection import plot_selection
 

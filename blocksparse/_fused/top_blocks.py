@@ -26,29 +26,32 @@ def top_blocks(
     k_offset: Tensor = None,
     cu_seqlens: Tensor = None,
 ) -> Selection:
-    """The `count` key blocks whose mean has the greatest product with each query.
+    """Picks the `count` best key blocks for each query, as a `Selection` for `attention`.
 
-    It takes the tensors of TensorFlow, PyTorch or JAX, stores no scores and has no gradient.
+    A block's score is the dot product of the query with the mean of the block's visible keys. The
+    inputs may be TensorFlow, PyTorch or JAX tensors. The choice has no gradient. Pass the same
+    `key_mask`, `segment_ids`, offsets and `cu_seqlens` to `attention`.
 
     Args:
-        q: `[batch, q_len, heads, d]`.
-        k: `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
-        block_size: 8, 16, 32 or 64.
-        count: of the blocks in a row. The lower id wins a tie.
-        causal: leave out the blocks after a query. The first block of its text and its own block
-            then come first, and `count` is at least 3.
-        per_query: choose for each query. With False, each `block_size` rows of `q` choose together,
-            which is faster but lets a query's neighbours, later ones too, sway what it sees.
-        per_key_head: choose once for all the heads that share a key head.
-        key_mask: as for `attention`. A block with no real key is never taken.
-        segment_ids: as for `attention`. A query judges each block by the keys of its own segment,
-            and takes none that has no such key.
-        q_offset: as for `attention`.
-        k_offset: as for `attention`.
-        cu_seqlens: as for `attention`. Ids then count from each sequence's start.
+        q: the queries, `[batch, q_len, heads, d]`.
+        k: the keys, `[batch, k_len, kv_heads, d]`, where `kv_heads` divides `heads`.
+        block_size: the number of keys in a block: 8, 16, 32 or 64.
+        count: the number of blocks to pick. The lower id wins a tie.
+        causal: excludes the blocks after the query, and always picks the query's own block and the
+            first block of its sequence or segment. `count` must be at least 3.
+        per_query: if False, each group of `block_size` queries chooses once, by its mean. That is
+            faster, but later queries then affect earlier ones, so do not train a decoder with it.
+        per_key_head: the heads that share a KV head choose once, by their mean.
+        key_mask: a padding mask, as in `attention`. A block of only padding is never picked.
+        segment_ids: as in `attention`. A query scores each block by the keys of its own segment,
+            and never picks a block without such a key.
+        q_offset: the position of the first query, as in `attention`.
+        k_offset: the position of the first key, as in `attention`.
+        cu_seqlens: the cumulative lengths of packed sequences, as in `attention`. Ids then count
+            from the start of each sequence.
 
     Returns:
-        A selection whose int32 ids ascend, with -1 in the unused entries at the end.
+        A selection whose int32 block ids are in ascending order, padded at the end with -1.
     """
     settings = checked_settings(block_size, causal, per_query)
     attributes = as_attributes(settings)

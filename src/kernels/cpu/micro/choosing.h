@@ -5,7 +5,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels/cpu/micro/patch.h"
+#include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/micro/register_tile.h"
 #include "kernels/cpu/selection/microkernels.h"
 
@@ -14,30 +14,34 @@ namespace {
 
 // ---- Means
 
-// TUNING: Rows of up to this many bytes are added four at a time, or each would wait for the sums
-// that the last one stored. Longer ones go one by one, since memory is fastest when read in order.
-constexpr int kShortRowBytes = 512;
-
-template <int kRows, class Rows>
-BS_INLINE void add_some_rows(const Rows& rows, int64_t first, float* sums) {
-  decltype(rows.take(0)) starts[kRows];
+template <int kPatches, class T>
+BS_INLINE void add_rows_of(const Patch* patches, Tile sums) {
+  const int64_t stride = patches->stride, columns = patches->columns;
+  const T* rows[kPatches];
   BS_UNROLL
-  for (int r = 0; r < kRows; ++r) starts[r] = rows.take(first + r);
-  for_each_vector(rows.columns, [&](int64_t c, auto count) __attribute__((always_inline)) {
-    Floats sum = load(sums + c);
-    BS_UNROLL
-    for (int r = 0; r < kRows; ++r) sum += load_up_to(starts[r] + c, count);
-    store(sums + c, sum);
-  });
+  for (int n = 0; n < kPatches; ++n) rows[n] = static_cast<const T*>(patches[n].elements.data);
+  for (int64_t at = 0, left = patches->rows; left > 0; --left, at += stride) {
+    if (stride != columns) {  // the hardware does not follow rows that lie apart
+      for (const T* row : rows)
+        prefetch_row(row, (at + kRowsAhead * stride) * sizeof(T), columns * sizeof(T));
+    }
+    const auto add = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+      BS_UNROLL
+      for (int n = 0; n < kPatches; ++n) {
+        float* sum = sums.data + n * sums.stride + c;
+        store(sum, load(sum) + load_up_to(rows[n] + at + c, count));
+      }
+    };
+    int64_t c = 0;
+    for (; c + kLanes <= columns; c += kLanes) add(c, kLanes);
+    if (c < columns) add(c, columns - c);
+  }
 }
 
-void add_rows(const Patch& patch, float* sums) {
-  with_rows(patch, [sums](const auto rows) {
-    int64_t r = 0;
-    if (rows.columns * sizeof *rows.take(0) <= kShortRowBytes) {
-      for (; r + 4 <= rows.patch.rows; r += 4) add_some_rows<4>(rows, r, sums);
-    }
-    for (; r < rows.patch.rows; ++r) add_some_rows<1>(rows, r, sums);
+void add_rows(const Patch* patches, int count, Tile sums) {
+  with_type(patches->elements, [=](auto* first) {
+    using T = std::remove_pointer_t<decltype(first)>;
+    count == 1 ? add_rows_of<1, T>(patches, sums) : add_rows_of<kSummedStreams, T>(patches, sums);
   });
 }
 
@@ -50,42 +54,68 @@ void take_mean(float* sums, int64_t columns, float count, float* mean) {
 
 // ---- Thresholds
 
-constexpr int kVectorsPerWord = kScoresPerWord / kLanes;
+constexpr int kMarginVectors = kScoreMargin / kLanes;
 
-BS_INLINE void fill_last_word(float* scores, int count) {
+BS_INLINE void fill_margin(float* scores, int count) {
   BS_UNROLL
-  for (int v = 0; v < kVectorsPerWord; ++v) store(scores + count + v * kLanes, splat(-kInfinity));
+  for (int v = 0; v < kMarginVectors; ++v) store(scores + count + v * kLanes, splat(-kInfinity));
 }
 
-// A bit for each of a word's scores.
-BS_INLINE uint64_t passing_bits(const float* scores, float threshold) {
-  uint64_t failing = 0;
-  BS_UNROLL
-  for (int v = 0; v < kVectorsPerWord; ++v)
-    failing |= uint64_t{bits_of(load(scores + v * kLanes) < threshold)} << v * kLanes;
-  return ~failing;
+// A bit for each score of a vector.
+BS_INLINE uint32_t passing_bits(const float* scores, float threshold) {
+#ifdef __AVX512F__
+  return _mm512_cmp_ps_mask(load(scores), splat(threshold), _CMP_NLT_UQ);
+#else
+  return bits_of(load(scores) < threshold) ^ ((1u << kLanes) - 1);
+#endif
 }
+
+#ifdef __AVX512F__
+// The numbers of the lanes that have a bit, and then anything.
+BS_INLINE Words lanes_with(uint32_t bits) {
+  const __m512i all = bit_cast<__m512i>(lane_numbers(Lanes{}));
+  return bit_cast<Words>(_mm512_mask_compress_epi32(all, bits, all));
+}
+BS_INLINE int count_of(uint32_t bits) { return __builtin_popcount(bits); }
+#else
+struct LaneLists {
+  uint32_t lanes[1 << kLanes][kLanes] = {};
+  uint8_t counts[1 << kLanes] = {};
+
+  constexpr LaneLists() {
+    for (int bits = 0; bits < 1 << kLanes; ++bits) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (bits >> lane & 1) lanes[bits][counts[bits]++] = lane;
+      }
+    }
+  }
+};
+alignas(kCacheLine) constexpr LaneLists kLaneLists;
+
+BS_INLINE Words lanes_with(uint32_t bits) { return read<Words>(kLaneLists.lanes[bits]); }
+BS_INLINE int count_of(uint32_t bits) { return kLaneLists.counts[bits]; }
+#endif
 
 void group_maxima(float* scores, int count, int groups, float* maxima) {
-  fill_last_word(scores, count);
-  for (int group = 0; group < groups; group += kScoresPerWord) {
-    Floats highs[kVectorsPerWord];
+  fill_margin(scores, count);
+  for (int group = 0; group < groups; group += kScoreMargin) {
+    Floats highs[kMarginVectors];
     BS_UNROLL
-    for (int v = 0; v < kVectorsPerWord; ++v) highs[v] = splat(-kInfinity);
+    for (int v = 0; v < kMarginVectors; ++v) highs[v] = splat(-kInfinity);
     for (int first = group; first < count; first += groups) {
       BS_UNROLL
-      for (int v = 0; v < kVectorsPerWord; ++v)
+      for (int v = 0; v < kMarginVectors; ++v)
         highs[v] = max(load(scores + first + v * kLanes), highs[v]);
     }
     BS_UNROLL
-    for (int v = 0; v < kVectorsPerWord; ++v) store(maxima + group + v * kLanes, highs[v]);
+    for (int v = 0; v < kMarginVectors; ++v) store(maxima + group + v * kLanes, highs[v]);
   }
 }
 
 // Bisects between the least and the greatest number above -inf.
 Cut cut_scores(float* scores, int count, int least, int most) {
   constexpr int kMostHalvings = 24;
-  fill_last_word(scores, count);
+  fill_margin(scores, count);
   Floats highs = splat(-kInfinity), negated_lows = highs;
   for (int first = 0; first < count; first += kLanes) {
     const Floats x = load(scores + first);
@@ -98,8 +128,10 @@ Cut cut_scores(float* scores, int count, int least, int most) {
   if (!(step < kInfinity)) return best;
   for (int halving = 0; halving < kMostHalvings && step > 0; ++halving, step /= 2) {
     int passing = 0;
-    for (int first = 0; first < count; first += kScoresPerWord)
-      passing += __builtin_popcountll(passing_bits(scores + first, threshold));
+    for (int first = 0; first < count; first += 2 * kLanes) {
+      passing += count_of(passing_bits(scores + first, threshold)) +
+                 count_of(passing_bits(scores + first + kLanes, threshold));
+    }
     // No branch could be predicted here.
     const int surplus = passing - least;
     if (static_cast<uint32_t>(surplus) <= static_cast<uint32_t>(most - least))
@@ -113,18 +145,15 @@ Cut cut_scores(float* scores, int count, int least, int most) {
 
 int list_passing(const float* scores, int count, float threshold, uint32_t* numbers) {
   uint32_t* end = numbers;
-  for (int first = 0; first < count; first += kScoresPerWord) {
-    uint64_t bits = passing_bits(scores + first, threshold);
-    if (count - first < kScoresPerWord) bits &= (uint64_t{1} << (count - first)) - 1;
-    uint32_t* next = end;
-    end += __builtin_popcountll(bits);
-    // Four at a time, whether or not there are as many, so that most words take the same branches.
-    do {
-      BS_UNROLL
-      for (int n = 0; n < 4; ++n, bits &= bits - 1)
-        *next++ = first + __builtin_ctzll(bits | uint64_t{1} << 63);
-    } while (bits);
-  }
+  Words firsts{};
+  const auto list = [&](uint32_t bits) {
+    write(end, firsts + lanes_with(bits));
+    end += count_of(bits), firsts += kLanes;
+  };
+  int first = 0;
+  _Pragma("GCC unroll 4") for (; first + kLanes <= count; first += kLanes)
+      list(passing_bits(scores + first, threshold));
+  list(passing_bits(scores + first, threshold) & ((1u << (count - first)) - 1));
   return end - numbers;
 }
 

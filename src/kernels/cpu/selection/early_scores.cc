@@ -16,26 +16,30 @@ bool EarlyScores::serve(const Attention& op) { return 2 * rows_per_key_head(op) 
 
 EarlyScores::EarlyScores(const TopBlocks& top, const KeyPlaces& places, const Microkernels& kernels,
                          Executor& executor)
-    : op_(top.op), rows_(round_up(rows_per_key_head(op_), kRowsPerProduct)) {
+    : op_(top.op), rows_(rows_per_key_head(op_)) {
+  // A product has spare rows. Their queries are the next key head's, or these last ones.
   const int64_t all_rows = op_.batch * op_.k.heads * rows_;
-  const auto tile = [&](int64_t stride) {
-    return Tile{executor.scratch<float>(all_rows * stride), stride};
+  const auto tile = [&](int64_t rows, int64_t stride) {
+    return Tile{executor.scratch<float>(rows * stride), stride};
   };
-  queries_ = tile(round_up(op_.q.size, kernels.lanes));
-  scores_ = tile(round_up(places.most(), kPlacesPerTask) + kScoresPerWord);
-  std::fill_n(queries_.data, all_rows * queries_.stride, 0.f);
+  queries_ = tile(all_rows + kRowsPerProduct, round_up(op_.q.size, kernels.lanes));
+  scores_ = tile(all_rows, round_up(places.most(), kPlacesPerTask) + kScoreMargin);
+  std::fill_n(queries_.data, (all_rows + kRowsPerProduct) * queries_.stride, 0.f);
   average_queries(top, kernels, executor);
 
   average_keys(op_.k, op_.batch, places, kernels, executor, [&] {
-    const Tile transposed{executor.scratch<float>(op_.k.size * kPlacesPerTask), kPlacesPerTask};
-    return [&, transposed](const SomeKeyMeans& means) {
+    const Tile transposed = tile(op_.k.size, kPlacesPerTask);
+    const Tile products = tile(round_up(rows_, kRowsPerProduct), kPlacesPerTask);
+    return [&, transposed, products](const SomeKeyMeans& means) {
       kernels.floats.load_transposed(means.rows, transposed);
       const Product::Term term{of_key_head(queries_, means.key_head).data, transposed.data,
                                op_.k.size};
-      const Tile scores{of_key_head(scores_, means.key_head).data + means.first_place,
-                        scores_.stride};
       kernels.floats.multiply(product_of(term, queries_.stride, rows_, transposed.stride,
-                                         round_up(means.rows.rows, kernels.lanes), scores));
+                                         round_up(means.rows.rows, kernels.lanes), products));
+      float* scores = of_key_head(scores_, means.key_head).data + means.first_place;
+      for (int64_t row = 0; row < rows_; ++row)
+        std::copy_n(products.data + row * products.stride, means.rows.rows,
+                    scores + row * scores_.stride);
     };
   });
 }

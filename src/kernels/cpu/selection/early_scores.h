@@ -14,7 +14,7 @@ class EarlyScores {
   EarlyScores(const TopBlocks& top, const KeyPlaces& places, const Microkernels& kernels,
               Executor& executor);
 
-  // From a row of ids on. The scores have a column for each place, and kScoresPerWord more.
+  // From a row of ids on. The scores have a column for each place, and kScoreMargin more.
   Tile queries(const Sequence& sequence, int row) const { return from(queries_, sequence, row); }
   Tile scores(const Sequence& sequence, int row) const { return from(scores_, sequence, row); }
 
@@ -26,7 +26,7 @@ class EarlyScores {
   }
 
   const Attention& op_;
-  int64_t rows_;  // of one key head: by head and then by row, and some spare ones
+  int64_t rows_;  // of one key head: by head and then by row
   Tile queries_, scores_;
 };
 

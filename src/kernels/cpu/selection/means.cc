@@ -1,5 +1,7 @@
 #include "kernels/cpu/selection/means.h"
 
+#include "kernels/cpu/runtime/tile_cache.h"
+
 namespace blocksparse::cpu {
 
 RowMean::RowMean(int64_t columns, const Microkernels& kernels, Executor& executor)
@@ -10,7 +12,8 @@ RowMean::RowMean(int64_t columns, const Microkernels& kernels, Executor& executo
 }
 
 void RowMean::add(const Rows& rows, int first, int count) {
-  kernels_.add_rows({rows.at(first), rows.stride(), count, columns_}, sums_);
+  const Patch patch{rows.at(first), rows.stride(), count, columns_};
+  kernels_.add_rows(&patch, 1, {sums_, 0});
   count_ += count;
 }
 
@@ -26,6 +29,54 @@ void RowMean::add_keys(const Rows& rows, KeyPlaces::Keys keys) {
 void RowMean::take(float* mean) {
   kernels_.take_mean(sums_, columns_, count_, mean);
   count_ = 0;
+}
+
+int BlockMeans::best_count(const Dense& k, int64_t columns) {
+  // TUNING: The hardware takes several pages to pick up a stream of memory.
+  constexpr int64_t kLeastSummedStreamBytes = 128 << 10;
+  const int64_t block_bytes = k.axis.block_size * columns * size_of(k.elements.dtype);
+  const int64_t run = ceil_div(kLeastSummedStreamBytes, std::max<int64_t>(block_bytes, 1));
+  return round_up(clamp(kSummedStreams * run, 1, k.axis.blocks + 1), kPlacesPerTask);
+}
+
+BlockMeans::BlockMeans(const Dense& k, int64_t columns, const Microkernels& kernels,
+                       Executor& executor)
+    : kernels_(kernels.choosing),
+      block_size_(k.axis.block_size),
+      columns_(columns),
+      single_(columns, kernels, executor) {
+  const int64_t stride = tile_stride(columns, kernels.lanes);
+  sums_ = {executor.scratch<float>(kSummedStreams * stride), stride};
+  means_ = {executor.scratch<float>(best_count(k, columns) * stride), stride};
+  std::fill_n(sums_.data, kSummedStreams * stride, 0.f);
+}
+
+// Each stream goes through its own run of the blocks.
+Tile BlockMeans::average(const Rows& rows, const KeyPlaces::Keys* blocks, int count) {
+  const int run = count / kSummedStreams;
+  const auto mean = [&](int n) { return means_.data + n * means_.stride; };
+  const auto average_alone = [&](int n) {
+    single_.add_keys(rows, blocks[n]);
+    single_.take(mean(n));
+  };
+  for (int step = 0; step < run; ++step) {
+    Patch whole[kSummedStreams];
+    int count_whole = 0;
+    for (int n = step; n < run * kSummedStreams; n += run) {
+      if (blocks[n].bits == first_bits(block_size_))
+        whole[count_whole++] = {rows.at(blocks[n].row), rows.stride(), block_size_, columns_};
+    }
+    if (count_whole == kSummedStreams) {
+      kernels_.add_rows(whole, kSummedStreams, sums_);
+      for (int n = 0; n < kSummedStreams; ++n)
+        kernels_.take_mean(sums_.data + n * sums_.stride, columns_, block_size_,
+                           mean(step + n * run));
+    } else {
+      for (int n = step; n < run * kSummedStreams; n += run) average_alone(n);
+    }
+  }
+  for (int n = run * kSummedStreams; n < count; ++n) average_alone(n);
+  return means_;
 }
 
 void QueryMeans::average(const Sequence& sequence, int first_row, int rows, Tile to) {

@@ -41,6 +41,25 @@ class QueryMeans {
   RowMean mean_;
 };
 
+// One worker's means of blocks of keys.
+class BlockMeans {
+ public:
+  // How many blocks to average at once, where a row has `columns` elements of k.
+  static int best_count(const Dense& k, int64_t columns);
+
+  BlockMeans(const Dense& k, int64_t columns, const Microkernels& kernels, Executor& executor);
+
+  // A row for each of up to best_count() blocks. It lasts until the next call.
+  Tile average(const Rows& rows, const KeyPlaces::Keys* blocks, int count);
+
+ private:
+  const ChoosingKernels& kernels_;
+  int block_size_;
+  int64_t columns_;
+  RowMean single_;
+  Tile sums_, means_;
+};
+
 // The float32 means of up to kPlacesPerTask adjacent places, with a row for each.
 struct SomeKeyMeans {
   int64_t key_head;  // counted through all samples
@@ -55,23 +74,23 @@ void average_keys(const Dense& k, int64_t batch, const KeyPlaces& places,
                   const Microkernels& kernels, Executor& executor, MakeUse make_use) {
   // Heads that lie side by side are summed as one long row.
   const int64_t band = k.head_bytes == k.size * size_of(k.elements.dtype) ? k.heads : 1;
-  const int64_t stride = round_up(band * k.size, kernels.lanes);
-  const int64_t parts = ceil_div(places.most(), kPlacesPerTask);
+  const int step = BlockMeans::best_count(k, band * k.size);
+  const int64_t parts = ceil_div(places.most(), step);
   const double keys = 1.0 * batch * k.heads * places.most() * k.axis.block_size;
   const auto make_worker = [&] {
-    return [&, use = make_use(), mean = RowMean(band * k.size, kernels, executor),
-            means = executor.scratch<float>(kPlacesPerTask * stride)](int64_t task) mutable {
+    BlockMeans blocks(k, band * k.size, kernels, executor);
+    return [&, blocks, use = make_use()](int64_t task) mutable {
       const int64_t key_head = task / parts * band, sample = key_head / k.heads;
-      const int first = task % parts * kPlacesPerTask;
-      const int count = std::min(kPlacesPerTask, places.count(sample) - first);
-      const Rows rows = k.rows(sample, key_head % k.heads);
-      for (int n = 0; n < count; ++n) {
-        mean.add_keys(rows, places.keys(sample, first + n));
-        mean.take(means + n * stride);
-      }
-      for (int64_t head = 0; count > 0 && head < band; ++head) {
-        const Elements own{means + head * k.size, DType::kFloat32};
-        use(SomeKeyMeans{key_head + head, first, {own, stride, count, k.size}});
+      const int first = task % parts * step, count = std::min(step, places.count(sample) - first);
+      if (count <= 0) return;
+      const Tile means =
+          blocks.average(k.rows(sample, key_head % k.heads), places.keys(sample) + first, count);
+      for (int n = 0; n < count; n += kPlacesPerTask) {
+        for (int64_t head = 0; head < band; ++head) {
+          const Elements own{means.data + n * means.stride + head * k.size, DType::kFloat32};
+          const Patch rows{own, means.stride, std::min(kPlacesPerTask, count - n), k.size};
+          use(SomeKeyMeans{key_head + head, first + n, rows});
+        }
       }
     };
   };

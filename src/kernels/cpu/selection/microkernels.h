@@ -9,9 +9,13 @@ struct Patch;
 struct Product;
 struct Tile;
 
-// Scores are ranked this many at a time. As many floats after a list's end may be overwritten, and
-// as many entries after the end of a list of their numbers.
-constexpr int kScoresPerWord = 64;
+// TUNING: One stream of keys is summed at two thirds of memory's speed, with or without prefetches,
+// and this many at nine tenths.
+constexpr int kSummedStreams = 4;
+
+// The kernels may read and overwrite this many entries after the end of a list of scores, or of
+// their numbers. It is whole vectors on every instruction set.
+constexpr int kScoreMargin = 64;
 
 // A score *passes* a threshold unless it is less, so a NaN passes any.
 struct Cut {
@@ -20,12 +24,13 @@ struct Cut {
 };
 
 struct ChoosingKernels {
-  // Adds the rows to `sums`, which has whole vectors, one after the other. The patch picks no rows.
-  void (*add_rows)(const Patch& rows, float* sums);
+  // Adds the rows of patch n to row n of `sums`, one after the other. There is one patch, or
+  // kSummedStreams that differ in their memory alone. They pick no rows.
+  void (*add_rows)(const Patch* patches, int count, Tile sums);
   // Divides the sums by `count` into whole vectors of `mean`, and sets them to 0.
   void (*take_mean)(float* sums, int64_t columns, float count, float* mean);
 
-  // Score n belongs to the group n % groups, a multiple of kScoresPerWord. Finds the greatest
+  // Score n belongs to the group n % groups, a multiple of kScoreMargin. Finds the greatest
   // number in each, or -inf.
   void (*group_maxima)(float* scores, int count, int groups, float* maxima);
   // A threshold that at least `least` scores pass. Where scores tie or are not finite, more than

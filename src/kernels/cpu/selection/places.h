@@ -26,7 +26,7 @@ class KeyPlaces {
 
   // The bin in each place.
   const int* bins(int64_t sample) const { return bins_ + sample * bin_count_; }
-  Keys keys(int64_t sample, int place) const { return keys_[sample * bin_count_ + place]; }
+  const Keys* keys(int64_t sample) const { return keys_ + sample * bin_count_; }
   SegmentRange segments(int64_t sample, int place) const {
     return segments_ ? segments_[sample * bin_count_ + place] : SegmentRange{0, 0};
   }

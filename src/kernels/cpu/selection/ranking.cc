@@ -26,9 +26,9 @@ uint32_t id_of_bin_0(const Candidates& candidates) {
 Ranking::Ranking(int wanted, int most, const Microkernels& kernels, Executor& executor)
     : kernels_(kernels.choosing),
       wanted_(wanted),
-      numbers_(executor.scratch<uint32_t>(most + kScoresPerWord)),
-      passing_(executor.scratch<uint32_t>(most + kScoresPerWord)),
-      scores_(executor.scratch<float>(most + kScoresPerWord)),
+      numbers_(executor.scratch<uint32_t>(most + kScoreMargin)),
+      passing_(executor.scratch<uint32_t>(most + kScoreMargin)),
+      scores_(executor.scratch<float>(most + kScoreMargin)),
       heap_(executor.scratch<uint64_t>(std::min(wanted, most))) {}
 
 void Ranking::choose(const Candidates& candidates, Offer offer, uint32_t* ids) {
@@ -45,7 +45,7 @@ Ranking::Shortlist Ranking::shortlist(const Candidates& candidates, Offer offer,
   for (int n = offer.count - 1; candidates.comes_first(offer.bins[n]); --n)
     offer.scores[n] = kPassesAlways;
 
-  const int64_t groups = round_up(kGroupsPerWanted * wanted_, kScoresPerWord);
+  const int64_t groups = round_up(kGroupsPerWanted * wanted_, kScoreMargin);
   if (offer.count < groups * kLeastGroupScores) {
     std::iota(numbers_, numbers_ + offer.count, 0);
     return {numbers_, offer.scores, offer.count};

@@ -7,7 +7,7 @@
 
 namespace blocksparse::cpu {
 
-// The ascending bins of a row's candidates, and their scores, with room for kScoresPerWord more.
+// The ascending bins of a row's candidates, and their scores, with room for kScoreMargin more.
 // Only the blocks that do not come first need a score, and only if there are more than are wanted.
 struct Offer {
   const int* bins;

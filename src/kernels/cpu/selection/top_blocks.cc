@@ -62,7 +62,7 @@ class Worker {
       return Tile{executor.scratch<float>(rows * stride), stride};
     };
     queries_ = tile(round_up(top.op.q.size, kernels.lanes));
-    scores_ = tile(round_up(places.most(), kernels.lanes) + kScoresPerWord);
+    scores_ = tile(round_up(places.most(), kernels.lanes) + kScoreMargin);
     std::fill_n(queries_.data, rows * queries_.stride, 0.f);
     if (keys.rounded) estimator_.emplace(top.op, *keys.rounded, kernels, executor);
   }

@@ -27,7 +27,8 @@ constexpr Arithmetic arithmetic_of(Arithmetic::Load along, Arithmetic::Load acro
           multiply<Step>,
           narrow_dots<Step>,
           narrow_sums<Step>,
-          add_kept_run<Step, Element>};
+          add_kept_run<Step, Element>,
+          weigh_as<Element>};
 }
 
 constexpr Arithmetic kFloats =

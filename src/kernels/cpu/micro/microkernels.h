@@ -121,6 +121,9 @@ struct KeptRun;
 struct KeptTotals;
 struct ScreenKernels;
 
+struct ScorePanel;
+struct RunningSoftmax;
+
 // A way to multiply: in float32, or in pairs of bfloat16 that are neighbours along the depth.
 struct Arithmetic {
   // Makes an operand, and fills each row's last vector up with zeros.
@@ -134,6 +137,8 @@ struct Arithmetic {
   void (*narrow_dots)(const NarrowDots& product);
   void (*narrow_sums)(const NarrowSums& product);
   void (*add_kept_run)(const KeptRun& run, const KeptTotals& totals);
+  // As Microkernels::weigh, but leaves the weights in place as load_across would make them.
+  void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
 
   BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
 };

@@ -42,7 +42,9 @@ class TileBiasGradient {
   // Where the following tiles add their parts: memory in the shape of the gradient.
   void sum_into(float* sums) { sums_ = sums; }
 
-  void look_ahead(const QueryTile& next) { scores_.look_ahead(next); }
+  void look_ahead(const QueryTile& next) {
+    scores_.look_ahead(next, {&next.sequence.op().k, &next.sequence.op().v});
+  }
   void begin(const QueryTile& tile, State& state) { scores_.begin(tile, state, reach()); }
   void finish(const RowWalk&, const State&) const {}
 

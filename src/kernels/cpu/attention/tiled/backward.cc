@@ -26,8 +26,10 @@ TileBackward::State TileBackward::state(Executor& executor) const {
 }
 
 void TileBackward::look_ahead(const QueryTile& next) {
-  if (!is_streamed(op_, grad_.dq)) expect(lookahead(), next, grad_.dq);
-  scores_.look_ahead(next);
+  if (is_streamed(op_, grad_.dq)) return scores_.look_ahead(next, {&op_.k, &op_.v});
+  expect(lookahead(), next, grad_.dq);
+  // In a short sequence or a window, a key's gradients are written soon after it is first read.
+  scores_.look_ahead(next, {&grad_.dk, &grad_.dv, &op_.k, &op_.v});
 }
 
 void TileBackward::begin(const QueryTile& tile, State& state) {
@@ -41,8 +43,9 @@ void TileBackward::begin(const QueryTile& tile, State& state) {
 void TileBackward::add(const RowWalk& walk, const State& state) {
   scores_.find(walk, state.scores);
   if (relative_sums_) add_to_relative_sums(walk);
-  scores_.products().sum_over_keys(walk, scores_.d_scores(), keys_across(), state.dq.tile(),
-                                   nullptr);
+  PanelProducts& products = scores_.products();
+  products.sum_over_keys(walk, products.across(walk.panel(), scores_.d_scores()), keys_across(),
+                         state.dq.tile(), nullptr);
   add_to_keys(walk, state);
 }
 

@@ -23,7 +23,7 @@ TileForward::State TileForward::state(Executor& executor) const {
 void TileForward::look_ahead(const QueryTile& next) {
   if (!is_streamed(op_, op_.out)) expect(lookahead(), next, op_.out);
   expect(lookahead(), next, op_.q);
-  keys_.announce(next, values_, lookahead());
+  keys_.announce(next, {&op_.k, &op_.v}, lookahead());
 }
 
 void TileForward::begin(const QueryTile& tile, State& state) {
@@ -37,7 +37,7 @@ void TileForward::begin(const QueryTile& tile, State& state) {
 void TileForward::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
   products_.dots(walk, keys_, state.q_columns, panel_);
-  kernels_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});
+  arithmetic_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }
 

@@ -44,10 +44,11 @@ class KeyTiles {
     }
   }
 
-  // Asks once for the rows of the blocks that a later tile will have to copy to be prefetched,
-  // until the lookahead is half full. `twin` has the other of keys and values, and lacks the same
-  // blocks.
-  void announce(const QueryTile& tile, const KeyTiles& twin, Lookahead& lookahead) {
+  using Tensors = std::initializer_list<const Dense*>;
+
+  // For each block that a later tile will have to copy, asks once for its rows in `tensors` to be
+  // prefetched, until the lookahead is half full.
+  void announce(const QueryTile& tile, Tensors tensors, Lookahead& lookahead) {
     const int64_t first = identity(tile.sequence, 0);
     for (uint32_t n = 0; n < tile.entries.count && lookahead.count < Lookahead::kCapacity / 2;
          ++n) {
@@ -58,7 +59,7 @@ class KeyTiles {
           real_keys_in_block(tile.sequence, block * size_) == 0) {
         continue;
       }
-      for (const Dense* source : {&source_, &twin.source_})
+      for (const Dense* source : tensors)
         expect_keys(lookahead, tile.sequence, *source, block * size_);
     }
   }

@@ -58,12 +58,17 @@ class PanelProducts {
     }
   }
 
+  // A panel of floats as sum_over_keys takes it, and as Arithmetic::weigh leaves one.
+  const float* across(const ScorePanel& panel, float* scores) const {
+    return panel_operand(arithmetic_, arithmetic_.load_across, panel, scores,
+                         {paired_, panel.width})
+        .data;
+  }
+
   // sums = panelᵀ keys, plus what `sums` held times `rescale` for the units that have started.
-  void sum_over_keys(const RowWalk& walk, float* panel, KeyTiles& keys, Tile sums,
+  void sum_over_keys(const RowWalk& walk, const float* panel, KeyTiles& keys, Tile sums,
                      const float* rescale) {
     const int width = walk.panel().width;
-    const Tile weights =
-        panel_operand(arithmetic_, arithmetic_.load_across, walk.panel(), panel, {paired_, width});
     KeyTiles::RunRows found[kPanelRuns];
     keys.find(walk, found);
     Units cuts = walk.started() ^ walk.started() << 1;
@@ -79,7 +84,7 @@ class PanelProducts {
     }
     for_each_stretch(walk.panel().seeing, cuts, [&](int lane, int lane_count) {
       const Units unit = units_of(lane, kUnit);
-      const float* own = weights.data + lane;
+      const float* own = panel + lane;
       product.term_count = 0;
       for (const KeyRun& run : walk) {
         const auto [rows, upcoming] = found[&run - walk.begin()];

@@ -28,11 +28,11 @@ ScoreGradients::State ScoreGradients::state(Executor& executor) const {
           {op_, d_out_, kernels_, executor}};
 }
 
-void ScoreGradients::look_ahead(const QueryTile& next) {
+void ScoreGradients::look_ahead(const QueryTile& next, KeyTiles::Tensors of_keys) {
   expect(products_.lookahead(), next, op_.q);
   expect(products_.lookahead(), next, op_.out);
   expect(products_.lookahead(), next, d_out_);
-  keys_.announce(next, values_, products_.lookahead());
+  keys_.announce(next, of_keys, products_.lookahead());
 }
 
 void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
@@ -75,7 +75,7 @@ void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t
   std::fill_n(top, kGroupPositions, -kInfinity);
   for (RowWalk walk(tile, lanes(), reach); walk.advance();) {
     products_.dots(walk, keys_, state.q_columns, weights_);
-    kernels_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
+    arithmetic_.weigh(walk.panel(), weights_, biases_.look_up(walk), {top, sum, rescale});
   }
   tile.for_each_query(
       [&](int lane, int64_t) { lse[lane] = SoftmaxState<>{top[lane], sum[lane]}.lse(); });

@@ -28,8 +28,8 @@ class ScoreGradients {
   PanelProducts& products() { return products_; }
   KeyTiles& keys() { return keys_; }
 
-  // Asks for the rows that the next tile reads to be prefetched.
-  void look_ahead(const QueryTile& next);
+  // Asks for the rows that the next tile reads to be prefetched: of its keys, those in `of_keys`.
+  void look_ahead(const QueryTile& next, KeyTiles::Tensors of_keys);
 
   // It may walk along the tile, with that `reach`.
   void begin(const QueryTile& tile, State& state, int64_t reach);

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from blocksparse._backends.interface import Backend, Tables
 from blocksparse._backends.jax import library, meshes, primitive, private
 from blocksparse._backends.jax.call import Arrays, Call, halves
-from blocksparse._backends.ops import OPS, layout_attributes
+from blocksparse._backends.ops import OPS
 from blocksparse._layout import Layout
 
 
@@ -56,7 +56,11 @@ def _backward(call: Call, kept: Any, upstream: Any) -> Any:
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=private.HAS_SHARD_MAP)
 
 
-def _check_and_bind(call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays) -> Any:
+def _check_and_bind(
+    call: Call, labels: tuple[tuple[str, str], ...], inputs: Arrays, integers: Arrays
+) -> Any:
+    """`integers` are the inputs that are still to be cut into halves."""
+    inputs = {**inputs, **{name: halves(x) for name, x in integers.items()}}
     call.check(inputs, dict(labels))
     lengths = call.index_lengths(inputs)
     inputs = {**inputs, **{name: halves(jnp.arange(n)) for name, n in lengths.items()}}
@@ -70,6 +74,7 @@ def _new_program() -> Any:
     return jax.jit(functools.partial(_check_and_bind), static_argnums=(0, 1))
 
 
+_TABLES = "rows", "row_groups", "column_groups", "mask_bits"
 _WITHOUT_LAYOUT = _new_program()
 _PROGRAMS: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -78,6 +83,11 @@ _PROGRAMS: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDiction
 def _program_for(sizes: Hashable) -> Any:
     """Layouts of the same sizes share one program, and keep it alive."""
     return _PROGRAMS.setdefault(sizes, _new_program())
+
+
+def _sizes(lengths: Sequence[Any], arrays: Arrays) -> Hashable:
+    """What tells a layout's program: its lengths, and the shapes of the tables among `arrays`."""
+    return *lengths, *(arrays[name].shape for name in _TABLES if name in arrays)
 
 
 def _in_order(op: str, inputs: Arrays) -> tuple[str, ...]:
@@ -115,17 +125,17 @@ class Jax(Backend):
     math = jnp
 
     def convert(self, value: Any) -> Any:
+        if isinstance(value, jax.Array):  # `asarray` would be one more op to differentiate
+            is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+            return jax.random.key_data(value) if is_key else value
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-            is_key = isinstance(value, jax.Array) and jnp.issubdtype(
-                value.dtype, jax.dtypes.prng_key
-            )
-            return jax.random.key_data(value) if is_key else jnp.asarray(value)
+            return jnp.asarray(value)
         return np.asarray(value)  # JAX would cut int64 and float64 short
 
     def cast(self, x: Any, dtype: str) -> Any:
         if dtype == "int64":  # which JAX may lack; `halves` widens them for the op
             return x.astype("int32") if x.dtype.itemsize < 4 else x
-        return x.astype(dtype)
+        return x if isinstance(x, jax.Array) and x.dtype == dtype else x.astype(dtype)
 
     def constant(self, x: Any) -> Any:
         return jax.lax.stop_gradient(x)
@@ -147,24 +157,9 @@ class Jax(Backend):
         return x.astype("int32")
 
     def tables(self, layout: Layout, tables: Tables) -> Arrays:
-        return _tables(layout, tables)
-
-    def run_layout(
-        self,
-        op: str,
-        inputs: Mapping[str, Any],
-        attributes: Mapping[str, Any],
-        layout: Layout,
-        tables: Tables,
-        labels: Mapping[str, str],
-        wanted: int,
-    ) -> Sequence[Any]:
-        own, attributes = self.tables(layout, tables), {**layout_attributes(layout), **attributes}
-        program = layout._once(
-            ("jax program", tables),
-            lambda: _program_for((layout.shape, *(x.shape for x in own.values()))),
-        )
-        return self.run(op, {**inputs, **own}, attributes, labels, wanted, program)
+        own = _tables(layout, tables)
+        layout._once(("jax program", tables), lambda: _program_for(_sizes(layout._lengths, own)))
+        return own
 
     def run(
         self,
@@ -173,16 +168,20 @@ class Jax(Backend):
         attributes: Mapping[str, Any],
         labels: Mapping[str, str],
         wanted: int,
-        program: Any = _WITHOUT_LAYOUT,
     ) -> Sequence[Any]:
-        operands = OPS[op].inputs
-        inputs = {
-            name: halves(x) if operands[name].type == "int64" else x for name, x in inputs.items()
-        }
         library.load()
         # The precision is read now: a local setting has ended when the gradient is traced.
         call = Call(op, _in_order(op, inputs), tuple(attributes.items()), _allows_tf32())
-        return program(call, tuple(labels.items()), inputs)
+        sizes = _sizes([attributes.get("q_len"), attributes.get("k_len")], inputs)
+        operands, ready, integers = OPS[op].inputs, {}, {}
+        for name, x in inputs.items():
+            if operands[name].type != "int64":
+                ready[name] = x
+            elif isinstance(x, np.ndarray):  # which the program would cut short
+                ready[name] = halves(x)
+            else:
+                integers[name] = x
+        return _PROGRAMS.get(sizes, _WITHOUT_LAYOUT)(call, tuple(labels.items()), ready, integers)
 
 
 JAX = Jax()

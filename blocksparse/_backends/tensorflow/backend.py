@@ -16,10 +16,10 @@ class _TensorFlow(Backend):
     math = tf
 
     def convert(self, value: Any) -> tf.Tensor:
-        return tf.convert_to_tensor(value)
+        return value if isinstance(value, tf.Tensor) else tf.convert_to_tensor(value)
 
     def cast(self, x: tf.Tensor, dtype: str) -> tf.Tensor:
-        return tf.cast(x, dtype)
+        return x if x.dtype.name == dtype else tf.cast(x, dtype)
 
     def constant(self, x: tf.Tensor) -> tf.Tensor:
         return tf.stop_gradient(x)
@@ -54,6 +54,9 @@ class _TensorFlow(Backend):
 
     def reshape(self, x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
         return tf.reshape(x, shape)
+
+    def flatten(self, x: tf.Tensor) -> tf.Tensor:
+        return x if x.shape.rank == 1 else tf.reshape(x, [-1])
 
     def any_along_rows(self, x: tf.Tensor) -> tf.Tensor:
         return tf.reduce_any(x, -1)

@@ -85,10 +85,15 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Call
 def _with_what_its_values_say(mask: Mask, batch: int, finds_padding: bool) -> Mask:
     """Only its values tell of the padding and the documents of a mask that was given dense."""
     assert mask.dense is not None
-    visible = is_visible(mask.dense).any(1).expand(batch, mask.length, -1)
+    visible = is_visible(mask.dense)
+    visible = (visible[:, 0] if visible.shape[1] == 1 else visible.any(1)).expand(
+        -1, mask.length, -1
+    )
     real = visible.any(1) if finds_padding else None
     ids = mask.rule.documents
-    ids = documents.from_visible(visible, real) if ids is None else ids
+    if ids is None and not documents.is_surely_one(visible):
+        ids = documents.from_visible(visible, real).expand(batch, -1)
+    real = None if real is None else real.expand(batch, -1)
     rule = mask.rule._replace(documents=ids)
     return mask._replace(rule=rule, real=real, tokens=real, has_gaps=finds_padding)
 

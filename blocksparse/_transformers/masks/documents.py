@@ -45,6 +45,11 @@ def within_both(a: Tensor, b: Tensor) -> Tensor:
     return _numbered((a.diff() != 0) | (b.diff() != 0))
 
 
+def is_surely_one(visible: Tensor) -> bool:
+    """It is if each token sees the one before it, which spares reading all of a square mask."""
+    return can_read(visible) and bool(visible.diagonal(-1, 1, 2).all())
+
+
 def from_visible(visible: Tensor, real: Tensor | None) -> Tensor:
     """A square mask falls apart where no real token sees across."""
     length = visible.shape[2]

@@ -8,9 +8,10 @@ import pytest
 
 from blocksparse import patterns as P
 from tools.cases import oracle
-from tools.cases.attention import EVERY_OPTION, AttentionCase, fused
+from tools.cases.attention import EVERY_OPTION, TOLERANCES, AttentionCase, Dense, fused
 from tools.cases.inputs import TYPES, normal
 from tools.cases.placements import Packed, Paged, Shifted
+from tools.cases.selection import DenseCase
 
 both_option_sets = pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
 
@@ -41,9 +42,12 @@ def test_parts_of_rows_that_straddle_blocks(cpu, placement, shared):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize(("kv_heads", "k_len", "d"), [(1, 10_000, 8), (5, 1100, 16), (7, 70, 256)])
-def test_no_bit_depends_on_threads_or_strides(cpu, kv_heads, k_len, d):
-    case = AttentionCase(64, 2, k_len, d, d, kv_heads=kv_heads, pattern=P.full())
+@pytest.mark.parametrize(
+    ("queries", "kv_heads", "k_len", "d"),
+    [(2, 1, 10_000, 8), (2, 5, 1100, 16), (2, 7, 70, 256), (19, 5, 1100, 16)],
+)
+def test_no_bit_depends_on_threads_or_strides(cpu, queries, kv_heads, k_len, d):
+    case = AttentionCase(64, queries, k_len, d, d, kv_heads=kv_heads, pattern=P.full())
     want = case.check(partial(cpu, threads=1))[:2]
     for threads, memory in [(7, None), (3, "heads first")]:
         got = replace(case, memory=memory).check(partial(cpu, threads=threads))[:2]
@@ -62,3 +66,51 @@ def test_parts_that_are_hidden_far_below_the_top_or_nan(cpu):
     oracle.assert_close(out[0], want[0])
     assert not out[1].any() and lse[1] == -np.inf
     assert np.isnan(out[2]).all() and np.isnan(lse[2])
+
+
+@pytest.mark.sanitized
+@both_option_sets
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("d", "dv", "group"), [(64, 96, 13), (5, 41, 17), (80, 16, 12)])
+def test_copied_spans_in_every_tile_and_band(cpu, d, dv, group, dtype, options):
+    """From 12 queries of a key head on, a span is copied. The last one has an odd count."""
+    case = AttentionCase(
+        16, 1, 150 + 2 * group + 1, d, dv, dtype, kv_heads=2, group=group, **options
+    )
+    case.check(cpu)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("queries", "group", "options"),
+    [(17, 1, {}), (16, 9, EVERY_OPTION), (50, 5, {"shared": False}), (128, 1, EVERY_OPTION)],
+    ids=["17", "slices of heads", "slices of unlike heads", "128"],
+)
+def test_a_chunk_against_a_long_cache(cpu, queries, group, options, dtype):
+    keys = 32 * queries + 555
+    options = options | {"density": 0.95, "placement": Shifted((37,), (0,)), "group": group}
+    AttentionCase(32, queries, keys, 16, 16, dtype, **options).check(cpu)
+
+
+def test_a_pack_of_a_chunk_and_single_queries(cpu):
+    placement = Packed((1, 18, 3), (900, 700, 133), padding=(2, 5))
+    DenseCase(64, d=24, dv=40, placement=placement, kv_heads=3, group=2).check(cpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_backward_kernel_agrees_with_the_lse_of_a_chunk(cpu, dtype):
+    """Huge terms cancel, so each order of a dot product's sum gives other scores. The weights of a
+    query sum to 1 only if both kernels have the same."""
+    q, k, v = normal(0, (1, 20, 1, 32), *[(1, 700, 1, 32)] * 2, dtype=dtype)
+    q[..., [0, 21]], k[..., 0], k[..., 21] = 2048, 2048, -2048
+    dv = fused(cpu, Dense(), q, k, v, np.ones_like(q))[4]
+    oracle.assert_close(oracle.float64(dv).sum(1), np.full((1, 1, 32), 20), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_last_value_of_an_odd_span_is_paired_with_no_other(cpu, dtype):
+    q, k, v = normal(0, (1, 17, 1, 32), *[(1, 704, 1, 32)] * 2, dtype=dtype)
+    v[:, 660, 0, 0], k[:, 661:], v[:, 661:] = np.inf, np.nan, np.nan
+    out = oracle.float64(fused(cpu, Dense(causal=True), q, k, v, q_offset=[644])[0])
+    assert out[0, -1, 0, 0] == np.inf and np.isfinite(out[..., 1:]).all()

@@ -38,7 +38,7 @@ def test_a_query_attends_exactly_to_enough_of_its_keys(cpu, name):
     assert tolerance.check(CASES[name], cpu) > 0.001
 
 
-@pytest.mark.parametrize("queries", [128, 2])
+@pytest.mark.parametrize("queries", [130, 2])
 @pytest.mark.parametrize("kind", tolerance.HOSTILE)
 def test_the_bound_holds_on_hostile_inputs(cpu, kind, queries):
     for seed in range(tolerance.SEEDS):
@@ -47,10 +47,10 @@ def test_the_bound_holds_on_hostile_inputs(cpu, kind, queries):
 
 def test_padding_leaves_the_other_runs_to_the_screen(cpu):
     real = (np.arange(900) > 100) & (np.arange(900) % 300 != 7)
-    assert tolerance.check(DenseCase(64, 70, 900), cpu, key_mask=real[None]) > 0.01
+    assert tolerance.check(DenseCase(64, 130, 900), cpu, key_mask=real[None]) > 0.01
 
 
-@pytest.mark.parametrize("queries", [64, 1])
+@pytest.mark.parametrize("queries", [130, 1])
 @pytest.mark.parametrize("hide", ["mask", "key_mask", "-inf", "-1e9"])
 def test_hidden_keys_have_no_say(cpu, hide, queries):
     q, k, v = peaked(queries, 4400)
@@ -69,9 +69,9 @@ def test_hidden_keys_have_no_say(cpu, hide, queries):
 @pytest.mark.parametrize("offset", [2**17, 2**20, 2**22])
 def test_the_bound_holds_where_a_bias_cancels_alibi(cpu, offset):
     """The lse is too coarse here to tell, so this weighs the keys that are left out in float64."""
-    q, k = normal(0, (1, 128, 1, 16), (1, 1024, 1, 16))
+    q, k = normal(0, (1, 130, 1, 16), (1, 1024, 1, 16))
     q *= 4
-    distances = offset + np.arange(128)[:, None] - np.arange(1024)
+    distances = offset + np.arange(130)[:, None] - np.arange(1024)
     options = {"bias": np.float32(32 * distances)[None, None], "alibi_slopes": np.float32([32])}
     marks = tolerance.marks(k.shape[:3], k.dtype)
     out, _ = attend(cpu, q, k, marks, q_offset=np.array([offset]), **options)
@@ -81,7 +81,7 @@ def test_the_bound_holds_where_a_bias_cancels_alibi(cpu, offset):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "shown"), [(64, 1024, slice(64, None)), (2, 8192, slice(2000))]
+    ("queries", "keys", "shown"), [(130, 1024, slice(64, None)), (2, 8192, slice(2000))]
 )
 def test_the_bias_of_another_query_has_no_say(cpu, queries, keys, shown):
     q, k, v = peaked(queries, keys)
@@ -94,7 +94,7 @@ def test_the_bias_of_another_query_has_no_say(cpu, queries, keys, shown):
 
 
 @pytest.mark.parametrize("hidden", [-1e4, -1e9, -np.inf])
-@pytest.mark.parametrize(("queries", "keys"), [(64, 400), (64, 800), (1, 3700), (1, 4400)])
+@pytest.mark.parametrize(("queries", "keys"), [(130, 400), (130, 800), (1, 3700), (1, 4400)])
 def test_padding_under_a_bias_has_no_say(cpu, queries, keys, hidden):
     q, k, v = peaked(queries, 48 + keys + 624)
     real = slice(48, 48 + keys)
@@ -115,13 +115,19 @@ def test_decoding_keeps_the_bound_where_all_scores_are_as_low_as_masked_ones(cpu
 
 
 def test_a_prompt_may_be_cut_into_chunks(cpu):
-    q, k, v = peaked(200, 1000)
-    assert left_out_by(lambda: attend(cpu, q[:, :17], k, v)) > 0
+    q, k, v = peaked(300, 1100)
+    assert left_out_by(lambda: attend(cpu, q[:, :129], k, v)) > 0
     whole = attend(cpu, q, k, v, CAUSAL, q_offset=np.array([800]))
-    for first, end in [(0, 17), (17, 80), (80, 200)]:
+    for first, end in [(0, 129), (129, 300)]:
         chunk = q[:, first:end], k[:, : 800 + end], v[:, : 800 + end]
         got = attend(cpu, *chunk, CAUSAL, q_offset=np.array([800 + first]))
         oracle.assert_close(got, [x[:, first:end] for x in whole])
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(17, 4400), (128, 4400), (100, 900)])
+def test_a_short_chunk_is_exact(cpu, queries, keys):
+    inputs = peaked(queries, keys)
+    oracle.assert_same_bits(attend(cpu, *inputs), fused(cpu, Dense(), *inputs))
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])
@@ -151,7 +157,8 @@ def test_later_tokens_have_no_say(cpu, length):
 
 def test_a_pack_of_prompts_and_decoding_steps_gives_each_its_own_results(cpu):
     sequences = [
-        peaked(*x, seed=n) for n, x in enumerate([(90, 700), (1, 4300), (12, 4100), (2, 500)])
+        peaked(*x, seed=n)
+        for n, x in enumerate([(130, 700), (40, 3000), (1, 4300), (12, 4100), (2, 500)])
     ]
     packed = [np.concatenate(x, axis=1) for x in zip(*sequences, strict=True)]
     q_bounds, k_bounds = (np.cumsum([0] + [x[n].shape[1] for x in sequences]) for n in (0, 1))
@@ -172,7 +179,7 @@ def test_threads_change_only_the_rounding(queries, batch):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("where", "queries"),
-    [("q", 64), ("k", 64), ("v", 64), ("bias", 64), ("q", 1), ("k", 1), ("bias", 1)],
+    [("q", 130), ("k", 130), ("v", 130), ("bias", 130), ("q", 1), ("k", 1), ("bias", 1)],
 )
 def test_what_is_not_finite_shows_as_in_exact_attention(cpu, where, queries, bad):
     inputs = dict(zip("qkv", peaked(queries, 4400), strict=True))
@@ -186,8 +193,8 @@ def test_what_is_not_finite_shows_as_in_exact_attention(cpu, where, queries, bad
 
 
 def test_the_unwritten_end_of_a_cache_may_hold_anything(cpu):
-    q, k, v = peaked(70, 1000)
-    call = partial(attend, cpu, q, layout=CAUSAL, q_offset=np.array([835]))
+    q, k, v = peaked(130, 1000)
+    call = partial(attend, cpu, q, layout=CAUSAL, q_offset=np.array([775]))
     want = call(k, v)
     k[:, 905:] = v[:, 905:] = np.nan
     oracle.assert_same_bits(call(k, v), want)
@@ -207,7 +214,7 @@ def test_decoding_reads_no_value_that_it_leaves_out(cpu):
     oracle.assert_close(out, np.full(out.shape, 3))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(64, 700), (1, 4100)])
+@pytest.mark.parametrize(("queries", "keys"), [(130, 700), (1, 4100)])
 def test_the_keys_that_are_left_out_are_counted(cpu, queries, keys):
     q, k, _ = peaked(queries, keys)
     marks = tolerance.marks(k.shape[:3], k.dtype)

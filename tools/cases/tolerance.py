@@ -78,32 +78,32 @@ def check(case, run, tolerance=0.1, **more_options):
 
 
 _WINDOW = bs.patterns.window(700, 100) | bs.patterns.sinks(5)
-_END = Shifted((930,), (0,))
+_END = Shifted((870,), (0,))
 
-# Each leaves out some keys.
+# Each leaves out some keys. A prompt does so only if it has more than 128 queries.
 CASES = {
     "no layout": DenseCase(64, 130, 700, 64, 64),
-    "causal": DenseCase(64, 70, 1000, 21, 70, causal=True, placement=_END, kv_heads=2),
-    "bfloat16": DenseCase(64, 70, 600, 70, 21, "bfloat16"),
-    "float16, wide": DenseCase(32, 40, 600, 256, 136, "float16", group=4),
-    "a head of 2": DenseCase(16, 70, 600, 2, 1, scale=-3.0),
-    "blocks of 8": AttentionCase(8, 70, 1000, pattern=_WINDOW, placement=_END),
-    "blocks of 16, by head": AttentionCase(16, 70, 2500, density=0.9),
+    "causal": DenseCase(64, 130, 1000, 21, 70, causal=True, placement=_END, kv_heads=2),
+    "bfloat16": DenseCase(64, 130, 600, 70, 21, "bfloat16"),
+    "float16, wide": DenseCase(32, 130, 600, 256, 136, "float16", group=4),
+    "a head of 2": DenseCase(16, 130, 600, 2, 1, scale=-3.0),
+    "blocks of 8": AttentionCase(8, 130, 1000, pattern=_WINDOW, placement=_END),
+    "blocks of 16, by head": AttentionCase(16, 130, 2500, density=0.9),
     "softcap and ALiBi": AttentionCase(
-        32, 70, 1000, pattern=_WINDOW, placement=_END, softcap=9.0, alibi=True
+        32, 130, 1000, pattern=_WINDOW, placement=_END, softcap=9.0, alibi=True
     ),
-    "relative_bias": DenseCase(64, 70, 600, dtype="bfloat16", biases=Biases(300)),
-    "bias": DenseCase(64, 70, 3500, biases=Biases(30, broadcast=(0,))),
-    "mask": DenseCase(16, 70, 3000, mask=Mask()),
-    "segments": DenseCase(64, 70, 2000, segments=True),
-    "offsets": DenseCase(16, 90, 800, causal=True, placement=Shifted((-9, 777), (-600, 37))),
-    "packed": DenseCase(64, placement=Packed((70, 0, 1, 65, 9), (600, 5, 300, 711, 90), (3, 9))),
-    "pages": DenseCase(16, 70, placement=Paged((900, 45, 811), 2, missing=0.2)),
-    "selection": SelectionCase(32, 70, 900, count=60),
+    "relative_bias": DenseCase(64, 130, 600, dtype="bfloat16", biases=Biases(300)),
+    "bias": DenseCase(64, 130, 3500, biases=Biases(30, broadcast=(0,))),
+    "mask": DenseCase(16, 130, 3000, mask=Mask()),
+    "segments": DenseCase(64, 130, 2000, segments=True),
+    "offsets": DenseCase(16, 130, 800, causal=True, placement=Shifted((-9, 777), (-600, 37))),
+    "packed": DenseCase(64, placement=Packed((130, 0, 1, 129, 9), (600, 5, 300, 711, 90), (3, 9))),
+    "pages": DenseCase(16, 130, placement=Paged((900, 45, 811), 2, missing=0.2)),
+    "selection": SelectionCase(32, 130, 900, count=60),
     "selection for each query, in pages": SelectionCase(
-        16, 70, count=200, per_query=True, placement=Paged((900,))
+        16, 130, count=200, per_query=True, placement=Paged((900,))
     ),
-    "reordered": OrderCase(16, 70, 900, pattern=bs.patterns.full(), order=in_runs, alibi=True),
+    "reordered": OrderCase(16, 130, 900, pattern=bs.patterns.full(), order=in_runs, alibi=True),
 }
 DECODING_CASES = {
     "one query": DenseCase(64, 1, 4200, 64, 64, kv_heads=3, group=3),
@@ -200,7 +200,7 @@ HOSTILE = {
 }
 
 
-def check_hostile(run, kind, seed, queries=128):
+def check_hostile(run, kind, seed, queries=130):
     """The bound, through the lse, on inputs of one of the HOSTILE kinds."""
     rng = np.random.default_rng(seed)
     size, keys = rng.choice([7, 32, 64, 100]), RUN * (rng.integers(40, 140) + 256 * (queries <= 16))

@@ -1,5 +1,7 @@
 #include "kernels/cpu/run.h"
 
+#include <type_traits>
+
 #include "kernels/common/ops/parameters.h"
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/attention/decode/forward.h"
@@ -14,44 +16,49 @@
 namespace blocksparse::cpu {
 namespace {
 
+Attention& forward_of(Attention& op) { return op; }
 template <class Gradient>
-void run_in_tiles(Gradient grad, const InstructionSet& set, Executor& executor) {
-  if (grad.forward.is_reordered()) extend_over_slots(grad.forward, executor);
-  make_tables(grad.forward, true, executor);
-  run(grad, set, executor);
+Attention& forward_of(Gradient& grad) {
+  return grad.forward;
 }
 
-template <class Parameters>
-void run_best(const Parameters& op, const InstructionSet& set, Executor& executor) {
-  run(op, set, executor);
-}
-
-void run_best(Attention op, const InstructionSet& set, Executor& executor) {
-  shorten_keys(op);
-  fold_mask_of_keys(op, executor);
-  if (gathers_queries(op)) return run_per_query(op, set, executor);
-  const bool in_tiles = op.is_reordered() || !is_decoding(op);
-  if (op.is_reordered()) extend_over_slots(op, executor);
-  make_tables(op, in_tiles, executor);
-  if (in_tiles) {
-    run(op, set, executor);
-  } else {
+void run_with_tables(const Attention& op, const InstructionSet& set, Executor& executor) {
+  if (is_decoding(op) || decodes_chunk(op)) {
     decode(op, set, executor);
+  } else {
+    run(op, set, executor);
   }
   decode_kept(op, set, executor);  // both have left it some sequences
 }
 
-void run_best(AttentionGrad grad, const InstructionSet& set, Executor& executor) {
-  shorten_keys(grad.forward);
-  fold_mask_of_keys(grad.forward, executor);
-  if (gathers_queries(grad)) return run_per_query(grad, set, executor);
-  run_in_tiles(grad, set, executor);
+template <class Gradient>
+void run_with_tables(const Gradient& grad, const InstructionSet& set, Executor& executor) {
+  run(grad, set, executor);
 }
 
-void run_best(BiasGrad grad, const InstructionSet& set, Executor& executor) {
-  shorten_keys(grad.forward);
-  fold_mask_of_keys(grad.forward, executor);
-  run_in_tiles(grad, set, executor);
+// The fused op or one of its gradients. What this adds to `op` lies in the executor's scratch.
+template <class Parameters>
+void run_fused(Parameters op, const InstructionSet& set, Executor& executor) {
+  Attention& forward = forward_of(op);
+  shorten_keys(forward);
+  fold_mask_of_keys(forward, executor);
+  if constexpr (!std::is_same_v<Parameters, BiasGrad>) {
+    if (gathers_queries(op)) return run_per_query(op, set, executor);
+  }
+  if (forward.is_reordered()) extend_over_slots(forward, executor);
+  const bool may_need_tiles = !std::is_same_v<Parameters, Attention> || !is_decoding(forward);
+  make_tables(forward, may_need_tiles, executor);
+  run_with_tables(op, set, executor);
+}
+
+template <class Parameters>
+void run_best(const Parameters& op, const InstructionSet& set, Executor& executor) {
+  if constexpr (std::is_same_v<Parameters, Attention> ||
+                std::is_same_v<Parameters, AttentionGrad> || std::is_same_v<Parameters, BiasGrad>) {
+    run_fused(op, set, executor);
+  } else {
+    run(op, set, executor);
+  }
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ constexpr Arithmetic kPairs =
 
 }  // namespace
 
-constexpr Microkernels kAvx512Bf16 = all_microkernels(&kScreenWith<PairedBytes>, kPairs);
+constexpr Microkernels kAvx512Bf16 =
+    decoding_in_pairs<DotPairs>(all_microkernels(&kScreenWith<PairedBytes>, kPairs));
 
 }  // namespace blocksparse::cpu

@@ -6,9 +6,12 @@
 
 #include "kernels/cpu/attention/decode/key_walk.h"
 #include "kernels/cpu/runtime/executor.h"
-#include "kernels/cpu/runtime/prefetch.h"
 
 namespace blocksparse::cpu {
+
+// TUNING: prefetches run a step ahead, or two if one has fewer bytes than this. Much further ahead,
+// the processor takes them for a stream of their own, and memory arrives a fifth more slowly.
+constexpr int kLeastLeadBytes = 4096;
 
 class CacheReader {
   class Source;
@@ -24,37 +27,51 @@ class CacheReader {
   CacheReader(const Attention& op, const DecodingKernels& kernels, Executor& executor)
       : keys_(op.k, kernels, executor), values_(op.v, kernels, executor) {}
 
-  Stretch keys_of(const KeySpan& span) const { return {keys_, span.keys, span.count}; }
+  Stretch keys_of(const KeySpan& span) const { return {keys_, span.keys, rows_in(span)}; }
+  Stretch values_of(const KeySpan& span) const { return {values_, span.values, rows_in(span)}; }
   // `starts` is filled up as in a KeySpan.
   Stretch values_at(const char* const* starts, int count) const { return {values_, starts, count}; }
 
   // Calls use(step, its first key in the span, head), for `heads` from the span's own on. It also
-  // starts to prefetch the rows that come `then`.
+  // starts to prefetch the rows of the same tensor that come `then`.
   template <class Use>
   static void read(Stretch now, Stretch then, int heads, Use use) {
     const Source& source = now.source;
-    // While one chunk of keys is read, the next is prefetched.
-    const int chunk =
-        kStreamRows * heads * source.bytes >= kLeastStreamBytes ? kStepKeys : kSpanKeys;
+    const int end = round_up(now.count, kStepKeys);
+    const int lead = kStepKeys * heads * source.bytes < kLeastLeadBytes ? 2 * kStepKeys : kStepKeys;
     for (int first = 0; first < now.count; first += kStepKeys) {
-      const int count = std::min(kStepKeys, now.count - first);
-      const int into_chunk = first % chunk, next_chunk = first - into_chunk + chunk;
-      const bool is_last = next_chunk >= now.count;
-      Streams streams(is_last ? then : now, (is_last ? 0 : next_chunk) + into_chunk / kStreams,
-                      chunk, heads);
+      const int count = std::min(kStepKeys, now.count - first), later = first + lead;
+      Stream<kStepKeys> stream(later < end                ? now.starts + later
+                               : later - end < then.count ? then.starts + (later - end)
+                                                          : now.starts + first,
+                               heads, source.dense.head_bytes);
       for (int head = 0; head < heads; ++head) {
         const RowList rows{now.starts + first, head * source.dense.head_bytes};
-        CacheStep step{
-            source.readable(rows, count), {}, source.dense.elements.dtype, count, source.columns};
-        std::fill_n(step.upcoming, kStreams, rows.starts[0] + rows.shift);
-        streams.advance(step.upcoming);
-        use(step, first, head);
+        use(CacheStep{source.readable(rows, count), stream.next(), source.dense.elements.dtype,
+                      count, source.columns},
+            first, head);
       }
     }
   }
 
+  // The same with use(span, head), for the products that take a whole span.
+  template <class Use>
+  static void read_whole(Stretch now, Stretch then, int heads, float* room, Use use) {
+    const Source& source = now.source;
+    Stream<kSpanKeys> stream(then.count > 0 ? then.starts : now.starts, heads,
+                             source.dense.head_bytes);
+    for (int head = 0; head < heads; ++head) {
+      const RowList rows{now.starts, head * source.dense.head_bytes};
+      use(CacheSpan{source.readable(rows, now.count), source.dense.elements.dtype, now.count,
+                    source.dense.size, source.columns, room, stream.next()},
+          head);
+    }
+  }
+
  private:
-  // k or v. Rows that the microkernels would read past are copied, a step at a time, and padded.
+  static int rows_in(const KeySpan& span) { return span.is_guess ? kSpanKeys : span.count; }
+
+  // k or v. Rows that the microkernels would read past are copied and padded.
   class Source {
    public:
     const Dense& dense;
@@ -66,9 +83,9 @@ class CacheReader {
           columns(round_up(dense.size, kernels.columns)) {
       if (columns == dense.size) return;
       const int64_t padded = columns * size_of(dense.elements.dtype);
-      char* room = executor.scratch<char>(kStepKeys * padded);
-      std::memset(room, 0, kStepKeys * padded);
-      for (int n = 0; n < kStepKeys; ++n) copies_[n] = room + n * padded;
+      char* room = executor.scratch<char>(kSpanKeys * padded);
+      std::memset(room, 0, kSpanKeys * padded);
+      for (int n = 0; n < kSpanKeys; ++n) copies_[n] = room + n * padded;
     }
 
     RowList readable(RowList rows, int count) const {
@@ -78,46 +95,31 @@ class CacheReader {
     }
 
    private:
-    char* copies_[kStepKeys] = {};
+    char* copies_[kSpanKeys];
   };
 
-  // Finds what each product prefetches. It cuts the rows of `chunk` keys, in all heads, into
-  // kStreams equal streams, and moves along them.
-  class Streams {
+  // The rows of kKeys keys in all heads, in the order of memory, which arrives fastest as one
+  // ascending stream. The product of each head prefetches the next kKeys of them.
+  template <int kKeys>
+  class Stream {
    public:
-    // `key` is where the first stream starts, or has got to.
-    Streams(const Stretch& stretch, int key, int chunk, int heads)
-        : starts_(stretch.starts),
-          head_bytes_(stretch.source.dense.head_bytes),
-          bytes_(stretch.source.bytes),
-          count_(stretch.count),
-          apart_(chunk / kStreams),
-          heads_(heads),
-          key_(key) {}
+    Stream(const char* const* starts, int heads, int64_t head_bytes)
+        : key_(starts), head_bytes_(head_bytes), heads_(heads) {}
 
-    // Sets where each stream goes on. An entry stays as it is if its stream has ended, or if there
-    // are gaps between its rows; such rows are prefetched right here.
-    BS_INLINE void advance(const char* (&upcoming)[kStreams]) {
-      RowList rows[kStreamRows];
-      const int first = key_;
-      for (RowList& row : rows) {
-        row = {starts_ + key_, head_ * head_bytes_};
+    BS_INLINE const char* const* next() {
+      if (heads_ == 1) return key_;
+      _Pragma("GCC unroll 16") for (int n = 0; n < kKeys; ++n) {
+        rows_[n] = *key_ + head_ * head_bytes_;
         if (++head_ == heads_) head_ = 0, ++key_;
       }
-      for (int stream = 0; stream < kStreams && first + stream * apart_ < count_; ++stream) {
-        const auto start = [&](RowList row) { return row.starts[stream * apart_] + row.shift; };
-        if (start(rows[kStreamRows - 1]) - start(rows[0]) == (kStreamRows - 1) * bytes_) {
-          upcoming[stream] = start(rows[0]);
-          continue;
-        }
-        for (const RowList row : rows) prefetch_row(start(row), 0, bytes_);
-      }
+      return rows_;
     }
 
    private:
-    const char* const* starts_;
-    int64_t head_bytes_, bytes_;
-    int count_, apart_, heads_, key_, head_ = 0;
+    const char* const* key_;
+    int64_t head_bytes_;
+    int heads_, head_ = 0;
+    const char* rows_[kKeys];
   };
 
   Source keys_, values_;

@@ -7,18 +7,46 @@
 #include "kernels/cpu/runtime/parallel.h"
 
 namespace blocksparse::cpu {
+namespace {
 
-bool is_decoding(const Attention& op) {
+// TUNING: all queries of a chunk are multiplied with each key that one of them sees. Tiles are
+// faster unless this share of that work is wanted.
+constexpr double kLeastChunkOverlap = 0.7;
+
+bool has_few_queries(const Attention& op, int most) {
+  if (op.is_reordered()) return false;
   int positions = 0;
   int64_t keys = 0;
-  for (int64_t index = 0; index < op.sequences && positions <= kMostDecodedQueries; ++index) {
+  for (int64_t index = 0; index < op.sequences && positions <= most; ++index) {
     const Placement placement = op.placement(index);
     positions = std::max(positions, placement.queries.count);
     keys += placement.keys.count;
   }
-  if (positions == 0 || positions > kMostDecodedQueries) return false;
+  if (positions == 0 || positions > most) return false;
   return positions <= kAlwaysDecodedQueries ||
          keys >= op.sequences * positions * kKeysPerDecodedQuery;
+}
+
+}  // namespace
+
+bool is_decoding(const Attention& op) { return has_few_queries(op, kMostDecodedQueries); }
+
+bool decodes_chunk(const Attention& op) {
+  if (!has_few_queries(op, kMostChunkQueries)) return false;
+  check_sequences(op);
+  KeyWalk walk(op, kMostChunkQueries);
+  int64_t live = 0, walked = 0;
+  const int64_t step = std::max<int64_t>(heads_per_table(op), op.heads_per_key_head);
+  for (int64_t index = 0; index < (sequences_are_alike(op) ? 1 : op.sequences); ++index) {
+    for (int64_t head = 0; head < op.q.heads; head += step) {
+      const Sequence sequence(op, index, head);
+      if (sequence.queries.count == 0) continue;
+      walk.start(sequence, op.heads_per_key_head);
+      const KeyWalk::Blocks blocks = walk.count_blocks();
+      live += blocks.live, walked += blocks.walked;
+    }
+  }
+  return live >= kLeastChunkOverlap * walked;
 }
 
 void decode(const Attention& op, const InstructionSet& set, Executor& executor) {
@@ -27,7 +55,7 @@ void decode(const Attention& op, const InstructionSet& set, Executor& executor) 
   DecodingPlan plan(
       op, executor.threads(), kMostParts,
       [](const Attention& op, const Placement& sequence) { return !decodes_kept(op, sequence); });
-  const Microkernels& kernels = decoding_kernels(op, set);
+  const Microkernels& kernels = decoding_kernels(op, plan, set);
   const Totals of_parts = allocate_totals(op, kernels, plan.kept_totals(), executor);
   parallel_for(executor, plan.tasks().size(), plan.work(),
                [&] { return DecodingWorker(op, kernels, plan, of_parts, executor); });

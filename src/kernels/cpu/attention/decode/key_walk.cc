@@ -14,13 +14,13 @@ KeyWalk::KeyWalk(const Attention& op, int most_queries)
   lines_.reserve(viewing_heads(op) * (ceil_div(most_queries, op.block_size()) + 1));
 }
 
-void KeyWalk::start(const Sequence& sequence) {
+void KeyWalk::start(const Sequence& sequence, int64_t sharers) {
   const int size = op_.block_size();
   const Extent queries = sequence.queries, keys = sequence.keys_for_queries_below(queries.end());
   sequence_ = &sequence;
   viewers_ = unlisted_ = 0;
   lines_.clear();
-  for (int64_t head = 0; head < viewing_heads(op_); ++head) {
+  for (int64_t head = 0; head < std::min(sharers, viewing_heads(op_)); ++head) {
     const Sequence own = sequence.sharer(head);
     const GroupTable table = own.table(op_.rows);
     for (int row = queries.first / size; row * size < queries.end(); ++row) {
@@ -59,6 +59,15 @@ void KeyWalk::narrow(int part, int parts) {
   for (Line& line : lines_) line.keep(first_block(part), first_block(part + 1));
 }
 
+KeyWalk::Blocks KeyWalk::count_blocks() {
+  Blocks blocks{};
+  for (const Line& line : lines_) blocks.live += int64_t{line.left()} * line.queries.count;
+  for (uint32_t block; (block = next_block()) != kSpare; blocks.walked += viewers_) {
+    for (Line& line : lines_) line.next += line.is_at(block);
+  }
+  return blocks;
+}
+
 void KeyWalk::fill(KeySpan& span) {
   std::fill_n(span.visible.begin(), viewers_, 0);
   int count = 0;
@@ -77,25 +86,39 @@ void KeyWalk::fill(KeySpan& span) {
     const char* value = static_cast<const char*>(sequence_->key_at(op_.v, place).data);
     const int64_t key_stride = op_.k.row_bytes, value_stride = op_.v.row_bytes;
     const int known_position = position + sequence_->k_shift;
-    for (int n = 0; n < length; ++n, ++count) {
+    _Pragma("GCC unroll 4") for (int n = 0; n < length; ++n, ++count) {
       span.keys[count] = key + n * key_stride;
       span.values[count] = value + n * value_stride;
       span.positions[count] = known_position + n;
     }
   }
   span.count = count;
-  for (; count % kStepKeys != 0; ++count) {
+  span.is_guess = false;
+  for (; count % kSpanKeys != 0; ++count) {
     span.keys[count] = span.keys[count - 1];
     span.values[count] = span.values[count - 1];
   }
 }
 
+void KeyWalk::guess(const KeySpan& last, KeySpan& span) const {
+  span.is_guess = true;
+  for (int n = 0; n < kSpanKeys; ++n) {
+    span.keys[n] = last.keys[kSpanKeys - 1] + (n + 1) * op_.k.row_bytes;
+    span.values[n] = last.values[kSpanKeys - 1] + (n + 1) * op_.v.row_bytes;
+  }
+}
+
+uint32_t KeyWalk::next_block() const {
+  uint32_t block = kSpare;
+  for (const Line& line : lines_) {
+    if (line.left() > 0) block = std::min(block, line.table.cross(line.next));
+  }
+  return block;
+}
+
 bool KeyWalk::enter_next_block() {
   while (unlisted_ == 0) {
-    uint32_t block = kSpare;
-    for (const Line& line : lines_) {
-      if (line.left() > 0) block = std::min(block, line.table.cross(line.next));
-    }
+    const uint32_t block = next_block();
     if (block == kSpare) return false;
     see_block(block);
   }
@@ -110,11 +133,16 @@ void KeyWalk::see_block(uint32_t block) {
   const BlockMasks masks(sequence);
   for (Line& line : lines_) {
     uint64_t* seen = &seen_[line.first_viewer];
-    if (line.left() == 0 || line.table.cross(line.next) != block) {
+    if (!line.is_at(block)) {
       std::fill_n(seen, line.queries.count, 0);
       continue;
     }
     const uint32_t mask_id = line.table.mask_id(line.next++, 0);
+    if (!sequence.has_segments() && masks.is_full(mask_id, line.queries.first, block_start_)) {
+      std::fill_n(seen, line.queries.count, real);
+      unlisted_ |= real;
+      continue;
+    }
     uint64_t allowed = real;
     for (int n = 0; n < line.queries.count; ++n) {
       const int position = line.queries.first + n, row = line.queries.row_of(position);

@@ -18,7 +18,8 @@ inline int64_t viewing_heads(const Attention& op) {
 // Keys that some viewer sees, in order. No other key is ever read, so its data cannot leak.
 struct KeySpan {
   int count;
-  // From `count` to the end of its step, these repeat the last key.
+  bool is_guess;  // after a part: the count is 0, and the rows are where the next part may start
+  // From `count` on, these repeat the last key.
   const char *keys[kSpanKeys], *values[kSpanKeys];
   int32_t positions[kSpanKeys] = {};  // that the user knows
   std::vector<uint64_t> visible;      // for each viewer, a bit for each key
@@ -29,8 +30,9 @@ class KeyWalk {
   // Takes all the memory that sequences of up to `most_queries` need.
   KeyWalk(const Attention& op, int most_queries);
 
-  // `sequence` has the first query head of a key head, and must outlast the walk.
-  void start(const Sequence& sequence);
+  // For the head of `sequence`, which must outlast the walk, and the next ones that share its keys:
+  // `sharers` in all.
+  void start(const Sequence& sequence, int64_t sharers);
   // The live blocks of the longest row of the layout that the queries lie in.
   int64_t length() const { return longest().left(); }
   // How many keys are left, at most.
@@ -38,8 +40,16 @@ class KeyWalk {
   // Keeps only one of `parts` stretches of about the same length. At most length() parts.
   void narrow(int part, int parts);
 
+  // Goes to the end, and counts the blocks on the way, once for each viewer.
+  struct Blocks {
+    int64_t live, walked;  // in the viewer's own row, and in any
+  };
+  Blocks count_blocks();
+
   // Moves on by a span, whose count is 0 at the end.
   void fill(KeySpan& span);
+  // Turns the empty span that comes after `last` into a guess, for prefetching.
+  void guess(const KeySpan& last, KeySpan& span) const;
 
  private:
   // What is left of one row of the layout.
@@ -50,10 +60,12 @@ class KeyWalk {
     int first_viewer;
 
     uint32_t left() const { return end - next; }
+    bool is_at(uint32_t block) const { return left() > 0 && table.cross(next) == block; }
     void keep(uint32_t first_block, uint32_t end_block);
   };
 
   const Line& longest() const;
+  uint32_t next_block() const;  // or kSpare
   bool enter_next_block();
   void see_block(uint32_t block);
   uint64_t keys_in_segment(int64_t segment) const;

@@ -16,17 +16,34 @@ struct RowList {
   int64_t shift;
 };
 
-// The rows that a step prefetches from each stream.
-constexpr int kStreamRows = kStepKeys / kStreams;
-
 // Up to kStepKeys rows of one head. `dots` reads that many, whatever the count.
 struct CacheStep {
   RowList rows;
-  // Prefetched meanwhile: the bytes of kStreamRows rows from each on, which need not exist.
-  const char* upcoming[kStreams];
+  const char* const* upcoming;  // kStepKeys rows of the same length, to prefetch meanwhile
   DType dtype;
   int count;
   int64_t columns;  // a multiple of DecodingKernels::columns
+};
+
+// Up to kSpanKeys rows of one head. `dots` reads that many, whatever the count.
+struct CacheSpan {
+  RowList rows;
+  DType dtype;
+  int count;
+  int64_t size, columns;  // the latter is filled up with zeros to a multiple of DecodingKernels'
+  float* room;            // for kSpanKeys * max(the keys' columns, kSpanKeys) floats
+  const char* const* upcoming;  // kSpanKeys rows, as in a CacheStep
+};
+
+// The products for many queries, which copy a span into the L1 cache first. The dot products are
+// added up in the order of the tiles, whose backward kernel relies on the lse of a chunk.
+struct SpanProducts {
+  int packing;        // as in Arithmetic, whose `load_along` makes the queries
+  int least_queries;  // of a key head, from which on the copy pays
+  void (*dots)(const CacheSpan& keys, const float* queries, int count, float* dots);
+  // `paired` is room for half as many floats as the weights are.
+  void (*add_values)(const CacheSpan& values, const float* weights, float* paired, int count,
+                     float* sums);
 };
 
 // One query of one head.
@@ -78,10 +95,13 @@ struct DecodingKernels {
   void (*to_natural_order)(DType dtype, float* data, int64_t size);
   // Writes kStepKeys dot products for each query.
   void (*dots)(const CacheStep& keys, const float* queries, int count, float* dots);
-  // Turns dot products into weights, after dropout, and brings the totals to the new top.
+  // Turns dot products into weights, after dropout, and brings the totals to the new top. Their
+  // `top` and `weight` have room for whole vectors.
   void (*weigh)(const SpanScores& scores, Totals totals);
   // sums += weights values.
   void (*add_values)(const CacheStep& values, const float* weights, int count, float* sums);
+
+  SpanProducts floats, bfloat16;  // the same, where there is no instruction for the latter
 
   // `tolerance` takes three steps in place of `weigh`. The first turns dot products into scores,
   // and raises a vector of `tops` for each query.

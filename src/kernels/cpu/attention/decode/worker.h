@@ -8,8 +8,9 @@
 
 namespace blocksparse::cpu {
 
-// Those that read the rows of k and v without copies, if any do.
-const Microkernels& decoding_kernels(const Attention& op, const InstructionSet& set);
+// For few queries, those that read the rows of k and v without copies, if any do.
+const Microkernels& decoding_kernels(const Attention& op, const DecodingPlan& plan,
+                                     const InstructionSet& set);
 
 Totals allocate_totals(const Attention& op, const Microkernels& kernels, int64_t queries,
                        Executor& executor);
@@ -26,8 +27,9 @@ class DecodingWorker {
  protected:
   struct Task : DecodingTask {
     int64_t index;
-    Sequence first_head;
+    Sequence first;        // of its heads
     int sharing, queries;  // of each key head, and of all
+    bool copies_spans;     // for SpanProducts
   };
 
   Task task_at(int64_t index) const;
@@ -37,17 +39,18 @@ class DecodingWorker {
 
   // Calls visit(span, the next one) along the walk.
   template <class Visit>
-  void for_each_span(Visit visit) {
+  void for_each_span(const Task& task, Visit visit) {
     KeySpan *span = &spans_[0], *next = &spans_[1];
     for (walk_.fill(*span); span->count > 0; std::swap(span, next)) {
       walk_.fill(*next);
+      // A thread mostly goes on with the next part.
+      if (next->count == 0 && task.part + 1 < task.parts) walk_.guess(*span, *next);
       visit(*span, *next);
     }
   }
-  // Both prefetch the rows that come `then`. The dot products and the weights are [queries,
+  // Both prefetch the rows that follow. The dot products and the weights are [queries,
   // kSpanKeys].
-  SpanScores multiply_keys(const Task& task, const KeySpan& span, CacheReader::Stretch then,
-                           float* dots);
+  SpanScores multiply_keys(const Task& task, const KeySpan& span, const KeySpan& next, float* dots);
   void add_values(const Task& task, CacheReader::Stretch values, CacheReader::Stretch then,
                   const float* weights);
   // Writes the results, or keeps the totals for the part of the row that ends last.
@@ -62,7 +65,7 @@ class DecodingWorker {
   Totals totals_;
 
  private:
-  void load_queries(const Sequence& sequence, int heads);
+  void load_queries(const Task& task);
   void keep_totals(Totals to, int queries) const;
   void merge(Totals first_part, int parts, int queries);
   void write_results(const Sequence& sequence, int heads);
@@ -72,6 +75,8 @@ class DecodingWorker {
   KeySpan spans_[2];  // the current one, and the next, for prefetching
   int64_t key_columns_;
   float* query_tile_;
+  const SpanProducts& products_;
+  float *copy_ = nullptr, *paired_ = nullptr;  // their room
   SpanBiases biases_;
 };
 

@@ -10,6 +10,7 @@
 #include "kernels/cpu/attention/tolerance/left_out.h"
 #include "kernels/cpu/attention/tolerance/microkernels.h"
 #include "kernels/cpu/runtime/huge_pages.h"
+#include "kernels/cpu/runtime/prefetch.h"
 #include "kernels/cpu/runtime/stage.h"
 
 namespace blocksparse::cpu {
@@ -93,10 +94,10 @@ struct Schedule {
     std::vector<int64_t> offsets;
     int64_t first = 0, bytes = 0, most_bytes = 0;
     for (const DecodingTask& task : plan.tasks()) {
-      const Sequence sequence(op, task.sequence, task.first_key_head * op.heads_per_key_head);
-      walk.start(sequence);
+      const Sequence sequence(op, task.sequence, task.first_head);
+      walk.start(sequence, task.sharers);
       walk.narrow(task.part, task.parts);
-      const int queries = task.key_heads * op.heads_per_key_head * sequence.queries.count;
+      const int queries = task.key_heads * task.sharers * sequence.queries.count;
       of_tasks.push_back({nullptr, queries});
       offsets.push_back(bytes);
       bytes += Scored::bytes(queries, ceil_div(walk.most_keys(), kSpanKeys));
@@ -146,9 +147,9 @@ class Worker : DecodingWorker {
     Seen* seen = scored.seen();
     std::fill_n(seen, task.queries, Seen{});
     std::fill_n(tops_, task.queries * kernels_.lanes, -kInfinity);
-    for_each_span([&](const KeySpan& span, const KeySpan& next) {
+    for_each_span(task, [&](const KeySpan& span, const KeySpan& next) {
       const Scored::Span own = scored.span(scored.spans++);
-      kernels_.decoding.score(multiply_keys(task, span, reader_.keys_of(next), own.weights), tops_);
+      kernels_.decoding.score(multiply_keys(task, span, next, own.weights), tops_);
       own.rows->count = span.count;
       std::copy_n(span.values, kSpanKeys, own.rows->starts);
       std::fill_n(own.kept, task.key_heads, 0);
@@ -309,7 +310,7 @@ void decode_kept(const Attention& op, const InstructionSet& set, Executor& execu
   DecodingPlan plan(op, threads, std::min(kMostParts, kPartsPerThread * threads), decodes_kept);
   if (plan.tasks().empty()) return;
   Schedule schedule(op, plan, executor);
-  const Microkernels& kernels = decoding_kernels(op, set);
+  const Microkernels& kernels = decoding_kernels(op, plan, set);
   const Totals of_parts = allocate_totals(op, kernels, plan.kept_totals(), executor);
   parallel_for(executor, std::min<int64_t>(threads, plan.tasks().size()), plan.work(),
                [&] { return Worker(op, kernels, plan, of_parts, schedule, executor); });

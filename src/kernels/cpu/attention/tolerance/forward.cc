@@ -37,8 +37,9 @@ void ScreenedForward::for_each_run_of(RowWalk& walk, Visit visit) {
 }
 
 bool ScreenedForward::run(const QueryTile& tile, const TileForward& exact) {
+  // Rounding all keys would take a chunk longer than exact attention does.
   if (int64_t{tile.entries.count} * op_.block_size() < kLeastScreenedKeys ||
-      tile.sequence.queries.count <= kMostDecodedQueries) {
+      tile.sequence.queries.count <= kMostChunkQueries) {
     return false;
   }
   state_.sums.make_room(tile.lane_count);

@@ -72,6 +72,24 @@ def test_a_block_reaches_only_the_queries_that_chose_it(cpu):
     )
 
 
+@pytest.mark.parametrize("option", ["mask", "bias"])
+def test_a_block_that_is_hidden_from_a_query_does_not_reach_it(cpu, option):
+    q, d_out, k, v = normal(0, *[(1, 90, 2, 8)] * 2, *[(1, 48, 1, 8)] * 2)
+    rng = np.random.default_rng(0)
+    visible = rng.random((1, 2, 90, 48)) < 0.7
+    spared = rng.random((2, 90)) < 0.5
+    visible[0, spared, 16:32] = False
+    given = visible if option == "mask" else np.where(visible, 0, -np.inf).astype(np.float32)
+    want, want_dq, *_ = oracle.attention(q, k, v, d_out, visible, 8**-0.5)
+    k[:, 16:32], v[:, 16:32] = np.nan, np.inf
+    selected = Selected(np.tile(np.arange(3), (1, 90, 1, 1)), 16, per_query=True)
+    out, _, dq, *_ = fused(cpu, selected, q, k, v, d_out, **{option: given})
+    oracle.assert_close(
+        [out[0, spared.T], dq[0, spared.T]], [want[0, spared.T], want_dq[0, spared.T]]
+    )
+    assert np.isnan(out[0, ~spared.T]).all()
+
+
 def spread_ids(queries, heads, blocks):
     """Two unlike blocks for each query and head."""
     draws = np.random.default_rng(0).random((1, queries, heads, blocks))

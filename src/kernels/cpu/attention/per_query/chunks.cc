@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "kernels/cpu/attention/longest.h"
+#include "kernels/cpu/masks/hiding_bias.h"
+#include "kernels/cpu/runtime/prefetch.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -23,6 +25,14 @@ bool scores_heads_alike(const Attention& op) {
 int64_t wanted_members(const Attention& op) {
   return std::max(kLeastChunkMembers,
                   kChoosersPerBlock * op.keys.blocks / std::max<int64_t>(most_choices(op), 1));
+}
+
+bool is_hidden(const Chunk& chunk, uint32_t member, int block) {
+  const Attention& op = chunk.sequence.op();
+  const Extent keys = chunk.sequence.keys.within(block * op.block_size(), op.block_size());
+  const DenseBias& bias = op.scores.biases.dense;
+  return (op.mask.is_given() && chunk.unmasked(member, keys) == 0) ||
+         (bias.is_given() && is_all_hiding(chunk.cells(bias, member, keys), keys.count));
 }
 
 }  // namespace
@@ -61,6 +71,10 @@ void Choosers::for_each_choice(const Chunk& chunk, Visit visit) {
   const Selection selection = sequence.op().selection;
   const int log2_size = __builtin_ctz(sequence.op().block_size());
   const uint32_t first_id = sequence.k_shift >> log2_size;
+  // TUNING: The hardware does not follow the ids, between which lie those of the other heads.
+  constexpr int64_t kRowsOfIdsAhead = 8;
+  const int64_t row_bytes = selection.count * sizeof(uint32_t);
+  const bool may_hide = sequence.op().may_hide_blocks();
   Bucket* const buckets = buckets_.data();
   for (Bucket& bucket : buckets_) bucket.last_member = kSpare;
   for (int head = 0, row = chunk.queries.first, member = 0; member < chunk.members(); ++member) {
@@ -71,10 +85,13 @@ void Choosers::for_each_choice(const Chunk& chunk, Visit visit) {
     const uint32_t* ids =
         selection.ids +
         selection.index(sequence.sample, row, (sequence.head + head) / selection.sharers);
+    prefetch_row<Cache::kL1>(ids, kRowsOfIdsAhead * selection.heads * row_bytes, row_bytes);
     for (int64_t n = 0; n < selection.count; ++n) {
       const uint32_t block = ids[n] - first_id;  // wraps around for one before the keys
-      if (block < blocks && std::exchange(buckets[block].last_member, member) != uint32_t(member))
+      if (block < blocks && std::exchange(buckets[block].last_member, member) != uint32_t(member) &&
+          !(may_hide && is_hidden(chunk, member, block))) {
         visit(buckets[block], member);
+      }
     }
     if (++head == chunk.heads) head = 0, ++row;
   }

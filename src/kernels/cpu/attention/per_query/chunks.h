@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/common/attention/sequence.h"
+#include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/runtime/executor.h"
 
@@ -19,6 +20,18 @@ struct Chunk {
   int members() const { return queries.count * heads; }
   int row_of(uint32_t member) const {
     return queries.first + (heads == 1 ? member : member / heads);
+  }
+
+  // Where a member's row of the mask or the dense bias has the first of some keys.
+  Elements cells(const DenseBias& dense, uint32_t member, const Extent& keys) const {
+    const int64_t head = sequence.head + (heads == 1 ? 0 : member % heads);
+    return dense.row(sequence.sample, head, queries.row_of(row_of(member))) +
+           keys.row_of(keys.first);
+  }
+  // A bit for each of those keys that the mask leaves to the member.
+  uint64_t unmasked(uint32_t member, const Extent& keys) const {
+    const Elements flags = cells(sequence.op().mask, member, keys);
+    return pack_flags(static_cast<const uint8_t*>(flags.data), keys.count);
   }
 
   // One head's rows of a tensor.
@@ -56,7 +69,7 @@ class ChunkPlan {
 };
 
 // A chunk's ids, transposed. The result does not depend on the order of the ids, and repeated ones
-// count once.
+// count once. A block that the mask or the bias hides from a query counts as not chosen.
 class Choosers {
  public:
   struct List {

@@ -14,8 +14,7 @@ namespace blocksparse::cpu {
 // decoding, since only the tiled backward kernel can recompute their lse. It ignores
 // `tolerance`: to screen all the blocks that a tile's queries chose took longer than it saved.
 inline bool gathers_queries(const Attention& op) {
-  return op.selection.is_given && op.selection.is_per_query && !op.is_paged() &&
-         !op.scores.biases.dense.is_given() && !op.mask.is_given() &&
+  return op.selection.is_given && op.selection.is_per_query &&
          most_rows(op, &Placement::queries) > kMostDecodedQueries;
 }
 inline bool gathers_queries(const AttentionGrad& grad) {

@@ -1,5 +1,7 @@
 #include "kernels/cpu/attention/per_query/walk.h"
 
+#include <cstring>
+
 #include "kernels/cpu/attention/tiled/slots.h"
 #include "kernels/cpu/runtime/huge_pages.h"
 #include "kernels/cpu/runtime/tile_cache.h"
@@ -17,6 +19,10 @@ ChunkWalk::ChunkWalk(const Attention& op, const ChunkPlan& plan, int64_t record_
       biases_(op.scores.biases.are_given()
                   ? executor.scratch<float>(op.block_size() * kGroupPositions)
                   : nullptr) {
+  if (op.scores.biases.dense.is_given()) {
+    gathered_ = executor.scratch<float>(op.block_size() * kGroupPositions);
+    std::memset(gathered_, 0, op.block_size() * kGroupPositions * sizeof(float));
+  }
   const int64_t words = (spare_ + 1) * records_.stride;
   records_.data = executor.scratch<float>(words);
   ask_for_huge_pages(records_.data, words * sizeof(float));
@@ -38,12 +44,23 @@ Patch ChunkWalk::key_rows(const Choosers::List& list, const Dense& dense) const 
   return key_patch(chunk_->sequence, dense, list.block * op_.block_size(), list.real_keys);
 }
 
-const float* ChunkWalk::biases() const {
-  if (!biases_) return nullptr;
-  const RelativeBias& relative = op_.scores.biases.relative;
-  kernels_.look_up_relative(panel_, {relative.of_head(chunk_->sequence.head), 0, relative.reach},
-                            biases_, false);
-  return biases_;
+void ChunkWalk::find_biases(const Choosers::List& list, int count) {
+  const Biases& biases = op_.scores.biases;
+  if (gathered_) {
+    const int size = panel_.keys, start = list.block * size;
+    const Extent keys = chunk_->sequence.keys.within(start, size);
+    const Elements all{gathered_, biases.dense.elements.dtype};
+    for (int lane = 0; lane < count; ++lane) {
+      std::memcpy((all + (lane * size + keys.first - start)).data,
+                  chunk_->cells(biases.dense, members_[lane], keys).data,
+                  keys.count * size_of(all.dtype));
+    }
+    kernels_.floats.load_transposed({all, size, panel_.width, size}, {biases_, panel_.width});
+  }
+  if (const RelativeBias& relative = biases.relative; relative.values) {
+    kernels_.look_up_relative(panel_, {relative.of_head(chunk_->sequence.head), 0, relative.reach},
+                              biases_, gathered_ != nullptr);
+  }
 }
 
 int ChunkWalk::make_panel(const Choosers::List& list, int first) {
@@ -60,6 +77,7 @@ int ChunkWalk::make_panel(const Choosers::List& list, int first) {
 
   const int first_key = list.block * size + sequence.k_shift;
   const bool is_masked = list.real_keys != first_bits(size) || sequence.has_segments() ||
+                         op_.mask.is_given() ||
                          (op_.selection.is_causal &&
                           chunk.row_of(members_[0]) + sequence.q_shift < first_key + size - 1);
   if (is_masked || !panel_.rule.is_plain() || panel_.dropout.is_on()) {
@@ -71,12 +89,14 @@ int ChunkWalk::make_panel(const Choosers::List& list, int first) {
     runs_[n] = {first_key + n * kRunKeys, std::min(size, kRunKeys), panel_.seeing,
                 is_masked ? panel_.seeing : 0, visible_[n]};
   }
+  if (biases_) find_biases(list, count);
   return count;
 }
 
 void ChunkWalk::find_visible(const Choosers::List& list, int count) {
   const Sequence& sequence = chunk_->sequence;
   const int start = list.block * panel_.keys;
+  const Extent keys = sequence.keys.within(start, panel_.keys);
   std::optional<int64_t> segment;
   uint64_t allowed = list.real_keys;
   for (int lane = 0; lane < panel_.width; ++lane) {
@@ -86,6 +106,8 @@ void ChunkWalk::find_visible(const Choosers::List& list, int count) {
       segment = own;
     }
     uint64_t bits = lane < count ? allowed : 0;
+    if (lane < count && op_.mask.is_given())
+      bits &= chunk_->unmasked(members_[lane], keys) << (keys.first - start);
     if (op_.selection.is_causal)
       bits &= first_bits(positions_[lane] + 1 - start - sequence.k_shift);
     for (int n = 0; n < kRuns; ++n) visible_[n][lane] = bits >> n * kRunKeys;

@@ -39,7 +39,7 @@ class ChunkWalk {
   const ScorePanel& panel() const { return panel_; }
   const uint32_t* members() const { return members_; }  // for each lane of the panel
   // As Microkernels::weigh takes them.
-  const float* biases() const;
+  const float* biases() const { return biases_; }
 
  private:
   static constexpr int kRunKeys = 32, kRuns = kMostBlockSize / kRunKeys;
@@ -47,6 +47,7 @@ class ChunkWalk {
   // Takes members from the `first` on, and returns how many.
   int make_panel(const Choosers::List& list, int first);
   void find_visible(const Choosers::List& list, int count);
+  void find_biases(const Choosers::List& list, int count);
   uint64_t keys_in_segment(int start, int64_t segment) const;
   void expect_next_keys(const Choosers::List& list);
   void expect_next_records(const Choosers::List& list, int done);
@@ -58,6 +59,7 @@ class ChunkWalk {
   int64_t record_words_;
   Tile records_;
   float* biases_;
+  void* gathered_ = nullptr;  // [lanes, keys] of the dense bias, in its own type
   std::optional<Chunk> chunk_;
   ScorePanel panel_;
   KeyRun runs_[kRuns];

@@ -115,7 +115,7 @@ Estimator::Estimator(const Attention& op, const RoundedMeans& means, const Micro
   std::fill_n(digits_.data, kRankedRowsPerTask * stride, 0.f);
 }
 
-bool Estimator::estimate(int64_t key_head, Tile queries, int rows, int first, int end,
+bool Estimator::estimate(int64_t key_head, Tile queries, int rows, PlaceRange places,
                          Tile estimates) {
   if (means_.factor(key_head) == 0) return false;
   float squares[kRankedRowsPerTask];
@@ -127,12 +127,13 @@ bool Estimator::estimate(int64_t key_head, Tile queries, int rows, int first, in
     kernels_.choosing.round_to_digits(queries.data + n * queries.stride, size_, factor,
                                       digits_.data + n * digits_.stride);
   }
-  means_.digits().score(key_head, digits_, rows, first, end, estimates);
+  means_.digits().score(key_head, digits_, rows, places, estimates);
   return true;
 }
 
 bool Estimator::choose(int64_t key_head, const float* query, int first_place,
-                       const Candidates& candidates, Offer offer, Ranking& ranking, uint32_t* ids) {
+                       const Candidates& candidates, const Offer& offer, Ranking& ranking,
+                       uint32_t* ids) {
   Ranking::Shortlist list = ranking.shortlist(candidates, offer, doubt_);
   const Cut cut = ranking.cut(list);
   // A block far below the cut loses to all that pass it, which are enough.

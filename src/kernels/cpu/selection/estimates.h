@@ -47,11 +47,11 @@ class Estimator {
 
   // As Panels::score, for up to kRankedRowsPerTask rows. Returns false if a query or a key is not
   // finite, or of an extreme size.
-  bool estimate(int64_t key_head, Tile queries, int rows, int first, int end, Tile estimates);
+  bool estimate(int64_t key_head, Tile queries, int rows, PlaceRange places, Tile estimates);
   // As Ranking::choose, for the estimates of a query's scores from `first_place` on. Returns false
   // if they leave too many blocks in doubt.
   bool choose(int64_t key_head, const float* query, int first_place, const Candidates& candidates,
-              Offer offer, Ranking& ranking, uint32_t* ids);
+              const Offer& offer, Ranking& ranking, uint32_t* ids);
 
  private:
   static constexpr int kMostInDoubt = 64;

@@ -6,6 +6,7 @@
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/huge_pages.h"
+#include "kernels/cpu/selection/places.h"
 
 namespace blocksparse::cpu {
 
@@ -47,8 +48,10 @@ class Panels {
   }
 
   // The products with `rows` queries, in the columns of those places and maybe of their neighbours.
-  void score(int64_t key_head, Tile queries, int rows, int64_t first, int end, Tile scores) const {
-    for (first -= first % kernels_.lanes; first < end; first += width_ - first % width_) {
+  void score(int64_t key_head, Tile queries, int rows, PlaceRange places, Tile scores) const {
+    const int64_t end = places.end;
+    for (int64_t first = places.first - places.first % kernels_.lanes; first < end;
+         first += width_ - first % width_) {
       const int64_t left = width_ - first % width_;
       const Product::Term term{queries.data, at(key_head, first), words_,
                                at(key_head, first + left < end ? first + left : first)};

@@ -7,6 +7,12 @@
 
 namespace blocksparse::cpu {
 
+struct PlaceRange {
+  int first, end;
+
+  int count() const { return end - first; }
+};
+
 // A block has a place if it has a real key, and is a candidate of some query.
 class KeyPlaces {
  public:

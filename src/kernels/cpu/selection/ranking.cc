@@ -31,14 +31,18 @@ Ranking::Ranking(int wanted, int most, const Microkernels& kernels, Executor& ex
       scores_(executor.scratch<float>(most + kScoreMargin)),
       heap_(executor.scratch<uint64_t>(std::min(wanted, most))) {}
 
-void Ranking::choose(const Candidates& candidates, Offer offer, uint32_t* ids) {
-  if (offer.count > wanted_) return finish(candidates, offer, shortlist(candidates, offer, 0), ids);
+void Ranking::choose(const Candidates& candidates, const Offer& offer, uint32_t* ids) {
+  if (offer.count > wanted_) {
+    Shortlist list = shortlist(candidates, offer, 0);
+    return finish(candidates, offer, list, ids);
+  }
   const uint32_t first_id = id_of_bin_0(candidates);
   for (int n = 0; n < offer.count; ++n) ids[n] = first_id + offer.bins[n];
   std::fill(ids + offer.count, ids + wanted_, kSpare);
 }
 
-Ranking::Shortlist Ranking::shortlist(const Candidates& candidates, Offer offer, float slack) {
+Ranking::Shortlist Ranking::shortlist(const Candidates& candidates, const Offer& offer,
+                                      float slack) {
   // The blocks that come first lie at the two ends.
   constexpr float kPassesAlways = std::numeric_limits<float>::quiet_NaN();
   if (candidates.comes_first(offer.bins[0])) offer.scores[0] = kPassesAlways;
@@ -58,7 +62,7 @@ Ranking::Shortlist Ranking::shortlist(const Candidates& candidates, Offer offer,
   return {numbers_, scores_, count};
 }
 
-Cut Ranking::cut(Shortlist list) const {
+Cut Ranking::cut(const Shortlist& list) const {
   if (list.count == wanted_) return {-kInfinity, wanted_};
   return kernels_.cut(list.scores, list.count, wanted_, wanted_);
 }
@@ -71,7 +75,8 @@ void Ranking::shorten(Shortlist& list, float threshold) {
   }
 }
 
-void Ranking::finish(const Candidates& candidates, Offer offer, Shortlist list, uint32_t* ids) {
+void Ranking::finish(const Candidates& candidates, const Offer& offer, Shortlist& list,
+                     uint32_t* ids) {
   if (list.count > wanted_) shorten(list, cut(list).threshold);
   if (list.count == wanted_) {
     const uint32_t first_id = id_of_bin_0(candidates);

@@ -29,17 +29,17 @@ class Ranking {
   Ranking(int wanted, int most, const Microkernels& kernels, Executor& executor);
 
   // Spoils the offer's scores.
-  void choose(const Candidates& candidates, Offer offer, uint32_t* ids);
+  void choose(const Candidates& candidates, const Offer& offer, uint32_t* ids);
 
   // The steps of `choose`, for an offer of more blocks than are wanted. The first keeps the best,
   // all that are within `slack` of one of those, and a few more.
-  Shortlist shortlist(const Candidates& candidates, Offer offer, float slack);
+  Shortlist shortlist(const Candidates& candidates, const Offer& offer, float slack);
   // A threshold that at least the wanted number pass, and no more unless scores tie.
-  Cut cut(Shortlist list) const;
+  Cut cut(const Shortlist& list) const;
   // Leaves those that pass.
   void shorten(Shortlist& list, float threshold);
   // Writes the ids of the best.
-  void finish(const Candidates& candidates, Offer offer, Shortlist list, uint32_t* ids);
+  void finish(const Candidates& candidates, const Offer& offer, Shortlist& list, uint32_t* ids);
 
  private:
   const ChoosingKernels& kernels_;

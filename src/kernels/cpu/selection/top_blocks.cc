@@ -1,9 +1,10 @@
 // Chooses blocks: after the means of the keys, a task scores and ranks a few rows of one head.
-#include <numeric>
 #include <optional>
 
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/checks/sequences.h"
+#include "kernels/cpu/runtime/prefetch.h"
+#include "kernels/cpu/selection/documents.h"
 #include "kernels/cpu/selection/early_scores.h"
 #include "kernels/cpu/selection/estimates.h"
 #include "kernels/cpu/selection/rows.h"
@@ -51,10 +52,8 @@ class Worker {
         places_(places),
         keys_(keys),
         query_means_(top, kernels, executor),
-        mean_(top.op.k.size, kernels, executor),
-        ranking_(wanted_.count, places.most_candidates(), kernels, executor),
-        kept_bins_(executor.scratch<int>(top.op.k_segments ? places.most_candidates() : 0)),
-        part_(executor.scratch<float>(round_up(top.op.k.size, kernels.lanes))) {
+        documents_(top, places, kernels, executor),
+        ranking_(wanted_.count, places.most_candidates(), kernels, executor) {
     if (!keys.means) return;
     const int64_t rows =
         std::min<int64_t>(kRankedRowsPerTask, round_up(wanted_.rows, kRowsPerProduct));
@@ -84,91 +83,66 @@ class Worker {
  private:
   void choose(const Sequence& sequence, int first_row, int rows) {
     const int64_t key_head = key_head_of(sequence);
-    const int first = first_place(sequence);
-    // Only the first rows can lack queries, and a later row has no fewer candidates.
-    const int most = count_of(sequence, candidates_of(sequence, first_row + rows - 1));
     int done = 0;
     if (keys_.scores) {
       queries_ = keys_.scores->queries(sequence, first_row);
       scores_ = keys_.scores->scores(sequence, first_row);
-    } else if (most > wanted_.count) {
+    } else if (const PlaceRange all = places_to_score(sequence, first_row, rows); all.count() > 0) {
       query_means_.average(sequence, first_row, rows, queries_);
-      if (estimator_ && RoundedMeans::pay_for(top_.op, most) &&
-          estimator_->estimate(key_head, queries_, rows, first, first + most, scores_)) {
+      if (estimator_ && RoundedMeans::pay_for(top_.op, all.count()) &&
+          estimator_->estimate(key_head, queries_, rows, all, scores_)) {
         while (done < rows && rank(sequence, first_row, done, true)) ++done;
       }
-      if (done < rows) keys_.means->score(key_head, queries_, rows, first, first + most, scores_);
+      if (done < rows) keys_.means->score(key_head, queries_, rows, all, scores_);
     }
     for (; done < rows; ++done) rank(sequence, first_row, done, false);
   }
 
+  // They cover the places of each row that has more candidates than it wants.
+  PlaceRange places_to_score(const Sequence& sequence, int first_row, int rows) {
+    PlaceRange all{};
+    // Only the first rows can lack queries. Without segments, the last has all the others' places.
+    for (int n = sequence.has_segments() ? 0 : rows - 1; n < rows; ++n) {
+      const PlaceRange own = places_of(sequence, candidates_of(sequence, first_row + n));
+      if (own.count() <= wanted_.count) continue;
+      if (all.count() == 0) all = own;
+      all = {std::min(all.first, own.first), std::max(all.end, own.end)};
+    }
+    return all;
+  }
+
   // Writes the ids for row n of `scores_`, unless those are estimates that leave too much in doubt.
   bool rank(const Sequence& sequence, int first_row, int n, bool is_estimated) {
-    const int first = first_place(sequence);
     Candidates candidates = candidates_of(sequence, first_row + n);
-    Offer offer{places_.bins(sequence.sample) + first, nullptr, count_of(sequence, candidates)};
+    const PlaceRange own = places_of(sequence, candidates);
+    Offer offer{places_.bins(sequence.sample) + own.first, nullptr, own.count()};
     const float* query = nullptr;
     if (offer.count > wanted_.count) {
       query = queries_.data + n * queries_.stride;
-      offer.scores = scores_.data + n * scores_.stride + first;
+      offer.scores = scores_.data + n * scores_.stride + own.first;
     }
-    if (top_.has_documents && offer.count > 0) keep_document(sequence, query, candidates, offer);
+    if (top_.has_documents && offer.count > 0)
+      documents_.keep_seen(sequence, query, own.first, candidates, offer);
     uint32_t* ids =
         top_.ids + wanted_.index(sequence.sample, first_row + n, sequence.head / wanted_.sharers);
+    const int64_t id_bytes = wanted_.count * sizeof *ids;
+    prefetch_row<Cache::kL1>(ids, kRowsAhead * wanted_.heads * id_bytes, id_bytes);
     if (is_estimated && offer.count > wanted_.count) {
-      return estimator_->choose(key_head_of(sequence), query, first, candidates, offer, ranking_,
-                                ids);
+      return estimator_->choose(key_head_of(sequence), query, own.first, candidates, offer,
+                                ranking_, ids);
     }
     ranking_.choose(candidates, offer, ids);
     return true;
   }
 
-  int first_place(const Sequence& sequence) const {
-    return places_.before(sequence.sample, top_.first_bin(sequence));
-  }
   Candidates candidates_of(const Sequence& sequence, int row) const {
     return {sequence, row, top_.first_bin(sequence)};
   }
-  int count_of(const Sequence& sequence, const Candidates& candidates) const {
-    if (candidates.first == candidates.end) return 0;
-    return places_.before(sequence.sample, candidates.end) - first_place(sequence);
-  }
-
-  // Leaves the blocks in which the query sees a key, and judges them by those keys alone.
-  void keep_document(const Sequence& sequence, const float* query, Candidates& candidates,
-                     Offer& offer) {
-    const Document document(sequence, candidates.queries.first);
-    const int first_bin = top_.first_bin(sequence), first = first_place(sequence);
-    const auto share = [&](int n) {
-      return document.share(offer.bins[n] - first_bin,
-                            places_.segments(sequence.sample, first + n));
-    };
-    if (!sequence.has_segments()) {  // then only its own block can have keys that it does not see
-      candidates.start_at(offer.bins[0]);
-      offer.count -= share(offer.count - 1) == Share::kNone;
-      return;
-    }
-    int kept = 0;
-    for (int n = 0; n < offer.count; ++n) {
-      const Share seen = share(n);
-      if (seen == Share::kNone) continue;
-      const int bin = kept_bins_[kept] = offer.bins[n], block = bin - first_bin;
-      if (kept == 0) candidates.start_at(bin);
-      if (offer.scores && !candidates.comes_first(bin)) {
-        offer.scores[kept] = seen == Share::kAll
-                                 ? offer.scores[n]
-                                 : score_part(sequence, query, block, document.keys(block));
-      }
-      ++kept;
-    }
-    offer = {kept_bins_, offer.scores, kept};
-  }
-
-  float score_part(const Sequence& sequence, const float* query, int block, uint64_t keys) {
-    const Attention& op = top_.op;
-    mean_.add_keys(sequence.key_rows(op.k), {keys, sequence.keys.row_of(block * op.block_size())});
-    mean_.take(part_);
-    return std::inner_product(query, query + op.k.size, part_, 0.f);
+  PlaceRange places_of(const Sequence& sequence, const Candidates& candidates) {
+    if (candidates.first == candidates.end) return {};
+    return documents_.trim(sequence, candidates.queries.first,
+                           {places_.before(sequence.sample, candidates.first),
+                            places_.before(sequence.sample, candidates.end)});
   }
 
   const TopBlocks& top_;
@@ -176,11 +150,9 @@ class Worker {
   const KeyPlaces& places_;
   const KeySummary& keys_;
   QueryMeans query_means_;
-  RowMean mean_;
+  Documents documents_;
   Ranking ranking_;
   std::optional<Estimator> estimator_;
-  int* kept_bins_;
-  float* part_;  // the mean of some keys of a block
   Tile queries_{}, scores_{};
 };
 

@@ -1,5 +1,5 @@
 // The gradient of the dense bias: runs the tasks of plan.h, and adds up their shares.
-#include <cstring>
+#include <algorithm>
 
 #include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/attention/bias/cells.h"
@@ -12,15 +12,25 @@
 namespace blocksparse::cpu {
 namespace {
 
-// With a constant count and no aliasing, the compiler uses vectors.
+// A vector that every processor has. Left to itself, g++ 12 mixes widths, and its loads then wait
+// for its stores.
+using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+const Four& four_at(const float* at) { return *reinterpret_cast<const Four*>(at); }
+
 void add_floats(const float* from, int count, float* to) {
   int n = 0;
-  for (; n + kUnit <= count; n += kUnit) {
-    float sums[kUnit];
-    _Pragma("GCC unroll 8") for (int c = 0; c < kUnit; ++c) sums[c] = to[n + c] + from[n + c];
-    std::memcpy(to + n, sums, sizeof sums);
-  }
+  _Pragma("GCC unroll 4") for (; n + 4 <= count; n += 4) * reinterpret_cast<Four*>(to + n) +=
+      four_at(from + n);
   for (; n < count; ++n) to[n] += from[n];
+}
+
+float sum_of_units(const float* lanes, Units units) {
+  static_assert(kUnit == 8);
+  Four sums{};
+  for_each_bit(units, [&](int unit) {
+    sums += four_at(lanes + unit * kUnit) + four_at(lanes + unit * kUnit + 4);
+  });
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 // Adds what one tile of queries gives to the gradient. A Bundle drives it.
@@ -49,32 +59,35 @@ class TileBiasGradient {
   void finish(const RowWalk&, const State&) const {}
 
   void add(const RowWalk& walk, const State& state) {
-    const ScorePanel& panel = walk.panel();
+    const BiasCells cells(walk);
+    DenseBias sums = d_bias_;
+    sums.elements.data = sums_;
+    cells.expect_next(sums, lookahead());
     scores_.find(walk, state);
-    kernels_.floats.load_transposed(
-        {{scores_.d_biases(), DType::kFloat32}, panel.width, panel.keys, panel.width},
-        {by_query_, kPanelKeys});
-    d_bias_.rows == 1 ? add_to_shared_row(walk) : add_to_rows(walk);
+    d_bias_.rows == 1 ? add_to_shared_row(walk, cells) : add_to_rows(walk.panel(), cells);
   }
 
  private:
-  void add_to_rows(const RowWalk& walk) const {
-    BiasCells(walk).for_each(d_bias_, [&](int lane, int64_t row, BiasCells::Keys keys) {
+  void add_to_rows(const ScorePanel& panel, const BiasCells& cells) const {
+    kernels_.floats.load_transposed(
+        {{scores_.d_biases(), DType::kFloat32}, panel.width, panel.keys, panel.width},
+        {by_query_, kPanelKeys});
+    cells.for_each(d_bias_, [&](int lane, int64_t row, BiasCells::Keys keys) {
       add_floats(by_query_ + lane * kPanelKeys + keys.first, keys.count, sums_ + row + keys.column);
     });
   }
 
-  // The tile's queries are summed apart, so that the row loses fewer bits.
-  void add_to_shared_row(const RowWalk& walk) const {
-    const BiasCells cells(walk);
-    float totals[kPanelKeys] = {};
-    cells.for_each(d_bias_, [&](int lane, int64_t, BiasCells::Keys keys) {
-      add_floats(by_query_ + lane * kPanelKeys + keys.first, keys.count, totals + keys.first);
-    });
+  // The tile's queries are summed apart, so that the row loses fewer bits. A lane without a query
+  // adds 0.
+  void add_to_shared_row(const RowWalk& walk, const BiasCells& cells) const {
     const Sequence& sequence = walk.tile().sequence;
     float* row = sums_ + d_bias_.row_index(sequence.sample, sequence.head, 0);
-    for (const BiasCells::Keys& keys : cells)
-      add_floats(totals + keys.first, keys.count, row + keys.column);
+    for (const BiasCells::Keys& keys : cells) {
+      for (int n = 0; n < keys.count; ++n) {
+        const float* terms = scores_.d_biases() + (keys.first + n) * walk.panel().width;
+        row[keys.column + n] += sum_of_units(terms, keys.seeing);
+      }
+    }
   }
 
   const DenseBias& d_bias_;

@@ -1,8 +1,7 @@
 #include "kernels/cpu/attention/bias/panel.h"
 
+#include <algorithm>
 #include <cstring>
-
-#include "kernels/cpu/attention/bias/cells.h"
 
 namespace blocksparse::cpu {
 
@@ -15,10 +14,10 @@ PanelBiases::PanelBiases(const Attention& op, const Microkernels& kernels, Execu
 }
 
 template <class Word>
-void PanelBiases::gather(const RowWalk& walk) {
+void PanelBiases::gather(const BiasCells& cells) {
   const Word* bias = static_cast<const Word*>(biases_.dense.elements.data);
   Word* gathered = static_cast<Word*>(gathered_);
-  BiasCells(walk).for_each(biases_.dense, [=](int lane, int64_t row, BiasCells::Keys keys) {
+  cells.for_each(biases_.dense, [=](int lane, int64_t row, BiasCells::Keys keys) {
     const Word* from = bias + row + keys.column;
     Word* to = gathered + lane * kPanelKeys + keys.first;
     int n = 0;
@@ -27,15 +26,32 @@ void PanelBiases::gather(const RowWalk& walk) {
   });
 }
 
-void PanelBiases::fill(const RowWalk& walk) {
+void PanelBiases::load_dense(const RowWalk& walk, Lookahead* lookahead) {
+  const ScorePanel& panel = walk.panel();
+  const DenseBias& bias = biases_.dense;
+  const BiasCells cells(walk);
+  if (lookahead) cells.expect_next(bias, *lookahead);
+  const auto transpose = [&](const Patch& from, int first_key) {
+    kernels_.floats.load_transposed(from, {panel_ + first_key * panel.width, panel.width});
+  };
+  const auto fills_vectors = [&](const BiasCells::Keys& keys) {
+    return keys.count % kernels_.lanes == 0;
+  };
+  if (walk.tile().is_contiguous && std::all_of(cells.begin(), cells.end(), fills_vectors)) {
+    for (const BiasCells::Keys& keys : cells)
+      transpose(cells.patch(bias, keys.column, keys.count), keys.first);
+  } else {
+    const DType dtype = bias.elements.dtype;
+    dtype == DType::kFloat32 ? gather<uint32_t>(cells) : gather<uint16_t>(cells);
+    transpose({{gathered_, dtype}, kPanelKeys, panel.width, round_up(panel.keys, kernels_.lanes)},
+              0);
+  }
+}
+
+void PanelBiases::fill(const RowWalk& walk, Lookahead* lookahead) {
   const ScorePanel& panel = walk.panel();
   const bool has_dense = biases_.dense.is_given();
-  if (has_dense) {
-    const DType dtype = biases_.dense.elements.dtype;
-    dtype == DType::kFloat32 ? gather<uint32_t>(walk) : gather<uint16_t>(walk);
-    kernels_.floats.load_transposed({{gathered_, dtype}, kPanelKeys, panel.width, panel.keys},
-                                    {panel_, panel.width});
-  }
+  if (has_dense) load_dense(walk, lookahead);
   if (const RelativeBias& relative = biases_.relative; relative.values) {
     const RelativeBias own{relative.of_head(walk.tile().sequence.head), 0, relative.reach};
     kernels_.look_up_relative(panel, own, panel_, has_dense);

@@ -6,6 +6,7 @@
 #define BS_VECTOR_BYTES 64
 #define BS_VECTOR_REGISTERS 32
 #define BS_SCALES_BY_POWERS
+#include "kernels/cpu/isa/paired_bytes.h"
 #include "kernels/cpu/micro/all.h"
 
 namespace blocksparse::cpu {
@@ -16,6 +17,10 @@ constexpr __mmask16 kEveryLane = 0xffff;
 
 BS_INLINE Floats from_float16(HalfWords x) {
   return _mm512_maskz_cvtph_ps(kEveryLane, bit_cast<__m256i>(x));
+}
+BS_INLINE Floats from_bfloat16(HalfWords x) {
+  return bit_cast<Floats>(
+      bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(kEveryLane, bit_cast<__m256i>(x))) << 16);
 }
 BS_INLINE HalfWords to_float16(Floats x) {
   return bit_cast<HalfWords>(_mm512_maskz_cvtps_ph(kEveryLane, x, _MM_FROUND_TO_NEAREST_INT));
@@ -28,18 +33,6 @@ BS_INLINE Floats nearest_whole(Floats x) {
 BS_INLINE Floats scaled_by_power(Floats x, Floats n) {
   return _mm512_maskz_scalef_ps(kEveryLane, x, n);
 }
-
-// The sum of two products saturates at 16 bits, so the queries' digits have only 7.
-struct PairedBytes {
-  using Sums = Integers;
-  static constexpr int kPacking = 4, kLevels = 63, kKeyOffset = 128;
-
-  static BS_INLINE Sums add(Sums sum, Sums keys, Sums queries) {
-    const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(keys), bit_cast<__m512i>(queries));
-    const __m512i fours = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-    return sum + bit_cast<Sums>(fours);
-  }
-};
 
 }  // namespace
 }  // namespace blocksparse::cpu

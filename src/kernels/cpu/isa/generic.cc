@@ -18,6 +18,10 @@ BS_INLINE Floats from_float16(HalfWords x) {
   return bit_cast<Floats>(result | (bits & 0x8000) << 16);
 }
 
+BS_INLINE Floats from_bfloat16(HalfWords x) {
+  return bit_cast<Floats>(__builtin_convertvector(x, Words) << 16);
+}
+
 BS_INLINE HalfWords to_float16(Floats x) {
   const Words bits = bit_cast<Words>(x), magnitude = bits & 0x7fffffff;
   const Floats size = bit_cast<Floats>(magnitude);

@@ -13,6 +13,9 @@ namespace {
 BS_INLINE Floats from_float16(HalfWords x) {
   return bit_cast<Floats>(vcvt_f32_f16(bit_cast<float16x4_t>(x)));
 }
+BS_INLINE Floats from_bfloat16(HalfWords x) {
+  return bit_cast<Floats>(vmovl_u16(bit_cast<uint16x4_t>(x)) << 16);
+}
 BS_INLINE HalfWords to_float16(Floats x) {
   return bit_cast<HalfWords>(vcvt_f16_f32(bit_cast<float32x4_t>(x)));
 }

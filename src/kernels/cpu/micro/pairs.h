@@ -23,6 +23,16 @@ BS_INLINE Floats load_pairs(const T* row, int64_t column, int64_t columns) {
 }
 
 void load_pairs_along(const Patch& from, Tile to) {
+  if (from.elements.dtype == DType::kBFloat16 && (from.columns | from.stride) % 2 == 0) {
+    // Its rows hold the words already.
+    return load_tile({{from.elements.data, DType::kFloat32},
+                      from.stride / 2,
+                      from.rows,
+                      from.columns / 2,
+                      from.numbers,
+                      from.present},
+                     to);
+  }
   with_rows(from, [to](const auto rows) {
     const int64_t columns = rows.columns;
     for (int64_t r = 0; r < rows.patch.rows; ++r) {

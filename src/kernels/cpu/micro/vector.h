@@ -1,7 +1,7 @@
 // The vector type over which every microkernel is written.
 //
 // A file under isa/ defines BS_VECTOR_BYTES and BS_VECTOR_REGISTERS, includes micro/all.h, and
-// defines the four functions declared here. All of micro/ has internal linkage.
+// defines the five functions declared here. All of micro/ has internal linkage.
 #pragma once
 
 #include <cstring>
@@ -26,8 +26,10 @@ using Integers = int32_t __attribute__((vector_size(BS_VECTOR_BYTES)));
 using HalfWords = uint16_t __attribute__((vector_size(BS_VECTOR_BYTES / 2)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
-// Rounding is to nearest, ties to even; NaN stays NaN.
+// Rounding is to nearest, ties to even; NaN stays NaN. Without an intrinsic, g++ 12 widens each
+// half of a vector apart.
 BS_INLINE Floats from_float16(HalfWords x);
+BS_INLINE Floats from_bfloat16(HalfWords x);
 BS_INLINE HalfWords to_float16(Floats x);
 BS_INLINE HalfWords to_bfloat16(Floats x);
 // A bit for each lane of a comparison's result.
@@ -92,9 +94,7 @@ BS_INLINE void write(void* to, Vector x) {
 // No load or store needs alignment.
 BS_INLINE Floats load(const float* from) { return read<Floats>(from); }
 BS_INLINE Floats load(const Float16* from) { return from_float16(read<HalfWords>(from)); }
-BS_INLINE Floats load(const BFloat16* from) {
-  return bit_cast<Floats>(__builtin_convertvector(read<HalfWords>(from), Words) << 16);
-}
+BS_INLINE Floats load(const BFloat16* from) { return from_bfloat16(read<HalfWords>(from)); }
 BS_INLINE void store(float* to, Floats x) { write(to, x); }
 BS_INLINE void store(Float16* to, Floats x) { write(to, to_float16(x)); }
 BS_INLINE void store(BFloat16* to, Floats x) { write(to, to_bfloat16(x)); }

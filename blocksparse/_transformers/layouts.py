@@ -33,8 +33,9 @@ def _is_one_way(pattern: Pattern) -> bool:
     return ahead.layout(length).num_visible == 0
 
 
-@functools.lru_cache(256)
-def _facts_of(pattern: Pattern) -> tuple[bool, int | None]:
+@functools.lru_cache(4096)
+def _facts_of(number: int, layer: int | None) -> tuple[bool, int | None]:
+    pattern = _pattern(number, layer)
     return pattern._is_drawn, pattern._grid_tokens
 
 
@@ -52,7 +53,7 @@ def is_one_way(number: int, layer: int | None) -> bool:
 @torch.compiler.assume_constant_result
 def _facts(number: int, layer: int | None) -> tuple[bool, int | None]:
     """Whether the pattern is drawn, and the tokens of its grid."""
-    return _facts_of(_pattern(number, layer))
+    return _facts_of(number, layer)
 
 
 @functools.lru_cache(256)

@@ -91,6 +91,11 @@ def _is_sparse(number: int) -> bool:
     return settings.by_number[number].is_sparse
 
 
+@torch.compiler.assume_constant_result
+def _has_globs(number: int) -> bool:
+    return settings.by_number[number].modules is not None
+
+
 class Survey(NamedTuple):
     """Of the outermost model, which shares it with the models in it. Pickles name this class."""
 
@@ -98,23 +103,29 @@ class Survey(NamedTuple):
     configs: list[Any]  # that name an implementation for some part
     places: list[Place]
 
-    def _why_unused(self, name: str) -> str:
-        """Empty if some module is sparse under the name."""
-        number = settings.numbers[name]
+    def _check_globs(self, name: str) -> None:
         places = [x for x in self.places if x.implementation == name]
-        glob = _unmatched_glob(number, *[n for x in places for n in (x.name, x.alias) if n])
+        names = [n for x in places for n in (x.name, x.alias) if n]
+        glob = _unmatched_glob(settings.numbers[name], *names)
         if places and glob is not None:
             raise ValueError(
                 f"modules has '{glob}', which matches no attention module of {self.model} that "
                 f"uses '{name}'. Those have names such as '{places[0].name}'."
             )
-        reasons = set()
-        for place in places:
+
+    def _why_unused(self, name: str) -> str:
+        """Empty if some module is sparse under the name."""
+        number, reasons = settings.numbers[name], set()
+        if _has_globs(number):
+            self._check_globs(name)
+        for place in self.places:  # after each call of the model, so it stops at the first
+            if place.implementation != name:
+                continue
             reason = why_unrestricted(number, place, place.role)
             if reason in ("", _ONLY_A_TOLERANCE):
                 return ""
             reasons.add(reason)
-        if self.places and not places:
+        if self.places and not reasons:
             return f"{_OWN_ATTENTION}, or has configs that set_attn_implementation did not reach"
         return "; ".join(sorted(reasons)) or _OWN_ATTENTION
 

@@ -237,7 +237,9 @@ def of_call(
         return Mask(rule, length, length - q_len if is_causal else 0)
     if isinstance(given, LazyMask):
         mask = given.description.mask
-        if tuple(given.shape[2:]) == (q_len, k_len):
+        # Every read of a `LazyMask`'s own shape goes through `__torch_function__`.
+        shape = given.shape if torch.compiler.is_dynamo_compiling() else given.full_shape
+        if tuple(shape[2:]) == (q_len, k_len):
             return mask
         if mask.rule.hides_nothing and mask.real is None:  # `eager` would have got none
             return Mask(mask.rule, length, 0)

@@ -5,14 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from blocksparse._backends.interface import Tensor
 from blocksparse._layout import Layout
-from blocksparse._structure import bits
-from blocksparse._structure.passes import Pass
-from blocksparse._structure.structure import FULL
+from blocksparse._structure.causal import looks_ahead
 
 
 @dataclass(frozen=True)
@@ -22,28 +19,13 @@ class Demands:
     grid_tokens: int  # of a two-way `neighborhood`, or 0
 
 
-def _looks_ahead(one: Pass, start: int) -> bool:
-    """Whether a query sees a later key, from position `start` on."""
-    structure, grid = one.structure, one.structure.grid
-    plain = (np.arange(n * grid.block_size, dtype=np.int32) for n in (grid.q_blocks, grid.k_blocks))
-    queries, keys = (tokens.reshape(-1, grid.block_size) for tokens in one.orders or plain)
-    first_later, at = np.maximum(queries + 1, start), structure.coordinates()
-    suspects = np.flatnonzero(keys.max(axis=1)[at.key] >= first_later.min(axis=1)[at.query])
-    for which, piece in at.take(suspects).pieces(grid.blocks_per_piece):
-        words, ids = grid.existing(piece), structure.mask_ids[suspects[which]]
-        words[ids != FULL] = structure.masks[ids[ids != FULL] - 1]
-        if (words & bits.pack(keys[piece.key, None] >= first_later[piece.query, :, None])).any():
-            return True
-    return False
-
-
 def is_one_way(layout: Layout) -> bool:
     """Whether no query sees a later key, apart from keys at the start, as with `sinks`.
 
     The start is the first half: a two-way pattern looks ahead in the second half too.
     """
     passes = layout._plan or [layout._as_pass]  # the plain form may be too large to build
-    return not any(_looks_ahead(one, layout.shape[2] // 2) for one in passes)
+    return not any(looks_ahead(one, layout.shape[2] // 2) for one in passes)
 
 
 def demands_of(layout: Layout | None) -> Demands:

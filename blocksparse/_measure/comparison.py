@@ -10,8 +10,9 @@ import numpy as np
 from blocksparse._measure import memory
 from blocksparse._measure.steps.interface import Arrays, Framework, Sparse, Steps
 from blocksparse._measure.timing import median_seconds
-from blocksparse._structure import bits
-from blocksparse._structure.structure import FULL, Structure
+from blocksparse._structure.causal import looks_ahead
+from blocksparse._structure.passes import Pass
+from blocksparse._structure.structure import Structure
 
 _TRIAL_ON_CPU, _TRIAL_ON_GPU = 512, 8192  # tokens of the short run that foretells dense's time
 _HOPELESS = 2  # a form of dense that is this many times slower in the trial is dropped
@@ -51,14 +52,7 @@ class _NotTimedError(Exception):
 
 def within_causal(structure: Structure) -> bool:
     """Whether no query sees a later key."""
-    grid, at = structure.grid, structure.coordinates()
-    if (at.key > at.query).any():
-        return False
-    diagonal = at.key == at.query
-    ids = structure.mask_ids[diagonal]
-    words = grid.existing(at.take(diagonal))
-    words[ids != FULL] = structure.masks[ids[ids != FULL] - 1]
-    return not (words & ~bits.first(np.arange(1, grid.block_size + 1), grid.block_size)).any()
+    return not looks_ahead(Pass(structure, None))
 
 
 def random_arrays(problem: Problem, q_len: int, k_len: int) -> Arrays:

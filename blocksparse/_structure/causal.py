@@ -1,9 +1,25 @@
-"""The part of a structure in which no key comes after its query."""
+"""Whether a structure has keys that come after their query, and its part that has none."""
 
 import numpy as np
 
 from blocksparse._structure import bits
-from blocksparse._structure.structure import MaskPool, Structure
+from blocksparse._structure.passes import Pass
+from blocksparse._structure.structure import FULL, MaskPool, Structure
+
+
+def looks_ahead(one: Pass, start: int = 0) -> bool:
+    """Whether a query sees a later key, from position `start` on."""
+    structure, grid = one.structure, one.structure.grid
+    plain = (np.arange(n * grid.block_size, dtype=np.int32) for n in (grid.q_blocks, grid.k_blocks))
+    queries, keys = (tokens.reshape(-1, grid.block_size) for tokens in one.orders or plain)
+    first_later, at = np.maximum(queries + 1, start), structure.coordinates()
+    suspects = np.flatnonzero(keys.max(axis=1)[at.key] >= first_later.min(axis=1)[at.query])
+    for which, piece in at.take(suspects).pieces(grid.blocks_per_piece):
+        words, ids = grid.existing(piece), structure.mask_ids[suspects[which]]
+        words[ids != FULL] = structure.masks[ids[ids != FULL] - 1]
+        if (words & bits.pack(keys[piece.key, None] >= first_later[piece.query, :, None])).any():
+            return True
+    return False
 
 
 def causal_part(structure: Structure, orders: tuple[np.ndarray, np.ndarray] | None) -> Structure:

@@ -5,6 +5,9 @@ user's program, so none meets another's spinning threads or the state of its all
 turns.
 """
 
-from bench.cpu.routes.comparison import measure
+from bench.cpu.routes import comparison, dropped_layouts
+from tools.harness.report import Tables
 
-__all__ = ["measure"]
+
+def measure() -> Tables:
+    return dropped_layouts.measure() | comparison.measure()

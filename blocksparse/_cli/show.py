@@ -15,11 +15,12 @@ from blocksparse._structure import bits
 from blocksparse._structure.structure import FULL, Structure
 
 _FEW = 0.5  # a share of the computed scores
-_WORTHWHILE = 1.25  # the factor that other blocks or another order must save
+_WORTHWHILE = 1.25  # the factor that another order must save
+_CLEARLY_FASTER = 1.18  # the same for other blocks; less is within the error of the estimate
 # The time of a training step on a CPU, by block size: for each score in a live block, and for each
 # query. The unit is a score that the kernels do not skip. docs/command-line.md has the method.
-_TIME_OF_SCORE = {8: 1.3, 16: 1.0, 32: 0.5, 64: 0.27}
-_TIME_OF_QUERY = {8: 370, 16: 290, 32: 290, 64: 290}
+_TIME_OF_SCORE = {8: 0.25, 16: 0.41, 32: 0.18, 64: 0.105}
+_TIME_OF_QUERY = {8: 370, 16: 280, 32: 280, 64: 280}
 _QUICK = 2**22  # rows of live blocks, up to which it takes a moment to reorder a layout
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -56,8 +57,8 @@ def _block_size_advice(layout: Layout) -> str:
     times = {
         n: scores[8] + _TIME_OF_SCORE[n] * scores[n] + _TIME_OF_QUERY[n] * queries for n in sizes
     }
-    size = max(n for n in sizes if times[n] <= _WORTHWHILE * min(times.values()))
-    if size == layout.block_size:
+    size = min(sizes, key=times.__getitem__)
+    if times[layout.block_size] <= _CLEARLY_FASTER * times[size]:
         return "Few computed scores are visible, but no other block size would be much faster."
     return (
         f"Few computed scores are visible. Block size {size} would take about "

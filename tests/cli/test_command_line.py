@@ -68,7 +68,10 @@ def test_show_shares_a_sequence_among_devices(command, capsys):
 def test_show_names_a_better_block_size(command):
     scattered = np.random.default_rng(0).random((256, 256)) < 0.08
     bs.Layout.from_mask(scattered.repeat(16, 0).repeat(16, 1)).save("file")
-    assert "Block size 16 would take about 70% of the time" in command("show", "file")
+    assert "Block size 16 would take about 80% of the time" in command("show", "file")
+    rare = np.random.default_rng(0).random((256, 256)) < 0.03
+    bs.Layout.from_mask(rare.repeat(16, 0).repeat(16, 1)).save("rare")
+    assert "Block size 16 would" in command("show", "rare")
     assert "no other block size" in command("show", "block_diagonal(8)")
     assert "no other block size" in command("show", "strided(4)")
 

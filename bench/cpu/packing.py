@@ -1,4 +1,4 @@
-"""Causal documents packed by `cu_seqlens`, against a layout that was built for just those."""
+"""Many sequences in one call: documents packed by `cu_seqlens`, and batches of short ones."""
 
 from typing import Any
 
@@ -13,6 +13,10 @@ from tools.harness.report import Row, Tables, milliseconds
 from tools.harness.workloads import HEAD_SIZE, HEADS
 
 DOCUMENTS, BLOCK_SIZE = 128, 64
+# Batches without a layout: the sequences, their length, and whether they have a bias, as in Swin.
+LONG, SHORT = (1, 2048, False), [(784, 16, False), (256, 49, False), (256, 49, True)]
+SHORT += [(128, 100, False), (64, 200, False)]
+SHORT_HEADS = 4
 
 
 def _exact_layout(bounds: np.ndarray) -> bs.Layout:
@@ -29,6 +33,7 @@ def _exact_layout(bounds: np.ndarray) -> bs.Layout:
 
 
 def _compare(lengths: np.ndarray, train: bool) -> Row:
+    """Causal documents, against a layout that was built for just those."""
     bounds = np.append(0, lengths.cumsum())
     bounds[-1] += -bounds[-1] % BLOCK_SIZE  # the exact layout has whole blocks
     longest = int(np.diff(bounds).max())
@@ -49,6 +54,35 @@ def _compare(lengths: np.ndarray, train: bool) -> Row:
     }
 
 
+def _rates(size: int, train: bool) -> dict[tuple[int, int, bool], float]:
+    """In GFLOP/s, for the visible scores alone."""
+    runs, gflop = {}, {}
+    for case in (LONG, *SHORT):
+        batch, length, has_bias = case
+        arrays = normal_inputs((batch, length, SHORT_HEADS, size))
+        bias = torch.randn(1, SHORT_HEADS, length, length) if has_bias else None
+        runs[case] = torch_steps.ours(None, arrays, train, bias=bias)
+        gflop[case] = (14e-9 if train else 4e-9) * batch * SHORT_HEADS * length**2 * size
+    return {case: gflop[case] / seconds for case, seconds in median_seconds(runs).items()}
+
+
+def _short_sequences(size: int) -> list[Row]:
+    forward, training = _rates(size, False), _rates(size, True)
+    return [
+        {
+            "sequences": case[0],
+            "tokens": case[1],
+            "bias": "yes" if case[2] else "no",
+            "head size": size,
+            "forward, GFLOP/s": forward[case],
+            "forward, × the long one's": forward[case] / forward[LONG],
+            "training, GFLOP/s": training[case],
+            "training, × the long one's": training[case] / training[LONG],
+        }
+        for case in forward
+    ]
+
+
 def measure() -> Tables:
     rng = np.random.default_rng(0)
     even = rng.integers(16, 257, DOCUMENTS)
@@ -56,5 +90,6 @@ def measure() -> Tables:
     return {
         f"{DOCUMENTS} packed documents": [
             _compare(lengths, train) for lengths in (even, long_tailed) for train in (False, True)
-        ]
+        ],
+        "Many short sequences": [row for size in (32, 64) for row in _short_sequences(size)],
     }

@@ -57,6 +57,9 @@ constexpr int kMostPrefetchedRows = 16;
 // Rows that a copy prefetches ahead of itself. They may all fall into the same cache sets, so more
 // would push each other out.
 constexpr int kRowsAhead = 4;
+// Up to this many keys, their gradients are written so soon after they are first read that those
+// rows are prefetched together.
+constexpr int kShortSequenceKeys = 256;
 
 // ---- Tiles
 

@@ -26,10 +26,11 @@ TileBackward::State TileBackward::state(Executor& executor) const {
 }
 
 void TileBackward::look_ahead(const QueryTile& next) {
-  if (is_streamed(op_, grad_.dq)) return scores_.look_ahead(next, {&op_.k, &op_.v});
-  expect(lookahead(), next, grad_.dq);
-  // In a short sequence or a window, a key's gradients are written soon after it is first read.
-  scores_.look_ahead(next, {&grad_.dk, &grad_.dv, &op_.k, &op_.v});
+  const bool is_cached = !is_streamed(op_, grad_.dq);
+  if (is_cached) expect(lookahead(), next, grad_.dq);
+  if (is_cached && next.sequence.keys.count <= kShortSequenceKeys)
+    return scores_.look_ahead(next, {&grad_.dk, &grad_.dv, &op_.k, &op_.v});
+  scores_.look_ahead(next, {&op_.k, &op_.v});
 }
 
 void TileBackward::begin(const QueryTile& tile, State& state) {

@@ -10,8 +10,8 @@ from blocksparse._keras import arguments, rows
 _LARGEST_HEAD = 256  # on a GPU
 
 
-def visible_and_poison(attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """bool `[batch or 1, heads or 1, q_len or 1, k_len or 1]`, unless there is no mask."""
+def visible_and_poison(attention_mask: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """bool `[batch or 1, heads or 1, q_len or 1, k_len]`, unless there is no mask."""
     if attention_mask is None:
         return None, None
     mask = ops.convert_to_tensor(attention_mask)
@@ -24,10 +24,11 @@ def visible_and_poison(attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         mask = ops.expand_dims(mask, -3)
     batch, heads, q_len, k_len = ops.shape(mask)
     by_sample = ops.reshape(mask, (batch, heads * q_len * k_len))
-    return ops.cast(mask, "bool"), arguments.flags_and_poison("attention_mask", by_sample)[1]
+    _, poison = arguments.flags_and_poison("attention_mask", by_sample)
+    return _for_each_key(ops.cast(mask, "bool"), q, k), poison
 
 
-def for_each_key(visible: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def _for_each_key(visible: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """The op does not broadcast the last axis, and cannot check a mask once it is moved."""
     batch, _, q_len, k_len = visible.shape
     for got, want in (batch, q.shape[0]), (q_len, q.shape[1]), (k_len, k.shape[1]):

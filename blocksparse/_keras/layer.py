@@ -16,6 +16,7 @@ from blocksparse._keras import (
     dense,
     lengths,
     order,
+    padding,
     pages,
     private,
     recomputing,
@@ -138,7 +139,7 @@ class BlocksparseAttention(Projections):
         """
         if (length := self._max_length) is None:
             raise ValueError("a cache needs the layer's max_length")
-        counts = [ops.zeros((batch, length), "bool")] if self._counts_tokens() else []
+        counts = [ops.zeros((batch, length), "int32")] if self._counts_tokens() else []
         if _checks.flag("rolling", rolling):
             layout = self._layout_for_pages()
             length = pages.page_count(layout, length) * layout.block_size
@@ -161,6 +162,9 @@ class BlocksparseAttention(Projections):
     def _reads_positions(self) -> bool:
         return not self._sees_all or self._overrides("attend") or self._overrides("transform_qk")
 
+    def _finds_padding_in_attention_masks(self) -> bool:
+        return self._counts_tokens() and self._reads_positions()
+
     def _holds(self, query: Tensor, value: Tensor) -> bool:
         fits = self._layout is None or query.shape[1] <= self._layout.shape[1]
         return fits and value.shape[1] <= (self._max_length or value.shape[1])
@@ -170,14 +174,18 @@ class BlocksparseAttention(Projections):
         query: Tensor,
         value: Tensor,
         real: Sequence[Tensor],
+        visible: Tensor,
         poisons: Sequence[Tensor],
         is_causal: bool,
     ) -> steps.Step:
-        """`real` has the masks of the queries and of the keys."""
+        """`real` has the masks of the queries and of the keys, and `visible` is the dense one."""
         is_early = self._rules == 1
         # Keras finds a loaded model's shapes before it reads the weights, which may be early.
         if not (is_early or private.only_finds_shapes()):
             poisons = [*poisons, *lengths.refuse_or_poison(self._demands, query, value, is_causal)]
+        looks_ahead = not (is_causal or self._demands.is_one_way)  # else left padding sees no key
+        if visible is not None and real[1] is None and self._finds_padding_in_attention_masks():
+            return padding.uncached(query, value, real[0], visible, poisons, looks_ahead)
         reads_positions = self._reads_positions() or (is_causal and value is not query)
         counted: Sequence[Tensor] = None, None
         if self._skips_left_padding() and (reads_positions or is_early):
@@ -186,7 +194,6 @@ class BlocksparseAttention(Projections):
         if real[1] is not None:
             step.options["key_mask"] = step.keys.moved(real[1])
         has_unmasked_padding = real[0] is None and counted[0] is not None
-        looks_ahead = not (is_causal or self._demands.is_one_way)  # else that padding sees no key
         if self._counts_tokens() and has_unmasked_padding and looks_ahead:
             step.for_the_rest = steps.for_leading_queries(real[1], poisons)
         return step
@@ -213,6 +220,7 @@ class BlocksparseAttention(Projections):
         query: Tensor,
         value: Tensor,
         real: Sequence[Tensor],
+        visible: Tensor,
         poisons: Sequence[Tensor],
         is_causal: bool,
         cache: steps.Cache,
@@ -233,6 +241,9 @@ class BlocksparseAttention(Projections):
         if arguments.is_rolling(cache):
             sizes: tuple[Any, Any] = self._layout_for_pages(), self._max_length
             return InRollingCache(*common, counted, query if is_shifted else None, *sizes)
+        if visible is not None and self._finds_padding_in_attention_masks():
+            unmasked = (query, value, real[0]) if real[1] is None else None
+            return whole.ByPosition(*common, counted, is_shifted, visible, unmasked)
         if self._counts_tokens():
             return whole.ByPosition(*common, counted, is_shifted)
         return whole.ByRow(*common, skips)
@@ -351,16 +362,17 @@ class BlocksparseAttention(Projections):
             query_mask,
             arguments.all_of(value, mask=mask, value_mask=value_mask, key_mask=key_mask),
         )
-        visible, factor = dense.visible_and_poison(attention_mask)
+        keys = value if cache is None else cache[0]
+        visible, factor = dense.visible_and_poison(attention_mask, query, keys)
         poisons = [x for x in (*factors, factor) if x is not None]
 
-        if any(x is not None for x in (*real, segment_ids, cache, self._activity_penalty)):
+        if any(x is not None for x in (*real, visible, segment_ids, cache, self._activity_penalty)):
             self._rules_are_traced |= arguments.is_in_a_lasting_trace(query)
-        common = query, value, real, poisons, use_causal_mask
+        common = query, value, real, visible, poisons, use_causal_mask
         if cache is None:
-            step, keys = self._uncached_step(*common), value
+            step = self._uncached_step(*common)
         else:
-            step, keys = self._cached_step(*common, cache, cache_update_index), cache[0]
+            step = self._cached_step(*common, cache, cache_update_index)
         for each in filter(None, (step, step.for_the_rest)):
             if segment_ids is not None:
                 ids = arguments.ids_of(segment_ids, query, keys)
@@ -389,7 +401,7 @@ class BlocksparseAttention(Projections):
             q, k = (ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
             q, (k, v) = step.queries.moved(q), step.keys_and_values(k, v)
             if visible is not None:
-                step.options["mask"] = step.moved_mask(dense.for_each_key(visible, q, k))
+                step.options["mask"] = step.moved_mask(visible)
             if self._tolerance and not training:
                 step.options["tolerance"] = self._tolerance
 

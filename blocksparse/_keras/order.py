@@ -17,21 +17,29 @@ def real_or_last(real: Tensor) -> Tensor:
     return ops.logical_or(real, ops.equal(so_far, so_far[:, -1:]))
 
 
+def are_as_long(length: Tensor, others_length: Tensor) -> Tensor:
+    return ops.equal(*(ops.cast(x, "int32") for x in (length, others_length)))
+
+
+def beside(own: Tensor, other: Tensor) -> Tensor:
+    """`other` in the shape of `own`, for use if they turn out to be as long."""
+    return ops.concatenate([other, own], 1)[:, : ops.shape(own)[1]]
+
+
 def but_for_padding(real: Tensor, other: Tensor, others_length: Tensor) -> Tensor:
     """The rows of the queries or the keys that take a position, if these are different tensors.
 
     Two of one length may be the same tokens, so there a row after the first real one is padding
     only if the `other` side's mask hides it too. Else the two sides would slip against each other.
     """
-    length = ops.shape(real)[1]
-    are_as_long = ops.equal(*(ops.cast(x, "int32") for x in (length, others_length)))
-    beside = ops.ones_like(real) if other is None else ops.concatenate([other, real], 1)[:, :length]
-    shown = ops.logical_or(real, ops.logical_and(are_as_long, beside))
+    may_be_the_same = are_as_long(ops.shape(real)[1], others_length)
+    in_the_other = ops.ones_like(real) if other is None else beside(real, other)
+    shown = ops.logical_or(real, ops.logical_and(may_be_the_same, in_the_other))
     return ops.logical_and(from_the_first(real), real_or_last(shown))
 
 
 class Order:
-    """`counted` is bool `[batch, length]`: the rows that take a position. None stands for all."""
+    """`counted` is bool `[batch or 1, length]`: the rows that take a position, or None for all."""
 
     def __init__(self, counted: Tensor = None) -> None:
         self.counted = counted
@@ -55,3 +63,6 @@ class Order:
     def moved_along(self, x: Tensor, axis: int) -> Tensor:
         """Of a tensor `[batch or 1, heads or 1, q_len or 1, k_len]`."""
         return x if self.counted is None else rows.taken_along(x, rows.inverse(self.slots), axis)
+
+    def moves_nothing(self) -> Tensor:
+        return ops.all(ops.equal(self.slots, rows.counting(ops.shape(self.slots)[1])))

@@ -5,9 +5,8 @@ from typing import Any
 
 from keras import ops
 
-from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
-from blocksparse._keras import arguments, private, rows
+from blocksparse._keras import arguments, order, rows, values
 from blocksparse._keras.order import Order
 
 Cache = tuple[Tensor, ...]
@@ -41,36 +40,46 @@ class Step:
         return self.queries.moved(q_ids), self.keys.moved(k_ids)
 
     def moved_mask(self, visible: Tensor) -> Tensor:
-        return self.keys.moved_along(self.queries.moved_along(visible, 2), 3)
+        """That takes longer than the attention, so it is done only if some row does move."""
+        has_queries = visible.shape[2] != 1
+        sides = {2: self.queries, 3: self.keys} if has_queries else {3: self.keys}
+        if not (sides := {axis: x for axis, x in sides.items() if x.counted is not None}):
+            return visible
+        shape = list(ops.shape(visible))
+        for axis, side in sides.items():
+            shape[0], shape[axis] = ops.shape(side.slots)
+        return values.with_shortcut(
+            ops.all(ops.stack([x.moves_nothing() for x in sides.values()])),
+            ops.broadcast_to(visible, shape),
+            lambda: self.keys.moved_along(self.queries.moved_along(visible, 2), 3),
+        )
 
 
-def for_leading_queries(real_keys: Tensor, poisons: Sequence[Tensor]) -> Step | None:
-    """Rows before the first real key take no position, but without a mask they are still queries.
+def by_rows(has_some: Tensor, real_keys: Tensor, poisons: Sequence[Tensor]) -> Step | None:
+    """For queries that take no position, and so attend from their rows.
 
-    They attend from their rows. A sample that has none shows no key, so that its work is skipped.
+    `has_some` is `[batch or 1, 1]`. A sample without such queries shows no key, to skip its work.
     """
-    has_some = ops.logical_not(real_keys[:, :1])
-    known = None if private.only_finds_shapes() else backend_of(has_some).readable(has_some)
-    if known is not None and not known.any():
+    if (known := values.known(has_some)) is not None and not known.any():
         return None
     step = Step(poisons)
     step.options["key_mask"] = ops.logical_and(real_keys, has_some)
     return step
 
 
+def for_leading_queries(real_keys: Tensor, poisons: Sequence[Tensor]) -> Step | None:
+    """Rows before the first real key take no position, but without a mask they are queries."""
+    return by_rows(ops.logical_not(real_keys[:, :1]), real_keys, poisons)
+
+
 def refuse_or_poison(query: Tensor, value: Tensor, counted_keys: Tensor) -> list[Tensor]:
     """Queries without a mask may be the keys' tokens, with their padding, or others without."""
-    lengths = (ops.cast(ops.shape(x)[1], "int32") for x in (query, value))
-    is_open = ops.logical_and(ops.equal(*lengths), ops.logical_not(ops.all(counted_keys, axis=1)))
-    known = None if private.only_finds_shapes() else backend_of(is_open).readable(is_open)
-    if known is None:
-        return [ops.where(is_open, float("nan"), 1.0)]
-    if known.any():
-        raise ValueError(
-            "the keys have padding before a real token, and their mask alone leaves open whether "
-            "the queries are the same tokens; pass query_mask too"
-        )
-    return []
+    may_be_the_same = order.are_as_long(ops.shape(query)[1], ops.shape(value)[1])
+    return values.refuse_or_poison(
+        ops.logical_and(may_be_the_same, ops.logical_not(ops.all(counted_keys, axis=1))),
+        "the keys have padding before a real token, and their mask alone leaves open whether the "
+        "queries are the same tokens; pass query_mask too",
+    )
 
 
 def uncached(

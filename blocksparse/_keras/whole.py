@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from keras import ops
 
 from blocksparse._backends.interface import Tensor
-from blocksparse._keras import arguments, rows
+from blocksparse._keras import arguments, padding, rows
 from blocksparse._keras.order import Order, from_the_first
 from blocksparse._keras.steps import Cache, Step
+
+# A row takes a position, or is padding by a padding mask, or is padding by an `attention_mask`.
+_TOKEN, _MASKED, _UNSEEN = 1, 0, -1
 
 
 class ByRow(Step):
@@ -53,7 +56,7 @@ class ByRow(Step):
 
 
 class ByPosition(ByRow):
-    """Those three are kept at their positions, and a fourth tensor says which rows took one."""
+    """Those three are kept at their positions, and a fourth tensor says what each row is."""
 
     def __init__(
         self,
@@ -63,22 +66,38 @@ class ByPosition(ByRow):
         poisons: Sequence[Tensor],
         counted: Sequence[Tensor],
         is_shifted: bool,
+        visible: Tensor = None,
+        unmasked: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> None:
-        """If it `is_shifted`, all rows from the first real key on are counted."""
+        """If it `is_shifted`, all rows from the first real key on are counted.
+
+        Args:
+            visible: the call's `attention_mask`.
+            unmasked: the query, the value and the queries' mask, if only `visible` marks padding.
+        """
         if len(cache) != 4:
             raise ValueError("cache is of a layer with other rules; take it from this empty_cache")
-        Step.__init__(self, poisons, (counted[0], None))
+        Step.__init__(self, poisons)
         start = self._begin(cache, index, real)
+        is_earlier = rows.counting(ops.shape(cache[3])[1]) < ops.expand_dims(start, -1)
+        kinds = ops.where(is_earlier, ops.cast(cache[3], "int32"), _MASKED)
+        has_begun = ops.any(ops.equal(kinds, _TOKEN), axis=1, keepdims=True)
         if is_shifted:
-            is_earlier = rows.counting(ops.shape(cache[3])[1]) < ops.expand_dims(start, -1)
-            has_begun = ops.any(ops.logical_and(cache[3], is_earlier), axis=1, keepdims=True)
             counted = [ops.logical_or(has_begun, from_the_first(real))] * 2
-            self.queries = Order(counted[0])
+        if visible is not None:
+            shown = padding.InCache(visible, cache[0], self._entries)
+            self.poisons += shown.refuse_to_show(ops.equal(kinds, _UNSEEN))
+            if unmasked is not None:
+                tokens, more = shown.tokens(*unmasked, has_begun)
+                counted = counted if tokens is None else (tokens, tokens)
+                self.poisons += more
         new = Order(self._or_poisoned(ops.ones_like(real) if counted[1] is None else counted[1]))
-        self.keys = Order(self._with_new_rows(cache[3], new.counted))
+        new_kinds = ops.where(new.counted, _TOKEN, _MASKED if unmasked is None else _UNSEEN)
+        (kinds,) = rows.written((kinds,), self._entries, (ops.cast(new_kinds, "int32"),))
+        self.queries, self.keys = Order(counted[0]), Order(ops.equal(kinds, _TOKEN))
         first = self.keys.count - new.count
         self._entries = first[:, None] + new.slots
         (are_real,) = rows.written(cache[2:3], self._entries, (self._or_poisoned(real),))
         is_in_use = rows.counting(ops.shape(are_real)[1]) < self.keys.count[:, None]
         self.options = {"key_mask": ops.logical_and(are_real, is_in_use), "q_offset": first}
-        self.cache = *cache[:2], self.options["key_mask"], self.keys.counted
+        self.cache = *cache[:2], self.options["key_mask"], kinds

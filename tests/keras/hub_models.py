@@ -18,6 +18,9 @@ SIZES = {"num_layers": 2, "num_heads": 2, "hidden_dim": 16}
 TEXT = SIZES | {"vocabulary_size": 50, "intermediate_dim": 16, "max_sequence_length": LENGTH}
 TOKENS = np.random.default_rng(0).integers(1, 50, (2, LENGTH), "int32")
 REAL = np.arange(LENGTH) < [[LENGTH], [17]]
+PAD = 9
+LEFT_PADDED = np.arange(LENGTH) >= [[0], [PAD]]
+STATES = np.random.default_rng(0).normal(size=(2, LENGTH, 8)).astype("float32")
 
 
 def with_large_weights(model):
@@ -28,12 +31,13 @@ def with_large_weights(model):
 
 
 @contextlib.contextmanager
-def masked_by_the_pattern():
-    """Keras's own attention, with the pattern as a dense mask."""
+def masked_by_the_pattern(pad=0):
+    """Keras's own attention, with the pattern as a dense mask that starts after `pad` rows."""
     own = keras.layers.MultiHeadAttention._compute_attention
 
     def masked(self, query, key, value, attention_mask=None, *args, **kwargs):
-        visible = ops.array(patterns.parse(PATTERN).layout(query.shape[1]).to_mask())
+        visible = patterns.parse(PATTERN).layout(query.shape[1] - pad).to_mask()
+        visible = ops.array(np.pad(visible, [(0, 0), (pad, 0), (pad, 0)]))
         if attention_mask is not None:
             visible = ops.logical_and(visible, ops.cast(attention_mask, "bool"))
         return own(self, query, key, value, visible, *args, **kwargs)
@@ -78,6 +82,69 @@ def test_gpt2_generates(tmp_path):
         is_new = ~prompt["padding_mask"][:, 1:]
         assert np.array_equal(text[:, 1:][is_new], best[:, :-1][is_new])
         assert not np.array_equal(text, dense)
+
+
+@pytest.mark.parametrize("name", ["BertBackbone", "GPT2Backbone"])
+def test_the_pattern_starts_after_left_padding(name):
+    """These models' position embeddings count the padding, so the reference is padded too."""
+    model = with_large_weights(getattr(models, name)(**TEXT))
+    given = {"token_ids": TOKENS, "padding_mask": LEFT_PADDED, "segment_ids": 0 * TOKENS}
+    inputs = {name: given[name] for name in model.input}
+
+    def states(outputs):
+        return ops.convert_to_numpy(keras.tree.flatten(outputs)[-1])[1, PAD:]
+
+    with masked_by_the_pattern(PAD):
+        want = states(model(inputs))
+    sparsify(model, PATTERN, max_length=LENGTH, block_size=8)
+    assert_close([states(model(inputs)), states(model.predict(inputs, verbose=0))], [want, want])
+
+
+def sparse_decoder(**masks):
+    """With Keras's own results for the two texts alone, under `masks` for their lengths."""
+    x, decoder = keras.Input([None, 8]), layers.TransformerDecoder(8, 2)
+    model = with_large_weights(keras.Model(x, decoder(x)))
+    with masked_by_the_pattern():
+        alone = [
+            decoder(text, **{name: m[:, pad:, pad:] for name, m in masks.items()})[0]
+            for pad, text in ((0, STATES[:1]), (PAD, STATES[1:, PAD:]))
+        ]
+    sparsify(model, PATTERN, max_length=LENGTH, block_size=8)
+    return decoder, alone
+
+
+def in_steps(decoder, ends, mask):
+    cache, outputs = ops.zeros((2, 2, LENGTH, 2, 4)), []
+    for first, end in zip([0, *ends], ends, strict=False):
+        output, cache = decoder(
+            STATES[:, first:end],
+            decoder_attention_mask=mask[:, first:end],
+            self_attention_cache=cache,
+            self_attention_cache_update_index=first,
+        )
+        outputs.append(output)
+    return ops.concatenate(outputs, axis=1)
+
+
+@pytest.mark.parametrize("window", [LENGTH, 3])
+def test_a_left_padded_text_is_decoded_as_it_is_alone(window):
+    """In a step, a window hides the first keys too, but they are no padding."""
+    shown = ~np.tri(LENGTH, k=-window, dtype=bool)[None]
+    decoder, alone = sparse_decoder(decoder_attention_mask=shown)
+    whole = decoder(STATES, decoder_padding_mask=LEFT_PADDED, decoder_attention_mask=shown)
+    stepped = in_steps(decoder, [4, 5, 15, 16, LENGTH], LEFT_PADDED[:, None] & shown)
+    for got in whole, stepped:
+        assert_close([got[0], got[1, PAD:]], alone)
+
+
+def test_padding_that_the_cache_cannot_follow_is_refused():
+    decoder, _ = sparse_decoder()
+    real = LEFT_PADDED | (np.arange(LENGTH) < 2)
+    with pytest.raises(ValueError, match="between real tokens"):
+        in_steps(decoder, [5, 12], real[:, :, None] & real[:, None])
+    in_the_prompt_only = LEFT_PADDED[:, None] | (np.arange(LENGTH) >= 12)[:, None]
+    with pytest.raises(ValueError, match="this call shows it"):
+        in_steps(decoder, [12, 13], in_the_prompt_only)
 
 
 def test_vit_and_its_backbone_alone(tmp_path):

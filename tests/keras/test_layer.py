@@ -209,12 +209,13 @@ def test_other_backends_pass_the_layers_checks(backend, trace, tmp_path):
     python(
         f"import {backend}\n"
         "from tests.keras import layer_as_stock, layer_checks, layer_defaults, layer_positions\n"
-        "from tests.keras import whole_models\n"
+        "from tests.keras import layer_padding, whole_models\n"
         f"layer_checks.additive_masks({trace})\n"
         f"layer_checks.writes_past_the_cache({trace})\n"
         "layer_checks.inside_a_block()\n"
         f"layer_as_stock.everything({trace})\n"
         f"layer_positions.everything({trace})\n"
+        f"layer_padding.everything({trace})\n"
         f"whole_models.a_nested_model({str(tmp_path)!r})\n"
         f"whole_models.a_tolerance({str(tmp_path)!r})\n"
         f"layer_defaults.everything({trace}, {str(tmp_path)!r})",

@@ -1,4 +1,4 @@
-"""All that we use of Keras beyond its documented interface."""
+"""All that we use of Keras, and of TensorFlow's checkpoints, beyond the documented interface."""
 
 import contextlib
 import sys
@@ -44,6 +44,38 @@ def was_called(layer: Any) -> bool:
 def is_in_the_file(store: Any) -> bool:
     """With `skip_mismatch`, Keras hands a layer that the file lacks an empty dict's contents."""
     return not isinstance(getattr(store, "_h5_entry_group", None), dict)
+
+
+class WithNoteInCheckpoints:
+    """For a layer, which `tf.train.Checkpoint` restores without calling any public method.
+
+    The note is the name of an empty child. A variable would fail `assert_consumed` on a checkpoint
+    that lacks it, and TensorFlow would not tell the layer that it is missing.
+    """
+
+    def _note(self) -> str:
+        raise NotImplementedError
+
+    def _meet_in_checkpoint(self, names: list[str]) -> None:
+        """Called for each child of the stored layer, with the names so far. The note is first."""
+        raise NotImplementedError
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(*args, **kwargs)  # type: ignore[misc]
+        empty = vars(self).setdefault("_empty_child", sys.modules["tensorflow"].Module())
+        return {self._note(): empty, **children}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        if cached_dependencies is not None:  # only a restore passes it, a new one for each layer
+            names = cached_dependencies.setdefault(WithNoteInCheckpoints, [])
+            names.append(name)
+            self._meet_in_checkpoint(names)
+        return super()._lookup_dependency(name, cached_dependencies)  # type: ignore[misc]
+
+
+def are_of_dense_attention(names: list[str]) -> bool:
+    """Of a stored layer's children, up to `_output_dense`."""
+    return {"_softmax", "_dropout_layer"} <= set(names)
 
 
 def projections(layer: Any) -> dict[str, Any]:

@@ -17,15 +17,15 @@ from blocksparse.patterns import _stored
 # Weights keep the rules that they were trained under, whose number is stored with them:
 # 1. Every row takes a position, and `activity_regularizer` is for the output alone.
 # 2. Left padding takes no position.
-# 3. No padding takes one, and positions start anew in each packed document.
-_RULES, _MARK = 3, "rules"
+# 3. No padding takes one, even in `attention_mask`, and each packed document starts anew.
+_RULES, _MARK, _NOTE = 3, "rules", "blocksparse_rules_"
 
 
 def _size(name: str, value: int | None, default: int = 0) -> int:
     return default if value is None and default else _checks.whole_number(name, value, 1, 2**31 - 1)
 
 
-class Settings(WithAttributes):
+class Settings(private.WithNoteInCheckpoints, WithAttributes):
     num_heads = Attribute("_heads")
     key_dim = Attribute("_key_dim")
     value_dim = Attribute("_value_dim")
@@ -187,7 +187,7 @@ class Settings(WithAttributes):
         if "left_padding" in config:
             layer._left_padding = config["left_padding"]
         if "pattern" in config:  # else a subclass wrote all of it, and it tells nothing
-            layer._set_rules(config.get("rules", 2 if "left_padding" in config else 1))
+            layer._set_rules(config.get("rules", 1))
         return layer
 
     def save_own_variables(self, store: Any) -> None:
@@ -198,12 +198,24 @@ class Settings(WithAttributes):
         names = list(store.keys())
         super().load_own_variables({name: store[name] for name in names if name != _MARK})
         if private.is_in_the_file(store):
-            rules, effects = self._rules, self._effects_of_the_rules()
-            self._set_rules(int(np.array(store[_MARK])) if _MARK in names else 1)
-            if self._rules_are_traced and self._effects_of_the_rules() != effects:
-                self._set_rules(rules)  # Keras tries a failed layer again
-                raise ValueError(
-                    "these weights are of a release with other defaults, which a function that is "
-                    "already traced would not follow; load them into a new model, before its "
-                    "first predict, evaluate or fit"
-                )
+            self._follow_stored_rules(int(np.array(store[_MARK])) if _MARK in names else 1)
+
+    def _note(self) -> str:
+        return f"{_NOTE}{self._rules}"
+
+    def _meet_in_checkpoint(self, names: list[str]) -> None:
+        if names[0].startswith(_NOTE):
+            self._follow_stored_rules(int(names[0].removeprefix(_NOTE)))
+        elif names[-1] == "_output_dense" and not private.are_of_dense_attention(names):
+            self._follow_stored_rules(1)
+
+    def _follow_stored_rules(self, stored: int) -> None:
+        rules, effects = self._rules, self._effects_of_the_rules()
+        self._set_rules(stored)
+        if self._rules_are_traced and self._effects_of_the_rules() != effects:
+            self._set_rules(rules)  # Keras tries a failed layer again
+            raise ValueError(
+                "these weights are of a release with other defaults, which a function that is "
+                "already traced would not follow; load them into a new model, before its "
+                "first predict, evaluate or fit"
+            )

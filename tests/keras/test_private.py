@@ -6,6 +6,7 @@ import types
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import ops
 
 from blocksparse._keras import private
@@ -138,6 +139,26 @@ def test_the_class_and_call_signature_of_a_layer():
     with private.as_class(layer, keras.layers.Identity):
         assert type(layer) is keras.layers.Identity
     assert type(layer) is Scaled
+
+
+def test_trackable_children_and_lookup_dependency(tmp_path):
+    met = []
+
+    class Noted(private.WithNoteInCheckpoints, keras.layers.MultiHeadAttention):
+        def _note(self):
+            return self.name
+
+        def _meet_in_checkpoint(self, names):
+            met.append(list(names))
+
+    stored, restored = Noted(1, 2, name="first"), Noted(1, 2, name="second")
+    for layer in stored, restored:
+        layer.build(X.shape, X.shape)
+    path = tf.train.Checkpoint(layer=stored).write(tmp_path / "checkpoint")
+    assert not met
+    tf.train.Checkpoint(layer=restored).read(path).assert_consumed()
+    (names,) = (x for x in met if x[-1] == "_output_dense")
+    assert met[0] == ["first"] and private.are_of_dense_attention(names)
 
 
 def test_predict_function():

@@ -45,7 +45,7 @@ def warn_of_likely_mistakes(
     """Both make a valid call, with a wrong result."""
     if q_shape is None or k_shape is None or not len(q_shape) == len(k_shape) == 4:
         return
-    (_, q_len, _, _), (_, k_len, kv_heads, _) = q_shape, k_shape
+    q_len, k_len, kv_heads = q_shape[1], k_shape[1], k_shape[2]
     if not (isinstance(q_len, int) and isinstance(k_len, int) and isinstance(kv_heads, int)):
         return
     grid = None if layout is None else layout._grid

@@ -117,7 +117,7 @@ class _Transformable(autograd.Blocksparse):
     setup_context = staticmethod(autograd.remember)
 
     @staticmethod
-    def forward(step: _Step, *tensors: torch.Tensor) -> Any:  # type: ignore[override]
+    def forward(step: _Step, *tensors: torch.Tensor) -> Any:
         return tuple(_OPERATORS[step.op.name](list(tensors), *step.arguments))
 
 

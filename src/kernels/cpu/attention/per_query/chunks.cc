@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/attention/longest.h"
 #include "kernels/cpu/masks/hiding_bias.h"
+#include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/runtime/prefetch.h"
 
 namespace blocksparse::cpu {
@@ -27,12 +28,28 @@ int64_t wanted_members(const Attention& op) {
                   kChoosersPerBlock * op.keys.blocks / std::max<int64_t>(most_choices(op), 1));
 }
 
-bool is_hidden(const Chunk& chunk, uint32_t member, int block) {
+// Removes the blocks that the mask or the bias hides from a member, and returns the new end.
+uint32_t* drop_hidden(const Chunk& chunk, uint32_t member, uint32_t* blocks, uint32_t* end) {
   const Attention& op = chunk.sequence.op();
-  const Extent keys = chunk.sequence.keys.within(block * op.block_size(), op.block_size());
-  const DenseBias& bias = op.scores.biases.dense;
-  return (op.mask.is_given() && chunk.unmasked(member, keys) == 0) ||
-         (bias.is_given() && is_all_hiding(chunk.cells(bias, member, keys), keys.count));
+  const auto keys_of = [&](int block) {
+    return chunk.sequence.keys.within(block * op.block_size(), op.block_size());
+  };
+  const auto drop = [&](const DenseBias& dense, auto is_hidden) {
+    if (!dense.is_given()) return;
+    const Elements row = chunk.cells(dense, member, {});
+    const auto cells = [&](const Extent& keys) { return row + keys.row_of(keys.first); };
+    for (const uint32_t* block = blocks; block != end; ++block)
+      prefetch<Cache::kL1>(cells(keys_of(*block)).data, 0);
+    end = std::remove_if(blocks, end, [&](uint32_t block) {
+      const Extent keys = keys_of(block);
+      return is_hidden(cells(keys), keys.count);
+    });
+  };
+  drop(op.mask, [](Elements flags, int count) {
+    return pack_flags(static_cast<const uint8_t*>(flags.data), count) == 0;
+  });
+  drop(op.scores.biases.dense, is_all_hiding);
+  return end;
 }
 
 }  // namespace
@@ -59,14 +76,15 @@ double ChunkPlan::work() const {
 
 Choosers::Choosers(const Attention& op, const ChunkPlan& plan, Executor& executor)
     : buckets_(op.keys.blocks),
+      choices_(executor.scratch<uint32_t>(plan.most_members() * most_choices(op))),
+      ends_(executor.scratch<uint32_t>(plan.most_members())),
       members_(executor.scratch<uint32_t>(plan.most_members() * most_choices(op))) {
   lists_.reserve(buckets_.size());
 }
 
-// Calls visit(bucket, member) once for each block that a member chose and that may have a key for
-// it, by ascending member.
-template <class Visit>
-void Choosers::for_each_choice(const Chunk& chunk, Visit visit) {
+// Lists each block that a member chose and that may have a key for it once, and counts its
+// choosers.
+void Choosers::list_choices(const Chunk& chunk) {
   const Sequence& sequence = chunk.sequence;
   const Selection selection = sequence.op().selection;
   const int log2_size = __builtin_ctz(sequence.op().block_size());
@@ -76,7 +94,8 @@ void Choosers::for_each_choice(const Chunk& chunk, Visit visit) {
   const int64_t row_bytes = selection.count * sizeof(uint32_t);
   const bool may_hide = sequence.op().may_hide_blocks();
   Bucket* const buckets = buckets_.data();
-  for (Bucket& bucket : buckets_) bucket.last_member = kSpare;
+  uint32_t* end = choices_;
+  for (Bucket& bucket : buckets_) bucket = {0, kSpare};
   for (int head = 0, row = chunk.queries.first, member = 0; member < chunk.members(); ++member) {
     int last_key = sequence.keys.end() - 1;
     if (selection.is_causal)
@@ -86,21 +105,22 @@ void Choosers::for_each_choice(const Chunk& chunk, Visit visit) {
         selection.ids +
         selection.index(sequence.sample, row, (sequence.head + head) / selection.sharers);
     prefetch_row<Cache::kL1>(ids, kRowsOfIdsAhead * selection.heads * row_bytes, row_bytes);
+    uint32_t* const start = end;
     for (int64_t n = 0; n < selection.count; ++n) {
       const uint32_t block = ids[n] - first_id;  // wraps around for one before the keys
-      if (block < blocks && std::exchange(buckets[block].last_member, member) != uint32_t(member) &&
-          !(may_hide && is_hidden(chunk, member, block))) {
-        visit(buckets[block], member);
-      }
+      if (block < blocks && std::exchange(buckets[block].last_member, member) != uint32_t(member))
+        *end++ = block;
     }
+    if (may_hide) end = drop_hidden(chunk, member, start, end);
+    for (const uint32_t* block = start; block != end; ++block) ++buckets[*block].end;
+    ends_[member] = end - choices_;
     if (++head == chunk.heads) head = 0, ++row;
   }
 }
 
 void Choosers::find(const Chunk& chunk) {
   const int size = chunk.sequence.op().block_size();
-  for (Bucket& bucket : buckets_) bucket.end = 0;
-  for_each_choice(chunk, [](Bucket& bucket, uint32_t) { ++bucket.end; });
+  list_choices(chunk);
   lists_.clear();
   for (uint32_t block = 0, start = 0; block < buckets_.size(); ++block) {
     const int count = std::exchange(buckets_[block].end, start);
@@ -110,9 +130,10 @@ void Choosers::find(const Chunk& chunk) {
     if (real_keys != 0) lists_.push_back({block, real_keys, members_ + start, count});
     start += count;
   }
-  for_each_choice(chunk, [members = members_](Bucket& bucket, uint32_t member) {
-    members[bucket.end++] = member;
-  });
+  for (int64_t member = 0, at = 0; member < chunk.members(); ++member) {
+    for (const int64_t end = ends_[member]; at < end; ++at)
+      members_[buckets_[choices_[at]].end++] = member;
+  }
 }
 
 }  // namespace blocksparse::cpu

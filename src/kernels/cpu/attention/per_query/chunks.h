@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "kernels/common/attention/sequence.h"
-#include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/runtime/executor.h"
 
@@ -27,11 +26,6 @@ struct Chunk {
     const int64_t head = sequence.head + (heads == 1 ? 0 : member % heads);
     return dense.row(sequence.sample, head, queries.row_of(row_of(member))) +
            keys.row_of(keys.first);
-  }
-  // A bit for each of those keys that the mask leaves to the member.
-  uint64_t unmasked(uint32_t member, const Extent& keys) const {
-    const Elements flags = cells(sequence.op().mask, member, keys);
-    return pack_flags(static_cast<const uint8_t*>(flags.data), keys.count);
   }
 
   // One head's rows of a tensor.
@@ -90,11 +84,11 @@ class Choosers {
     uint32_t end, last_member;
   };
 
-  template <class Visit>
-  void for_each_choice(const Chunk& chunk, Visit visit);
+  void list_choices(const Chunk& chunk);
 
   std::vector<Bucket> buckets_;  // for each block
   std::vector<List> lists_;
+  uint32_t *choices_, *ends_;  // each member's blocks, and where they end
   uint32_t* members_;
 };
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/cpu/attention/tiled/slots.h"
+#include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/runtime/huge_pages.h"
 #include "kernels/cpu/runtime/tile_cache.h"
 
@@ -106,8 +107,11 @@ void ChunkWalk::find_visible(const Choosers::List& list, int count) {
       segment = own;
     }
     uint64_t bits = lane < count ? allowed : 0;
-    if (lane < count && op_.mask.is_given())
-      bits &= chunk_->unmasked(members_[lane], keys) << (keys.first - start);
+    if (lane < count && op_.mask.is_given()) {
+      const Elements flags = chunk_->cells(op_.mask, members_[lane], keys);
+      bits &= pack_flags(static_cast<const uint8_t*>(flags.data), keys.count)
+              << (keys.first - start);
+    }
     if (op_.selection.is_causal)
       bits &= first_bits(positions_[lane] + 1 - start - sequence.k_shift);
     for (int n = 0; n < kRuns; ++n) visible_[n][lane] = bits >> n * kRunKeys;
@@ -144,6 +148,13 @@ void ChunkWalk::expect_next_records(const Choosers::List& list, int done) {
   expect(lookahead_, {{records_.data, DType::kFloat32}, records_.stride * kWord, record_words_},
          next->members + done, first_bits(next->count - done));
   set_pace(lookahead_);
+  if (!op_.may_hide_blocks()) return;
+  const Extent keys = chunk_->sequence.keys.within(next->block * panel_.keys, panel_.keys);
+  for (const DenseBias* dense : {&op_.mask, &op_.scores.biases.dense}) {
+    if (!dense->is_given()) continue;
+    for (int n = done; n < std::min(next->count, done + kGroupPositions); ++n)
+      prefetch(chunk_->cells(*dense, next->members[n], keys).data, 0);
+  }
 }
 
 }  // namespace blocksparse::cpu

@@ -1,4 +1,4 @@
-"""Blocks chosen at run time: against dense attention, a prebuilt layout, and greater lengths."""
+"""Blocks chosen at run time: against dense attention and layouts, in decoding, and at length."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -116,6 +116,81 @@ def _growth(short: Workload, name: str) -> Row:
     return {**short.labels, "pass": name, **milliseconds(seconds), **ratios}
 
 
+class Decoding(NamedTuple):
+    """The newest queries take a sixteenth of the blocks of a cache with 8 key heads."""
+
+    dtype: str
+    heads_first: bool
+    block_size: int
+    heads: int = 8
+    head_size: int = 64
+    per_key_head: bool = False
+    queries: int = 1
+
+
+CACHED_KEYS = 32768
+GROUPED = partial(Decoding, heads=32, head_size=128)
+DECODINGS = [
+    *(
+        make(dtype, heads_first)
+        for dtype in ("float32", "bfloat16")
+        for heads_first in (False, True)
+        for make in (
+            partial(Decoding, block_size=16),
+            partial(GROUPED, block_size=64, per_key_head=True),
+        )
+    ),
+    GROUPED("bfloat16", True, 16),
+    GROUPED("bfloat16", True, 16, per_key_head=True, queries=8),
+]
+
+
+@cache
+def _cache_elements() -> torch.Tensor:
+    return torch.randn(2, 8 * CACHED_KEYS * 128, generator=torch.Generator().manual_seed(0))
+
+
+def _decoding(case: Decoding) -> Row:
+    size, dtype = case.head_size, getattr(torch, case.dtype)
+    both = _cache_elements()[:, : 8 * CACHED_KEYS * size].to(dtype)
+    if case.heads_first:
+        k, v = both.view(2, 1, 8, CACHED_KEYS, size).transpose(2, 3)
+    else:
+        k, v = both.view(2, 1, CACHED_KEYS, 8, size)
+    q = torch.from_numpy(normal_inputs((1, case.queries, case.heads, size))[0]).to(dtype)
+    first, count = CACHED_KEYS - case.queries, CACHED_KEYS // case.block_size // 16
+    options: dict[str, Any] = {"causal": True, "per_key_head": case.per_key_head, "q_offset": first}
+    choose = partial(bs.top_blocks, q, k, case.block_size, count, **options)
+    runs: dict[str, Run] = {
+        "ours": lambda: bs.attention(q, k, v, choose(), q_offset=first),
+        "ours, dense": partial(bs.attention, q, k, v, causal=True, q_offset=first),
+        "choosing alone": choose,
+    }
+    seconds = median_seconds(runs)
+    return {
+        "type": case.dtype,
+        "cache": "heads first" if case.heads_first else "tokens first",
+        "queries": case.queries,
+        "heads": f"{case.heads} of size {size}",
+        "block": case.block_size,
+        "ids for each": "key head" if case.per_key_head else "head",
+        **milliseconds(seconds),
+        "speed-up": seconds["ours, dense"] / seconds["ours"],
+    }
+
+
+def _choosing(workload: Workload, dtype: str) -> Row:
+    arrays = normal_inputs((1, workload.length, 1, HEAD_SIZE))[:3]
+    q, k, v = (torch.from_numpy(x).to(getattr(torch, dtype)) for x in arrays)
+    runs: dict[str, Run] = {
+        "choosing": partial(workload.choose, q, k),
+        "attending": partial(bs.attention, q, k, v, workload.choose(q, k)),
+    }
+    seconds = median_seconds(runs, rounds=3, warm_up=False)
+    ratio = {"choosing, times": seconds["choosing"] / seconds["attending"]}
+    return {**workload.labels, "type": dtype, **milliseconds(seconds), **ratio}
+
+
 def measure() -> Tables:
     by_row = BY_ROW, LARGE_BLOCKS
     return {
@@ -124,4 +199,12 @@ def measure() -> Tables:
         ],
         "Against a layout of the same blocks": [row for x in by_row for row in _against_layout(x)],
         "Attending at 10 times the length": [_growth(x, name) for x in by_row for name in PASSES],
+        "Decoding with a sixteenth of 32,768 keys, choosing included": [
+            _decoding(case) for case in DECODINGS
+        ],
+        "Choosing against attending, for one head": [
+            _choosing(Workload(131072, 16, blocks, per_query=True), dtype)
+            for dtype in ("float32", "bfloat16")
+            for blocks in (64, 16)
+        ],
     }

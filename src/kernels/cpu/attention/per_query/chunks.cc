@@ -15,11 +15,6 @@ int64_t most_choices(const Attention& op) {
   return std::min<int64_t>(op.selection.count, op.keys.blocks);
 }
 
-// A panel has one rule for its scores and its dropout.
-bool scores_heads_alike(const Attention& op) {
-  return !op.scores.alibi_slopes && !op.scores.biases.are_given() && op.dropout_rate == 0;
-}
-
 // A chunk should be large enough that each key block which it loads fills several panels. So it
 // grows with the number of keys, even past the caches, and the time for each choice stays about the
 // same.
@@ -54,11 +49,10 @@ uint32_t* drop_hidden(const Chunk& chunk, uint32_t member, uint32_t* blocks, uin
 
 }  // namespace
 
-ChunkPlan::ChunkPlan(const Attention& op, int shares)
-    : op_(op), heads_(scores_heads_alike(op) ? op.heads_per_key_head : 1) {
+ChunkPlan::ChunkPlan(const Attention& op, int shares) : op_(op), heads_(heads_per_chunk(op)) {
   const int64_t rows = most_rows(op, &Placement::queries);
   const int64_t parts = round_up(ceil_div(rows * heads_, wanted_members(op)), shares);
-  queries_ = std::max(ceil_div(rows, parts), ceil_div(kGroupPositions, heads_));
+  queries_ = std::max(ceil_div(rows, parts), ceil_div(kUnit, heads_));
   parts_ = ceil_div(rows, queries_);
 }
 

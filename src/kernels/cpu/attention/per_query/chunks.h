@@ -43,6 +43,13 @@ struct Chunk {
   }
 };
 
+// Those of a key head, unless they are scored differently: a panel has one rule and one dropout.
+inline int heads_per_chunk(const Attention& op) {
+  const bool are_alike =
+      !op.scores.alibi_slopes && !op.scores.biases.are_given() && op.dropout_rate == 0;
+  return are_alike ? op.heads_per_key_head : 1;
+}
+
 class ChunkPlan {
  public:
   // If the queries suffice, a key head's chunks are a multiple of `shares`.

@@ -5,17 +5,24 @@
 #include "kernels/common/attention/attention.h"
 #include "kernels/cpu/attention/decode/forward.h"
 #include "kernels/cpu/attention/longest.h"
+#include "kernels/cpu/attention/per_query/chunks.h"
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/instruction_set.h"
 
 namespace blocksparse::cpu {
 
-// Whether `run_per_query` serves the call. It does not take calls that are short enough for
-// decoding, since only the tiled backward kernel can recompute their lse. It ignores
-// `tolerance`: to screen all the blocks that a tile's queries chose took longer than it saved.
+// TUNING: Decoding multiplies every block that some query chose with all the queries of its key
+// head. From this many of those on, gathering is faster, if at least so many are of each head.
+constexpr int kLeastGatheredMembers = 24, kLeastGatheredQueries = 4;
+
+// Whether `run_per_query` serves the call. A call that is decoded takes the tiled backward
+// kernel, which alone can recompute its lse. It ignores `tolerance`: to screen
+// all the blocks that a tile's queries chose took longer than it saved.
 inline bool gathers_queries(const Attention& op) {
-  return op.selection.is_given && op.selection.is_per_query &&
-         most_rows(op, &Placement::queries) > kMostDecodedQueries;
+  if (!op.selection.is_given || !op.selection.is_per_query) return false;
+  const int queries = most_rows(op, &Placement::queries);
+  return queries > kMostDecodedQueries || (queries >= kLeastGatheredQueries &&
+                                           queries * heads_per_chunk(op) >= kLeastGatheredMembers);
 }
 inline bool gathers_queries(const AttentionGrad& grad) {
   return gathers_queries(grad.forward) && !grad.d_relative_bias && !grad.d_alibi_slopes;

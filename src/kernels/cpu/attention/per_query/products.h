@@ -88,7 +88,7 @@ class GatheredProducts {
     const Product::Term term{weights.data, keys.data, words(walk.panel().keys)};
     Product product = product_of(walk, term, weights.stride, keys.stride);
     product.a_transposed = true;
-    product.rows = width;
+    product.rows = walk.used_lanes();
     product.columns = sums.words;
     product.c = sums.in(walk.records());
     product.c_rows = walk.members();
@@ -107,7 +107,7 @@ class GatheredProducts {
     }
     const Tile weights = panel_operand(arithmetic_, arithmetic_.load_along, walk.panel(), panel,
                                        {paired_, round_up(words(width), lanes)});
-    const Product::Term term{weights.data, rows.data, words(width)};
+    const Product::Term term{weights.data, rows.data, words(walk.used_lanes())};
     Product product = product_of(walk, term, weights.stride, rows.stride);
     product.rows = walk.panel().keys;
     product.columns = columns;

@@ -74,6 +74,7 @@ int ChunkWalk::make_panel(const Choosers::List& list, int first) {
   const int count = std::min(left, width);
   std::fill(std::copy_n(list.members + first, count, members_), members_ + width, spare_);
   panel_.width = width;
+  used_lanes_ = round_up(count, kUnit);
   panel_.seeing = first_bits(width / kUnit);
 
   const int first_key = list.block * size + sequence.k_shift;

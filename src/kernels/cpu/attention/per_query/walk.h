@@ -38,6 +38,8 @@ class ChunkWalk {
 
   const ScorePanel& panel() const { return panel_; }
   const uint32_t* members() const { return members_; }  // for each lane of the panel
+  // The lanes up to the last unit that has a member. Only products along the lanes need the rest.
+  int used_lanes() const { return used_lanes_; }
   // As Microkernels::weigh takes them.
   const float* biases() const { return biases_; }
 
@@ -62,6 +64,7 @@ class ChunkWalk {
   void* gathered_ = nullptr;  // [lanes, keys] of the dense bias, in its own type
   std::optional<Chunk> chunk_;
   ScorePanel panel_;
+  int used_lanes_ = 0;
   KeyRun runs_[kRuns];
   uint32_t members_[kGroupPositions], visible_[kRuns][kGroupPositions];
   int32_t positions_[kGroupPositions] = {};

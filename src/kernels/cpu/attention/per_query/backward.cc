@@ -97,8 +97,8 @@ void ChunkBackward::add_panel(KeyGradients::Sums sums) {
                     [&](int lane) { return weight_sums_[walk_.members()[lane]]; });
   products_.sum_over_queries(walk_, weights_, d_out_, d_out_rows_, sums.values);
   products_.sum_over_queries(walk_, d_scores_, q_, q_rows_, sums.keys);
-  products_.sum_over_keys(walk_, d_scores_, (keys_across_ ? *keys_across_ : keys_).tile(), dq_,
-                          nullptr);
+  products_.sum_over_keys(walk_, products_.across(walk_.panel(), d_scores_),
+                          (keys_across_ ? *keys_across_ : keys_).tile(), dq_, nullptr);
 }
 
 void ChunkBackward::finish(const Chunk& chunk, int head) {

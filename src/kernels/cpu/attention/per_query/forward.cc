@@ -62,7 +62,7 @@ class Worker {
       top[lane] = own.top, sum[lane] = own.sum;
     }
     products_.dots(walk_, keys_.tile(), q_, panel_);
-    kernels_.weigh(walk_.panel(), panel_, walk_.biases(), {top, sum, rescale});
+    arithmetic_.weigh(walk_.panel(), panel_, walk_.biases(), {top, sum, rescale});
     for (int lane = 0; lane < width; ++lane) softmaxes_[members[lane]] = {top[lane], sum[lane]};
     products_.sum_over_keys(walk_, panel_, values_.tile(), sums_, rescale);
   }

@@ -79,14 +79,19 @@ class GatheredProducts {
     arithmetic_.multiply(product);
   }
 
+  // A panel of floats as sum_over_keys takes it, and as Arithmetic::weigh leaves one.
+  const float* across(const ScorePanel& panel, float* scores) const {
+    return panel_operand(arithmetic_, arithmetic_.load_across, panel, scores,
+                         {paired_, panel.width})
+        .data;
+  }
+
   // sums = sums * rescale + panelᵀ keys. `rescale` is null, or has a factor for each lane.
-  void sum_over_keys(ChunkWalk& walk, float* panel, Tile keys, const Field& sums,
+  void sum_over_keys(ChunkWalk& walk, const float* panel, Tile keys, const Field& sums,
                      const float* rescale) {
     const int width = walk.panel().width;
-    const Tile weights =
-        panel_operand(arithmetic_, arithmetic_.load_across, walk.panel(), panel, {paired_, width});
-    const Product::Term term{weights.data, keys.data, words(walk.panel().keys)};
-    Product product = product_of(walk, term, weights.stride, keys.stride);
+    const Product::Term term{panel, keys.data, words(walk.panel().keys)};
+    Product product = product_of(walk, term, width, keys.stride);
     product.a_transposed = true;
     product.rows = walk.used_lanes();
     product.columns = sums.words;

@@ -40,7 +40,7 @@ class ChunkWalk {
   const uint32_t* members() const { return members_; }  // for each lane of the panel
   // The lanes up to the last unit that has a member. Only products along the lanes need the rest.
   int used_lanes() const { return used_lanes_; }
-  // As Microkernels::weigh takes them.
+  // As Arithmetic::weigh takes them.
   const float* biases() const { return biases_; }
 
  private:

@@ -45,6 +45,14 @@ def test_threads_change_only_the_sums_over_queries(cpu, kv_heads, threads):
     oracle.assert_same_bits(case.check(partial(cpu, threads=threads)), shared)
 
 
+@pytest.mark.parametrize(("q_len", "group"), [(4, 6), (9, 3), (16, 2)])
+def test_a_few_queries_of_many_heads(cpu, q_len, group):
+    options = {"batch": 1, "kv_heads": 1, "group": group, "placement": Shifted((600,), (0,))}
+    case = PerQuery(16, q_len, 640, 64, 64, "bfloat16", count=30, **options)
+    alone, shared = (case.check(partial(cpu, threads=n)) for n in (1, 4))
+    oracle.assert_same_bits(shared[:3], alone[:3])
+
+
 @pytest.mark.parametrize("dropout", [0.0, 1e-9])
 @pytest.mark.parametrize("scale", [3e3, 1e6, 1e12])
 def test_weights_sum_to_one_under_a_huge_lse(cpu, scale, dropout):

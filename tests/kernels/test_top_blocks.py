@@ -147,6 +147,18 @@ def test_a_few_rows_against_thousands_of_blocks(run, causal, blocks, count):
     choice.check(run, *tensors(2, 8 * blocks, heads=1, batch=1))
 
 
+@pytest.mark.parametrize("order", ["rows first", "heads first", "sliced"])
+@pytest.mark.parametrize("per_key_head", [False, True])
+def test_decoding_from_a_cache_with_holes_and_an_unwritten_end(cpu, order, per_key_head):
+    q, k = tensors(2, 64 * 75, d=40, heads=6, kv_heads=2)
+    mask = np.ones(k.shape[:2], bool)
+    mask[0, 700], mask[1, 1000:1300] = False, False
+    choice = Choice(64, 6, True, True, per_key_head, mask, q_offset=[4700, 3000])
+    ids = choice.check(cpu, q, k)
+    k[~mask] = k[1, 3002:] = np.nan
+    np.testing.assert_array_equal(choice.ids(cpu, q, stored(k, order), threads=3), ids)
+
+
 def long_rows(kind, d, blocks=1500, q_len=264):
     """Enough queries and blocks of 8 that the CPU estimates the scores from integers first."""
     rng = np.random.default_rng(0)

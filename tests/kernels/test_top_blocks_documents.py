@@ -99,6 +99,13 @@ def test_another_document_sways_nothing(run, causal, size, d, dtype):
 
 
 @causal_or_not
+def test_segments_that_are_whole_or_that_recur(cpu, causal):
+    ids = np.repeat([3, 1, 7, 5, 7, 2, 9], [67, 80, 50, 3, 61, 5, 70])[None]
+    q, k = tensors(ids.size, ids.size, heads=1, batch=1)
+    check(cpu, q, k, causal=causal, q_segments=ids, k_segments=ids)
+
+
+@causal_or_not
 @pytest.mark.parametrize(
     "places",
     [

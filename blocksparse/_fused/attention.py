@@ -20,7 +20,7 @@ from blocksparse._backends.ops import (
 from blocksparse._checks import tolerance_of
 from blocksparse._fused import arguments, known_places, passes, places
 from blocksparse._fused.selection import Selection, as_attributes
-from blocksparse._fused.tables import attention_inputs, causal_inputs
+from blocksparse._fused.tables import attention_inputs, causal_inputs, has_later_keys
 from blocksparse._layout import Layout
 
 _NO_RATES = {"softcap": 0.0, "dropout": 0.0}
@@ -176,7 +176,8 @@ def attention_for(
         else:
             if causal and not placed:
                 arguments.check_equal_lengths(to, inputs)
-            tables = causal_inputs if causal else attention_inputs
+            is_cut = causal and to.derived(layout, has_later_keys)
+            tables = causal_inputs if is_cut else attention_inputs
             if in_passes:
                 results = passes.run(
                     to, layout, tables, inputs, attributes, arguments.LABELS, wanted

@@ -4,7 +4,7 @@ import numpy as np
 
 from blocksparse._layout import Layout
 from blocksparse._structure import bits
-from blocksparse._structure.causal import causal_part
+from blocksparse._structure.causal import causal_part, looks_ahead
 from blocksparse._structure.structure import FULL, Structure
 
 _GROUP_POSITIONS = 64
@@ -87,6 +87,11 @@ def _build(layout: Layout, structure: Structure) -> dict[str, np.ndarray]:
 def attention_inputs(layout: Layout) -> dict[str, np.ndarray]:
     """The tables, element masks and orders as the fused op takes them, by input name."""
     return layout._once("attention_inputs", lambda: _build(layout, layout._structure))
+
+
+def has_later_keys(layout: Layout) -> bool:
+    """If not, `causal` changes nothing, and needs no tables of its own."""
+    return any(map(looks_ahead, layout._plan or [layout._as_pass]))
 
 
 def causal_inputs(layout: Layout) -> dict[str, np.ndarray]:

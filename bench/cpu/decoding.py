@@ -18,6 +18,8 @@ from tools.harness.workloads import HEAD_SIZE, HEADS
 
 SHAPES = [(8, 8, 64), (32, 8, 128), (8, 1, 128)]
 TYPES = ["float32", "bfloat16"]
+LENGTHS = [4096, 32768]
+QUERIES = [1, 4, 8, 16, 17, 32, 64]
 
 
 def _compare(step: Step) -> Row:
@@ -71,8 +73,29 @@ def _other_steps(keys: int) -> list[Row]:
     return rows
 
 
+def _curve(keys: int, shape: tuple[int, int, int]) -> list[Row]:
+    """The time for each number of queries, in both types."""
+    runs = {}
+    for dtype in TYPES:
+        step = Step(keys, *shape, dtype, queries=max(QUERIES))
+        q, k, v = step.tensors()
+        for count in QUERIES:
+            runs[f"{dtype} {count}"] = steps.ours(step._replace(queries=count), q[:, :count], k, v)
+    seconds = median_seconds(runs, rounds=3)
+    rows: list[Row] = []
+    for dtype in TYPES:
+        own = {count: seconds[f"{dtype} {count}"] for count in QUERIES}
+        row: Row = {"keys": keys, "heads": "{}/{} of {}".format(*shape), "type": dtype}
+        row |= milliseconds({str(count): time for count, time in own.items()})
+        row["17 / 16"] = own[17] / own[16]
+        if dtype != "float32":
+            row |= {f"× float32 at {n}": seconds[f"float32 {n}"] / own[n] for n in (8, 16)}
+        rows.append(row)
+    return rows
+
+
 def _call(keys: int) -> Row:
-    """So little work that the call is all of the cost."""
+    """So little work that the call is much of the cost."""
     q, k, v = Step(keys, HEADS, HEADS, HEAD_SIZE, heads_first=False).tensors()
     offset = keys - 1 if keys > 1 else None
     ours = partial(bs.attention, q, k, v, bs.patterns.causal().layout(64), q_offset=offset)
@@ -84,12 +107,15 @@ def _call(keys: int) -> Row:
 
 
 def measure() -> Tables:
-    cases = product((4096, 32768), SHAPES, TYPES, (True, False))
+    cases = product(LENGTHS, SHAPES, TYPES, (True, False))
     with torch.no_grad():
         rows = [_compare(Step(keys, *shape, dtype, order)) for keys, shape, dtype, order in cases]
         return {
             "One query against a whole cache": rows,
             "The same, in sum": _summary(rows),
             "Other steps of decoding": _other_steps(32768),
-            "A call for one token, without gradients": [_call(keys) for keys in (1, 16)],
+            "From 1 to 64 queries against a whole cache": [
+                row for case in product(LENGTHS, SHAPES) for row in _curve(*case)
+            ],
+            "A call for one token, without gradients": [_call(keys) for keys in (1, 16, 256)],
         }

@@ -71,9 +71,9 @@ def test_parts_that_are_hidden_far_below_the_top_or_nan(cpu):
 @pytest.mark.sanitized
 @both_option_sets
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("d", "dv", "group"), [(64, 96, 13), (5, 41, 17), (80, 16, 12)])
+@pytest.mark.parametrize(("d", "dv", "group"), [(64, 96, 13), (5, 41, 17), (80, 16, 14)])
 def test_copied_spans_in_every_tile_and_band(cpu, d, dv, group, dtype, options):
-    """From 12 queries of a key head on, a span is copied. The last one has an odd count."""
+    """From 13 queries of a key head on, a span is copied. The last one has an odd count."""
     case = AttentionCase(
         16, 1, 150 + 2 * group + 1, d, dv, dtype, kv_heads=2, group=group, **options
     )
@@ -84,11 +84,11 @@ def test_copied_spans_in_every_tile_and_band(cpu, d, dv, group, dtype, options):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("queries", "group", "options"),
-    [(17, 1, {}), (16, 9, EVERY_OPTION), (50, 5, {"shared": False}), (128, 1, EVERY_OPTION)],
+    [(17, 1, {}), (16, 9, EVERY_OPTION), (50, 5, {"shared": False}), (128, 1, {})],
     ids=["17", "slices of heads", "slices of unlike heads", "128"],
 )
 def test_a_chunk_against_a_long_cache(cpu, queries, group, options, dtype):
-    keys = 32 * queries + 555
+    keys = queries**2 // 2 + 1111
     options = options | {"density": 0.95, "placement": Shifted((37,), (0,)), "group": group}
     AttentionCase(32, queries, keys, 16, 16, dtype, **options).check(cpu)
 

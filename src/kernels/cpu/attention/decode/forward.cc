@@ -13,6 +13,10 @@ namespace {
 // faster unless this share of that work is wanted.
 constexpr double kLeastChunkOverlap = 0.7;
 
+// TUNING: starting on a query costs decoding more, and copying a key costs tiles more. They draw
+// level at about 70 keys for 17 queries, 2,000 for 64 and 8,000 for 128.
+int64_t least_keys(int queries) { return queries * queries / 2; }
+
 bool has_few_queries(const Attention& op, int most) {
   if (op.is_reordered()) return false;
   int positions = 0;
@@ -23,8 +27,7 @@ bool has_few_queries(const Attention& op, int most) {
     keys += placement.keys.count;
   }
   if (positions == 0 || positions > most) return false;
-  return positions <= kAlwaysDecodedQueries ||
-         keys >= op.sequences * positions * kKeysPerDecodedQuery;
+  return positions <= kAlwaysDecodedQueries || keys >= op.sequences * least_keys(positions);
 }
 
 }  // namespace

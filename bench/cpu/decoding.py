@@ -34,7 +34,7 @@ def _compare(step: Step) -> Row:
     check_agreement({"ours": lambda: [ours()], **results, **others}, tolerance)
 
     readings = steps.readings(step, k, v)
-    seconds = median_seconds({"ours": ours, **sdpa, **readings, **others})
+    seconds = median_seconds({"ours": ours, **sdpa, **readings, **others}, rounds=3)
     reading = min(seconds.pop(name) for name in readings)
     row = {
         "keys": step.keys,

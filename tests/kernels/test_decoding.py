@@ -46,8 +46,9 @@ def test_parts_of_rows_that_straddle_blocks(cpu, placement, shared):
     ("queries", "kv_heads", "k_len", "d"),
     [(2, 1, 10_000, 8), (2, 5, 1100, 16), (2, 7, 70, 256), (19, 5, 1100, 16)],
 )
-def test_no_bit_depends_on_threads_or_strides(cpu, queries, kv_heads, k_len, d):
-    case = AttentionCase(64, queries, k_len, d, d, kv_heads=kv_heads, pattern=P.full())
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_bit_depends_on_threads_or_strides(cpu, queries, kv_heads, k_len, d, dtype):
+    case = AttentionCase(64, queries, k_len, d, d, dtype, kv_heads=kv_heads, pattern=P.full())
     want = case.check(partial(cpu, threads=1))[:2]
     for threads, memory in [(7, None), (3, "heads first")]:
         got = replace(case, memory=memory).check(partial(cpu, threads=threads))[:2]

@@ -44,7 +44,7 @@ class CacheReader {
       Stream<kStepKeys> stream(later < end                ? now.starts + later
                                : later - end < then.count ? then.starts + (later - end)
                                                           : now.starts + first,
-                               heads, source.dense.head_bytes);
+                               heads, source.dense);
       for (int head = 0; head < heads; ++head) {
         const RowList rows{now.starts + first, head * source.dense.head_bytes};
         use(CacheStep{source.readable(rows, count), stream.next(), source.dense.elements.dtype,
@@ -58,8 +58,7 @@ class CacheReader {
   template <class Use>
   static void read_whole(Stretch now, Stretch then, int heads, float* room, Use use) {
     const Source& source = now.source;
-    Stream<kSpanKeys> stream(then.count > 0 ? then.starts : now.starts, heads,
-                             source.dense.head_bytes);
+    Stream<kSpanKeys> stream(then.count > 0 ? then.starts : now.starts, heads, source.dense);
     for (int head = 0; head < heads; ++head) {
       const RowList rows{now.starts, head * source.dense.head_bytes};
       use(CacheSpan{source.readable(rows, now.count), source.dense.elements.dtype, now.count,
@@ -98,16 +97,24 @@ class CacheReader {
     char* copies_[kSpanKeys];
   };
 
-  // The rows of kKeys keys in all heads, in the order of memory, which arrives fastest as one
-  // ascending stream. The product of each head prefetches the next kKeys of them.
+  // The rows of kKeys keys in all heads, in the order of memory, which arrives fastest when
+  // it is read upwards. The product of each head prefetches the next kKeys of them.
   template <int kKeys>
   class Stream {
    public:
-    Stream(const char* const* starts, int heads, int64_t head_bytes)
-        : key_(starts), head_bytes_(head_bytes), heads_(heads) {}
+    Stream(const char* const* starts, int heads, const Dense& dense)
+        : key_(starts),
+          head_bytes_(dense.head_bytes),
+          heads_(heads),
+          heads_are_inner_(dense.head_bytes < dense.row_bytes) {}
 
     BS_INLINE const char* const* next() {
       if (heads_ == 1) return key_;
+      if (!heads_are_inner_) {
+        const int64_t shift = head_++ * head_bytes_;
+        _Pragma("GCC unroll 16") for (int n = 0; n < kKeys; ++n) rows_[n] = key_[n] + shift;
+        return rows_;
+      }
       _Pragma("GCC unroll 16") for (int n = 0; n < kKeys; ++n) {
         rows_[n] = *key_ + head_ * head_bytes_;
         if (++head_ == heads_) head_ = 0, ++key_;
@@ -119,6 +126,7 @@ class CacheReader {
     const char* const* key_;
     int64_t head_bytes_;
     int heads_, head_ = 0;
+    bool heads_are_inner_;
     const char* rows_[kKeys];
   };
 

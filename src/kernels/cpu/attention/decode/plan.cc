@@ -15,10 +15,16 @@ constexpr int kMostTaskQueries = 128;
 // would not be reused by the allocator, and their page faults would show.
 constexpr int kMostKeptTotals = 4096;
 
-// The key heads that are best read together, if each has `sharing` queries.
-int64_t widest_band(const Attention& op, int64_t sharing) {
+// TUNING: for up to this many queries, a long cache of 16 bits gains 10 to 30% if several heads are
+// read together even where each lies apart. For more queries, or float32, that lost 10%.
+constexpr int kMostQueriesOfFarHeads = 4;
+
+// The key heads that are best read together, if each has `sharing` queries and `keys`.
+int64_t widest_band(const Attention& op, int64_t sharing, int64_t keys) {
   const bool heads_are_inner = op.k.head_bytes < op.k.row_bytes;
-  if (!heads_are_inner || heads_per_table(op) < op.q.heads) return 1;
+  const bool joins_far_heads = size_of(op.k.elements.dtype) == 2 && keys > kLeastPartKeys &&
+                               sharing <= kMostQueriesOfFarHeads;
+  if (!(heads_are_inner || joins_far_heads) || heads_per_table(op) < op.q.heads) return 1;
   const int64_t bytes = std::max(op.k.size, op.v.size) * size_of(op.k.elements.dtype);
   return clamp(std::min(kBandBytes / bytes, kMostTaskQueries / sharing), 1, op.k.heads);
 }
@@ -66,7 +72,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads, int most_parts,
     const int64_t sharing = positions(index) * group;
     if (sharing == 0) continue;
     const int64_t first_keys = live_keys(index, 0, group);
-    const int64_t bands = std::max(ceil_div(op.k.heads, widest_band(op, sharing)),
+    const int64_t bands = std::max(ceil_div(op.k.heads, widest_band(op, sharing, first_keys)),
                                    ceil_div(threads, op.sequences * parts_for(first_keys)));
     const int64_t width = ceil_div(op.k.heads, bands);
     const int64_t slice = ceil_div(group, ceil_div(sharing, kMostTaskQueries));

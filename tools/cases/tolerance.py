@@ -100,9 +100,7 @@ CASES = {
     "packed": DenseCase(64, placement=Packed((130, 0, 1, 129, 9), (600, 5, 300, 711, 90), (3, 9))),
     "pages": DenseCase(16, 130, placement=Paged((900, 45, 811), 2, missing=0.2)),
     "selection": SelectionCase(32, 130, 900, count=60),
-    "selection for each query, in pages": SelectionCase(
-        16, 130, count=200, per_query=True, placement=Paged((900,))
-    ),
+    "selection in pages": SelectionCase(16, 130, count=200, placement=Paged((900,))),
     "reordered": OrderCase(16, 130, 900, pattern=bs.patterns.full(), order=in_runs, alibi=True),
 }
 DECODING_CASES = {

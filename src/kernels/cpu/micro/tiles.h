@@ -48,12 +48,13 @@ BS_INLINE void store_transposed(int64_t rows, int64_t columns, Tile to, VectorAt
   }
 }
 
-// The same for words that lie in memory as they are, and whole vectors of columns.
-void transpose_words(const float* from, int64_t stride, int64_t rows, int64_t columns, Tile to) {
+// The same for elements that each make a word, and whole vectors of columns.
+template <class T>
+void transpose_words(const T* from, int64_t stride, int64_t rows, int64_t columns, Tile to) {
   for (int64_t r = 0; r < rows; r += kLanes) {
     for (int64_t c = 0; c < columns; c += kLanes) {
       Floats square[kLanes];
-      const float* source = from + r * stride + c;
+      const T* source = from + r * stride + c;
       BS_UNROLL
       for (int i = 0; i < kLanes; ++i, source += stride)
         square[i] = r + i < rows ? load(source) : Floats{};
@@ -64,10 +65,9 @@ void transpose_words(const float* from, int64_t stride, int64_t rows, int64_t co
 }
 
 void load_transposed_tile(const Patch& from, Tile to) {
-  if (from.elements.dtype == DType::kFloat32 && from.columns % kLanes == 0)
-    return transpose_words(static_cast<const float*>(from.elements.data), from.stride, from.rows,
-                           from.columns, to);
   with_type(from.elements, [=](const auto* source) {
+    if (from.columns % kLanes == 0)
+      return transpose_words(source, from.stride, from.rows, from.columns, to);
     store_transposed(from.rows, from.columns, to, [=](int64_t r, int64_t c) {
       return load_up_to(source + r * from.stride + c, from.columns - c);
     });

@@ -37,7 +37,8 @@ void TileForward::begin(const QueryTile& tile, State& state) {
 void TileForward::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
   products_.dots(walk, keys_, state.q_columns, panel_);
-  arithmetic_.weigh(walk.panel(), panel_, biases_.look_up(walk), {state.top, state.sum, rescale});
+  arithmetic_.weigh(walk.panel(), panel_, biases_.look_up(walk, &lookahead()),
+                    {state.top, state.sum, rescale});
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }
 

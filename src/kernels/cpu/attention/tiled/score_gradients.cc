@@ -48,7 +48,8 @@ void ScoreGradients::begin(const QueryTile& tile, State& state, int64_t reach) {
 }
 
 BackwardScores ScoreGradients::scores(const RowWalk& walk, const State& state) {
-  return {weights_, d_scores_, d_capped_, biases_.look_up(walk), state.lse_bits, state.means};
+  return {weights_,       d_scores_,  d_capped_, biases_.look_up(walk, &products_.lookahead()),
+          state.lse_bits, state.means};
 }
 
 void ScoreGradients::find(const RowWalk& walk, const State& state) {

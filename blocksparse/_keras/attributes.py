@@ -22,11 +22,18 @@ class Sublayer(Attribute):
     """Hidden from `dir`, since Keras would store the weights under this name, not the field's."""
 
 
+class Shadowable(Attribute):
+    """A subclass may use the name for a value of its own, as it could in earlier releases."""
+
+
 class WithAttributes(keras.layers.Layer):
     def __setattr__(self, name: str, value: Any) -> None:
         # Not in a property's setter, since PyTorch bypasses those when the value is a layer.
         attribute = getattr(type(self), name, None)
-        if not isinstance(attribute, Attribute):
+        is_of_a_user = type(self).__module__ != "blocksparse.keras"
+        if not isinstance(attribute, Attribute) or (
+            isinstance(attribute, Shadowable) and is_of_a_user
+        ):
             super().__setattr__(name, value)
         elif value == getattr(self, name, None):
             return

@@ -10,7 +10,7 @@ import numpy as np
 
 from blocksparse import _checks
 from blocksparse._keras import arguments, lengths, private, recomputing
-from blocksparse._keras.attributes import Attribute, WithAttributes
+from blocksparse._keras.attributes import Attribute, Shadowable, WithAttributes
 from blocksparse._layout import Layout
 from blocksparse.patterns import _stored
 
@@ -31,6 +31,8 @@ class Settings(private.WithNoteInCheckpoints, WithAttributes):
     value_dim = Attribute("_value_dim")
     use_bias = Attribute("_use_bias")
     attention_axes = Attribute("_attention_axes")
+    pattern = Shadowable("_text")
+    max_length = Shadowable("_max_length")
     layout = Attribute("_layout", setter="_set_layout")
     dropout = Attribute("_dropout", setter="_set_dropout")
     tolerance = Attribute("_tolerance", setter="_set_tolerance")

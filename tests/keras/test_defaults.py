@@ -198,6 +198,19 @@ def test_public_attributes(tmp_path):
     checks.public_attributes(tmp_path)
 
 
+def test_pattern_and_max_length_are_for_reading_but_a_subclass_may_have_its_own():
+    class Own(BlocksparseAttention):
+        def __init__(self):
+            super().__init__(2, 4, "causal", max_length=LENGTH)
+            self.pattern, self.max_length = [1, 2], 5
+
+    layer, own = layer_of(P.window(3, 0)), Own()
+    assert (layer.pattern, layer.max_length) == ("window(3, 0)", LENGTH)
+    with pytest.raises(AttributeError, match="pattern cannot be assigned"):
+        layer.pattern = "causal"
+    assert (own.pattern, own.max_length, own.get_config()["pattern"]) == ([1, 2], 5, "causal()")
+
+
 def test_an_assigned_dropout_and_seed_take_effect():
     layer = BlocksparseAttention(2, 4, STREAMING, max_length=LENGTH)
     layer.dropout, layer.seed = 0.5, 3

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from blocksparse.keras import sparsify
+from blocksparse.keras import sparsify, summary
 from tests.keras import whole_models
 from tests.keras.layer_as_stock import assert_close
 from tests.keras.layer_defaults import DATA
@@ -110,6 +110,33 @@ def test_layers_chooses_and_a_second_call_adds(tmp_path):
     assert_close(loaded(INPUTS), model(INPUTS))
 
 
+def test_summary():
+    model = sparse(nested(), layers="*plain", tolerance=0.05)
+    sparsify(model, tolerance=0.1, layers="stack/*/own")
+    texts = {path.rpartition("/")[2]: text for path, text in summary(model).items()}
+    assert texts.pop("plain") == f"{PATTERN}, tolerance=0.05"
+    assert texts.pop("own") == "tolerance=0.1"
+    assert "grouped" in texts and set(texts.values()) == {"dense"}
+
+
+def test_the_weights_go_back_into_a_dense_model():
+    model, again = nested(), nested()
+    want = model(INPUTS)
+    again.set_weights(sparse(model).get_weights())
+    assert_close(again(INPUTS), want)
+
+
+def test_padding_stays_hidden_after_a_residual_connection():
+    """Keras's layer deletes the mask of its input, so that its later blocks see the padding."""
+    tokens = keras.Input([None], dtype="int32")
+    x = layers.Embedding(9, 8, mask_zero=True)(tokens)
+    for _ in range(2):
+        x = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(2, 4)(x, x)]))
+    model, text = keras.Model(tokens, x), np.int32([[1, 2, 3, 0, 0, 0]])
+    alone = model(text[:, :3])
+    assert_close(sparsify(model, "full", max_length=8)(text)[:, :3], alone)
+
+
 def test_a_host_whose_code_has_changed_is_not_loaded_dense():
     config = sparse(subclassed()).get_config()
     config["sparsified"]["layers"]["attention 1"] = config["sparsified"]["layers"]["attention 0"]
@@ -148,6 +175,8 @@ def _of_unknown_shapes():
         (lambda: sparse(_only_cross_attention()), ValueError, "has no Multi.*cross.*layers="),
         (lambda: sparse(keras.Sequential([keras.Input([3]), layers.ReLU()])), ValueError, "has no"),
         (lambda: sparse(subclassed(), layers="atention"), ValueError, "matches none of attention"),
+        (lambda: sparse(sparse(nested())), ValueError, "already sparse in .*plain"),
+        (lambda: sparse(sparse(subclassed()), layers="attention"), ValueError, "already sparse"),
         (lambda: sparse(subclassed(), layers=[3]), TypeError, "layers must be a glob"),
         (lambda: sparse(subclassed(), num_heads=3), TypeError, "options may be.*num_heads"),
         (lambda: sparsify(subclassed(), PATTERN), ValueError, "max_length is required"),

@@ -108,11 +108,28 @@ def _matching(paths: Sequence[Path], globs: Any) -> list[Path]:
     return [x for x in paths if id(x[-1]) in chosen]
 
 
-def choose(model: Any, globs: Any) -> list[Path]:
+def check_model(model: Any) -> None:
+    if not isinstance(model, keras.layers.Layer):
+        raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}")
+    if not model.built:
+        raise ValueError("model must be built, so that it has its layers; call it once")
+
+
+def _is_sparse(path: Path) -> bool:
+    return isinstance(path[-1], BlocksparseAttention)
+
+
+def attention_layers(model: Any) -> list[Path]:
     """A layer that is shared has several paths."""
-    paths = [x for x in _paths((model,)) if isinstance(x[-1], stock.KINDS) or _is_refused(x)]
+    kinds = *stock.KINDS, BlocksparseAttention
+    return [x for x in _paths((model,)) if isinstance(x[-1], kinds) or _is_refused(x)]
+
+
+def choose(model: Any, globs: Any) -> list[Path]:
+    paths = attention_layers(model)
     if paths and globs is not None:
         paths = _matching(paths, globs)
+    sparse, paths = [x for x in paths if _is_sparse(x)], [x for x in paths if not _is_sparse(x)]
     if refused := [x for x in paths if _is_refused(x)]:
         raise ValueError(
             f"{name_of(refused[0])} is KerasHub's {type(refused[0][-1]).__name__}, which has its "
@@ -120,6 +137,11 @@ def choose(model: Any, globs: Any) -> list[Path]:
             "GroupQueryAttention can be made sparse. To leave it dense, name the others in layers="
         )
     chosen = _self_attention(model, paths) if paths and globs is None else paths
+    if sparse and not chosen:
+        raise ValueError(
+            f"{model.name} is already sparse in {_names(sparse)}. For other settings, build the "
+            "dense model again, copy the weights with set_weights, and sparsify that"
+        )
     if not chosen:
         raise ValueError(
             f"{model.name} has no MultiHeadAttention or GroupQueryAttention that attends to itself"

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-
 from blocksparse._keras import private
 from blocksparse._keras.sparsify import choice, conversion, hosts
 
@@ -28,14 +26,11 @@ def sparsify(
     Returns:
         `model`.
     """
-    if not isinstance(model, keras.layers.Layer):
-        raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}")
+    choice.check_model(model)
     if unknown := sorted(options.keys() - set(conversion.OPTIONS)):
         raise TypeError(f"options may be {', '.join(conversion.OPTIONS)}, got {unknown}")
     if pattern is None and not options.get("tolerance"):
         raise ValueError("pass a pattern, a tolerance or both; with neither, nothing is sparse")
-    if not model.built:
-        raise ValueError("model must be built, so that it has its layers; call it once")
     paths, twins = choice.choose(model, layers), {}
     for path in paths:
         try:

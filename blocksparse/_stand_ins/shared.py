@@ -19,9 +19,10 @@ def check_layout(layout: Any, q_len: int, k_len: int, has_positions: bool) -> No
         )
     if not has_positions and layout.shape[1] == layout.shape[2] and q_len != k_len:
         raise ValueError(
-            f"a square layout does not say where {q_len} queries lie among {k_len} keys; make a "
-            "layout for these lengths, pass a mask in its place, or call blocksparse.attention "
-            "with q_offset"
+            f"a square layout does not say where {q_len} queries lie among {k_len} keys. To "
+            "decode, call blocksparse.attention with q_offset, the position of the first query. "
+            "In PyTorch you can instead pass causal_lower_right(q_len, k_len) as attn_mask, "
+            "which puts the queries at the end of the keys."
         )
 
 

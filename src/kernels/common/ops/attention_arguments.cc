@@ -14,6 +14,14 @@ constexpr int64_t kAny = kUnknown;
 
 bool has_layout(const Call& call) { return call.has("rows"); }
 
+// `pattern.layout(256, 32)` sets k_len, though the 32 is often meant as the block size.
+const char* block_size_advice(const Attention& op) {
+  const int keys = op.keys.length;
+  const bool is_block_size = keys == 8 || keys == 16 || keys == 32 || keys == 64;
+  if (!is_block_size || keys == op.queries.length) return "";
+  return "; the second argument of pattern.layout is k_len, so pass a block size as block_size=";
+}
+
 // The checks that depend on where the sequences lie. Returns their number.
 int64_t check_samples(const Call& call, const Attention& op, const Shape& q, const Shape& k) {
   if (call.has("k_offset")) {
@@ -27,7 +35,7 @@ int64_t check_samples(const Call& call, const Attention& op, const Shape& q, con
     return k[0];
   }
   require(k[1] <= op.keys.length, "k may be at most as long as the layout's ", op.keys.length,
-          " keys, got ", k[1]);
+          " keys, got ", k[1], block_size_advice(op));
   require(call.has("q_offset") || op.queries.length != op.keys.length || may_be(q[1], k[1], k[1]),
           "q_offset is required for ", q[1], " queries and ", k[1],
           " keys under a square layout: give the position of the first query, even if it is 0");

@@ -43,8 +43,8 @@ def register(
             uses it.
         pattern: which keys each query of self-attention sees. It is a pattern, a pattern's text,
             or a function from a layer's index to either, or to None for a dense layer. Positions
-            skip padding, and restart in each packed document. If the model has causal attention
-            and the pattern shows no later keys except sinks, bidirectional attention stays dense.
+            skip padding, and restart in each packed document. A pattern that only looks back,
+            apart from sinks, is not applied to the bidirectional parts of a model with a decoder.
         block_size: 8, 16, 32 or 64, for `pattern` or `top_blocks`.
         top_blocks: instead of a pattern, the number of key blocks that each token chooses for
             itself, among those that the model's mask allows. At least 3 for causal attention.
@@ -56,6 +56,8 @@ def register(
     Returns:
         `name`.
     """
+    if pattern is None and top_blocks is None:
+        _registry.refuse_pattern_as_name(name)
     _registry.check_name(name)
     _registry.add(name, _settings.checked(pattern, block_size, top_blocks, modules, tolerance))
     return name
@@ -71,6 +73,7 @@ def summary(model: Module) -> dict[str, str]:
 
     Returns:
         A dict from each attention module's name to a description: its pattern or `top_blocks=n`,
-        followed by `tolerance=t`; or `exact` and the reason.
+        followed by `tolerance=t`; or `exact` and the reason. In `train()`, it says that the
+        tolerance applies only in `eval()`.
     """
     return _scope.summary(model)

@@ -229,7 +229,7 @@ def would_be_spared(model: PreTrainedModel) -> bool:
     return _ONE_WAY in reasons and "" not in reasons
 
 
-def _text(place: Place) -> str:
+def _text(place: Place, is_training: bool = False) -> str:
     setting = settings.named(place.implementation)
     if setting is None:
         return f"exact: it uses {place.implementation}"
@@ -238,7 +238,11 @@ def _text(place: Place) -> str:
         count = setting.top_blocks
         texts.append(f"top_blocks={count}" if count else repr(setting.pattern_of(place.layer)))
     if setting.tolerance and is_named(number, place):
-        texts.append(f"tolerance={setting.tolerance}")
+        tolerance = f"tolerance={setting.tolerance}"
+        if is_training:
+            unused = f"{tolerance} applies only in eval()"
+            return f"{texts[0]}; {unused}" if texts else f"exact: {unused}"
+        texts.append(tolerance)
     return ", ".join(texts) or f"exact: {reason}"
 
 
@@ -254,7 +258,9 @@ def summary(model: torch.nn.Module) -> dict[str, str]:
         if isinstance(module, PreTrainedModel):
             places |= survey.places_in(module)
     texts = {
-        name: _text(survey.marked(x) or places[x]) for name, x in modules.items() if x in places
+        name: _text(survey.marked(x) or places[x], x.training)
+        for name, x in modules.items()
+        if x in places
     }
     # Only a class's name marks attention that a model computes itself. No result depends on it.
     own = _innermost([*texts, *(n for n, x in modules.items() if "Attention" in type(x).__name__)])

@@ -238,6 +238,12 @@ def _step_under_a_dense_mask():
     model(TOKENS[:, :1], cache=cache, attention_mask=torch.zeros(2, 1, 1, LENGTH + 1))
 
 
+def test_a_name_may_resemble_a_pattern():
+    for name in ("causal", "full", "full (baseline)", "windowed(2)"):
+        assert register(name) == name
+    assert register("window(7, 0)", "window(7, 0)") == "window(7, 0)"
+
+
 def _vit_under(pattern):
     stock = tiny.model("vit", transformers.AutoModel, image_size=8, patch_size=4)
     tiny.ours(stock, pattern)(torch.zeros(1, 3, 8, 8))
@@ -249,6 +255,9 @@ def _vit_under(pattern):
         (lambda: register("sdpa"), ValueError, "name must not"),
         (lambda: register("my_flash"), ValueError, "name must not"),
         (lambda: register(patterns.causal()), TypeError, "name must be a string"),
+        (lambda: register("window(127, 0)"), ValueError, "looks like a pattern"),
+        (lambda: register("window(127)", tolerance=0.1), ValueError, "looks like a pattern"),
+        (lambda: register("(Causal | sinks(4))"), ValueError, "looks like a pattern"),
         (lambda: register("x", "windw(1, 1)"), ValueError, "window"),
         (lambda: register("x", patterns.causal().layout(8)), TypeError, "got Layout"),
         (lambda: register("x", block_size=12), ValueError, "block_size"),

@@ -102,6 +102,15 @@ def test_a_compiled_call_is_exact_if_it_has_gradients(stock, has_gradients):
         assert_close(got.logits, (tiny.exact(stock) if has_gradients else model)(LONG).logits)
 
 
+@pytest.mark.parametrize(("pattern", "start"), [(None, "exact:"), (STREAMING, f"{STREAMING};")])
+def test_the_summary_says_that_training_does_not_use_it(stock, pattern, start, tmp_path):
+    model = tiny.ours(stock, pattern, tolerance=0.1).train()
+    assert set(summary(model).values()) == {f"{start} tolerance=0.1 applies only in eval()"}
+    model.save_pretrained(tmp_path)
+    (text,) = summary(type(model).from_pretrained(tmp_path)).values()
+    assert text.endswith("tolerance=0.1")
+
+
 def test_generating_takes_it_at_each_step(stock, calls):
     got = generated(tiny.ours(stock, tolerance=1e-6), TOKENS, tiny.REAL)
     assert tolerances(calls) == [1e-6] * 5

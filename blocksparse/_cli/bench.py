@@ -1,4 +1,4 @@
-"""Time the fused op on a layout against dense attention, and time each kernel."""
+"""Time sparse attention on a layout against dense attention, and time each kernel."""
 
 import argparse
 import json
@@ -16,13 +16,24 @@ from blocksparse._measure.steps.choice import NAMES, installed_framework
 from blocksparse._measure.steps.interface import Framework, Sparse
 from blocksparse._measure.steps.numpy import NumPy
 
+_KERNELS = {
+    "nt": "scores, q @ k.T",
+    "nn": "output, weights @ v",
+    "tn": "gradient, weights.T @ dy",
+    "softmax": "weights, without a mask",
+    "masked_softmax": "weights, with the mask",
+    "softmax_grad": "gradient of the softmax",
+    "fused_forward": "bs.attention",
+    "fused_backward": "its gradients",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     layout_argument.add_to(parser, default_length=4096, block_sizes=(*BLOCK_SIZES, "all"))
     add = partial(parser.add_argument, type=positive)
     add("--batch", default=1, metavar="N", help="default 1")
     add("--heads", metavar="H", help="default 8, or the layout's own")
-    add("--kv-heads", metavar="H", help="for the fused op; default: as many as --heads")
+    add("--kv-heads", metavar="H", help="key/value heads; default: as many as --heads")
     add("--head-size", default=64, metavar="D", help="default 64")
     parser.add_argument("--dtype", choices=FLOAT_TYPES, default="float32")
     parser.add_argument("--device", type=str.lower, choices=["cpu", "gpu", "cuda"], default="cpu")
@@ -147,4 +158,5 @@ def run(options: argparse.Namespace) -> None:
     print(bench_report.table(report), end="\n\n")
     print(", ".join(f"{name} {value}" for name, value in setting.items()))
     for name, result in kernels.items():
-        print(f"{name:16}{result['ms']:10.3f} ms{result['rate']:10.1f} {result['unit']}")
+        time = f"{result['ms']:10.3f} ms{result['rate']:10.1f} {result['unit']:9}"
+        print(f"{name:16}{time}{_KERNELS[name]}")

@@ -1,4 +1,4 @@
-"""Compile the framework glue ahead of time, and print the library's path."""
+"""Compile the ops for TensorFlow and JAX ahead of time, and print the library's path."""
 
 import argparse
 import os
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
 
         glues.append(jax_library.glue())
     if not glues:
-        raise ValueError("neither TensorFlow nor JAX is installed, and PyTorch needs no glue")
+        raise ValueError("neither TensorFlow nor JAX is installed, and PyTorch needs no build")
     first, *others = (_glue.build_in(glue, directory) for glue in glues)
     for path in others:
         print(f"also built {printable(path)}", file=sys.stderr)

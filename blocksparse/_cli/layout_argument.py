@@ -35,7 +35,10 @@ def add_to(
         "layout", metavar="PATTERN_OR_FILE", help="such as 'causal & window(255, 0)'"
     )
     parser.add_argument(
-        "--length", type=positive, metavar="N", help=f"for a pattern; default {default_length}"
+        "--length",
+        type=positive,
+        metavar="N",
+        help=f"for a pattern; default: that of its grid, or else {default_length}",
     )
     parser.add_argument(
         "--block-size", type=_number_or_word, choices=block_sizes, help="default 64"
@@ -62,6 +65,6 @@ def layout_of(options: argparse.Namespace, block_size: int | None) -> Layout:
                 + (ELEMENT_MASK_ADVICE if counts_blocks else "")
             )
         return layout
-    length = options.length or options.default_length
     pattern = patterns.parse(options.layout)
+    length = options.length or pattern._grid_tokens or options.default_length
     return pattern.layout(length, block_size=block_size or 64, reorder=options.reorder)

@@ -18,10 +18,12 @@ from blocksparse._structure.structure import Structure
 
 Pass = tuple[Structure, bool]  # and whether it has an order of its own
 _LEGEND = {
-    "full block": shading.FULL_COLOUR,
-    "partial: visible": shading.PARTIAL_COLOUR,
-    "hidden": shading.HIDDEN_COLOUR,
+    "visible, full block": shading.FULL_COLOUR,
+    "visible, partial block": shading.PARTIAL_COLOUR,
+    "computed, then masked": shading.HIDDEN_COLOUR,
+    "skipped": "white",
 }
+_LEGEND_OF_VIEWS = {"keys of the circled query": shading.KEY_COLOUR}
 
 
 def _live(structure: Structure, head: int) -> int:
@@ -109,12 +111,14 @@ def plot_layout(
         groups.append(matrices[-1] + views)
     if ax is not None:
         return _draw_in(ax, matrices, groups, title)
-    figure = page.new_figure(groups, title, managed, footer=0.25 * (style == "blocks"))
+    figure = page.new_figure(groups, title, managed, footer=0.4 * (style == "blocks"))
     if style == "blocks":
+        has_views = sum(map(len, groups)) > sum(map(len, matrices))
+        legend = _LEGEND | _LEGEND_OF_VIEWS if has_views else _LEGEND
         figure.legend(
-            handles=[Patch(color=colour, label=label) for label, colour in _LEGEND.items()],
+            handles=[Patch(fc=x, ec="grey", lw=0.4, label=label) for label, x in legend.items()],
             loc="outside lower center",
-            ncols=3,
+            ncols=2 + has_views,
             frameon=False,
             fontsize=POINTS,
             handlelength=1,

@@ -32,7 +32,7 @@ def query_panels(structure: Structure, head: int, token_grid: TokenGrid) -> list
 
     def panel(plane: np.ndarray, label: str, row: int) -> Panel:
         more = {"labels": (label, f"axis {last}"), "ring": (row, at[last])}
-        return head_panel(from_element_mask(plane, 8), 0, "mask", heading, **more)
+        return head_panel(from_element_mask(plane, 8), 0, "keys", heading, **more)
 
     if last == 0:
         return [panel(seen[None], "", 0)]

@@ -12,6 +12,7 @@ from blocksparse._draw.pixels import Pixels
 from blocksparse._structure.structure import Structure
 
 FULL_COLOUR, PARTIAL_COLOUR, HIDDEN_COLOUR = "#1f4e8c", "#c8590a", "#fbe7d0"
+KEY_COLOUR = "#3a9a78"  # of what one query sees, where the other colours are about blocks
 _RADIUS = 1.25  # of the filter, in pixels; a narrower one lets strides alias
 _SAMPLES = 2  # along a pixel; with one, ink would depend on where in its pixel a line peaks
 _LINE = 0.95  # the ink of a line, however thin
@@ -62,7 +63,7 @@ def _ink(share: np.ndarray, filtered: np.ndarray) -> np.ndarray:
 
 
 def paint(structure: Structure, head: int, style: str, rows: Pixels, columns: Pixels) -> np.ndarray:
-    """uint8 [rows, columns, 3]."""
+    """uint8 [rows, columns, 3]. The style "keys" is "mask" in another colour."""
     grid = structure.grid
     down = _cells(rows, grid.q_len, grid.block_size)
     across = _cells(columns, grid.k_len, grid.block_size)
@@ -73,7 +74,7 @@ def paint(structure: Structure, head: int, style: str, rows: Pixels, columns: Pi
     def over(below: np.ndarray, colour: np.ndarray, ink: np.ndarray) -> np.ndarray:
         return below + (colour - below) * ink[..., None]
 
-    image, colour = np.ones(3), np.array(to_rgb(FULL_COLOUR))
+    image, colour = np.ones(3), np.array(to_rgb(KEY_COLOUR if style == "keys" else FULL_COLOUR))
     if style == "blocks":
         image = over(image, np.array(to_rgb(HIDDEN_COLOUR)), _ink(live, filtered))
         colour = over(np.array(to_rgb(PARTIAL_COLOUR)), colour, full / np.maximum(visible, 1e-300))

@@ -233,6 +233,16 @@ def test_nothing_collides_at_the_width_of_a_page(draw, pattern, length):
         assert figure.bbox.contains(*box.p0) and figure.bbox.contains(*box.p1), thing
 
 
+def test_the_legend_names_each_colour_once():
+    figure = P.neighborhood((8, 8), 3).layout(64, block_size=8).plot()
+    colours = {x.get_label(): x.get_facecolor()[:3] for x in figure.legends[0].legend_handles}
+    assert len(set(colours.values())) == 5 and colours["skipped"] == to_rgb("white")
+    view = rendered(figure.axes[1])
+    middle = view[int(len(view) * 3.5 / 8), int(len(view) * 3.5 / 8)]
+    np.testing.assert_allclose(middle, colours["keys of the circled query"])
+    assert len(P.causal().layout(64).plot().legends[0].legend_handles) == 4
+
+
 def test_the_mask_style_has_one_colour():
     figure = TWO_PASSES.layout(128, block_size=16, reorder=True).plot(style="mask", title="mine")
     (ax,) = figure.axes

@@ -156,3 +156,6 @@ class Pattern:
         if self._name in _BINDING:
             return f" {self._name} ".join(parts)
         return f"{self._name}({self._spelling}{', '.join(parts)})"
+
+
+Pattern.__init__.__doc__ = "@private"  # keeps the constructor out of pdoc's reference

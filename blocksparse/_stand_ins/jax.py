@@ -103,10 +103,9 @@ def dot_product_attention(
     """
     q, k, v = map(_with_four_axes, ("query", "key", "value"), (query, key, value))
     (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
-    has_positions = bool(is_causal) or local_window_size is not None
-    shared.check_layout(layout, q_len, k_len, has_positions)
+    shared.check_layout(layout, q_len, k_len, has_positions=False)
     options: dict[str, Any] = {"causal": bool(is_causal), "scale": scale, "tolerance": tolerance}
-    if has_positions and q_len != k_len:
+    if (is_causal or local_window_size is not None) and q_len != k_len:
         options["q_offset"] = 0
 
     if local_window_size is not None:

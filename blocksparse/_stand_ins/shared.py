@@ -9,7 +9,10 @@ _HIDDEN = -2e38  # from here down, the op takes a bias for -inf
 
 
 def check_layout(layout: Any, q_len: int, k_len: int, has_positions: bool) -> None:
-    """`has_positions` says whether another argument tells where the queries lie among the keys."""
+    """`has_positions` says whether another argument tells where the queries lie among the keys.
+
+    `is_causal` does not count: it would silently put the query of a decoding step at position 0.
+    """
     if layout is None:
         return
     if not isinstance(layout, Layout):

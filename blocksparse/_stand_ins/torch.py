@@ -128,10 +128,11 @@ def _dense(
         q, k, v = torch_axes.broadcast(q, k, v, enable_gqa)
     q_len, k_len, first = q_shape[-2], k_shape[-2], 0
 
-    if hasattr(mask, "seq_len_kv"):  # a CausalBias, whose module would import the compiler
+    is_causal_bias = hasattr(mask, "seq_len_kv")  # the class's module would import the compiler
+    if is_causal_bias:
         first, mask = _first_position(mask, q_len, k_len), None
         options["causal"] = True
-    shared.check_layout(layout, q_len, k_len, options["causal"])
+    shared.check_layout(layout, q_len, k_len, is_causal_bias)
     if options["causal"] and q_len != k_len:
         options["q_offset"] = first
         if first < 0:  # which makes padding of the queries before the first key

@@ -13,12 +13,13 @@ PATTERN = bs.patterns.window(31, 0)
 Q, K, V = torch.randn(3, 1, 2, 100, 8, generator=torch.Generator().manual_seed(0))
 
 
-def test_decoding_with_a_square_layout():
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_decoding_with_a_square_layout(is_causal):
     q, layout = Q[:, :, -1:], PATTERN.layout(128)
     with pytest.raises(ValueError, match=r"q_offset.*causal_lower_right"):
-        ours(q, K, V, layout=layout)
+        ours(q, K, V, is_causal=is_causal, layout=layout)
     want = (q.double() @ K[:, :, -32:].double().mT / 8**0.5).softmax(-1) @ V[:, :, -32:].double()
-    got = ours(q, K, V, causal_lower_right(1, 100), layout=layout)
+    got = ours(q, K, V, causal_lower_right(1, 100), is_causal=is_causal, layout=layout)
     torch.testing.assert_close(got, want.float())
 
 

@@ -104,9 +104,15 @@ def test_like_jax(call):
 def test_with_a_layout(window):
     floats = normal((2, 70, 4, 8), *[(2, 90, 2, 8)] * 2, (4, 1, 90))
     arrays = {"mask": patchy((2, 1, 70, 90)), "key_value_seq_lengths": np.int32([50, 90])}
-    layout = bs.patterns.strided(3).layout(90, block_size=16)
+    layout = bs.patterns.strided(3).layout(70, 90, block_size=16)
     fixed = {"is_causal": window is None, "local_window_size": window}
     compare(floats, (2, 4, 70, 90), arrays, fixed, layout)
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"local_window_size": (7, 0)}])
+def test_decoding_with_a_square_layout_is_refused(options):
+    with pytest.raises(ValueError, match=r"blocksparse\.attention with q_offset"):
+        ours(X[:, -1:], X, X, **options, layout=bs.patterns.causal().layout(8))
 
 
 def test_tolerance():

@@ -338,9 +338,10 @@ def test_axes_are_swapped_alike_with_views_and_without(layout, q_len):
     """An eager call makes none, but its backward pass does if something watches that."""
     floats = normal((2, 4, q_len, 8), (2, 2, 96, 8), (2, 2, 8, 96))
     visible = torch.tensor(learned.VISIBLE[:q_len]) if layout else None
+    mask = causal_upper_left(q_len, 96) if layout else None
 
     def attend(q, k, v):
-        return ours(q, k, v.mT, None, 0, bool(layout), 0.3, True, layout=layout)
+        return ours(q, k, v.mT, mask, 0, False, 0.3, True, layout=layout)
 
     def train(forward, backward):
         leaves = [x.clone().requires_grad_() for x in floats]

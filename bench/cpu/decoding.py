@@ -98,7 +98,9 @@ def _call(keys: int) -> Row:
     """So little work that the call is much of the cost."""
     q, k, v = Step(keys, HEADS, HEADS, HEAD_SIZE, heads_first=False).tensors()
     offset = keys - 1 if keys > 1 else None
-    ours = partial(bs.attention, q, k, v, bs.patterns.causal().layout(64), q_offset=offset)
+    ours = partial(
+        bs.attention, q, k, v, bs.patterns.causal().layout(max(keys, 64)), q_offset=offset
+    )
     sdpa = partial(torch_steps.unmasked, *(x.transpose(1, 2).contiguous() for x in (q, k, v)))
     check_agreement({"ours": lambda: [ours()], "SDPA": lambda: [sdpa().transpose(1, 2)]}, 2e-5)
     seconds = median_seconds({"ours": ours, "SDPA": sdpa}, rounds=31)

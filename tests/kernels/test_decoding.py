@@ -90,7 +90,7 @@ def test_copied_spans_in_every_tile_and_band(cpu, d, dv, group, dtype, options):
 )
 def test_a_chunk_against_a_long_cache(cpu, queries, group, options, dtype):
     keys = queries**2 // 2 + 1111
-    options = options | {"density": 0.95, "placement": Shifted((37,), (0,)), "group": group}
+    options = options | {"density": 0.99, "placement": Shifted((37,), (0,)), "group": group}
     AttentionCase(32, queries, keys, 16, 16, dtype, **options).check(cpu)
 
 

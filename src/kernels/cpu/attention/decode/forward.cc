@@ -10,8 +10,8 @@ namespace blocksparse::cpu {
 namespace {
 
 // TUNING: all queries of a chunk are multiplied with each key that one of them sees. Tiles are
-// faster unless this share of that work is wanted.
-constexpr double kLeastChunkOverlap = 0.7;
+// faster unless this share of that work is wanted, which rises as the queries fill a tile.
+double least_overlap(int queries) { return std::min(0.95, 0.5 + 0.5 * queries / kGroupPositions); }
 
 // TUNING: starting on a query costs decoding more, and copying a key costs tiles more. They draw
 // level at about 70 keys for 17 queries, 2,000 for 64 and 8,000 for 128.
@@ -38,18 +38,21 @@ bool decodes_chunk(const Attention& op) {
   if (!has_few_queries(op, kMostChunkQueries)) return false;
   check_sequences(op);
   KeyWalk walk(op, kMostChunkQueries);
-  int64_t live = 0, walked = 0;
+  double live = 0, for_overlap = 0, for_length = 0;  // blocks, and how many it takes
   const int64_t step = std::max<int64_t>(heads_per_table(op), op.heads_per_key_head);
   for (int64_t index = 0; index < (sequences_are_alike(op) ? 1 : op.sequences); ++index) {
     for (int64_t head = 0; head < op.q.heads; head += step) {
       const Sequence sequence(op, index, head);
-      if (sequence.queries.count == 0) continue;
+      const int queries = sequence.queries.count;
+      if (queries == 0) continue;
       walk.start(sequence, op.heads_per_key_head);
       const KeyWalk::Blocks blocks = walk.count_blocks();
-      live += blocks.live, walked += blocks.walked;
+      live += blocks.live;
+      for_overlap += least_overlap(queries) * blocks.walked;
+      for_length += 1.0 * viewing_heads(op) * queries * least_keys(queries) / op.block_size();
     }
   }
-  return live >= kLeastChunkOverlap * walked;
+  return live >= std::max(for_overlap, for_length);
 }
 
 void decode(const Attention& op, const InstructionSet& set, Executor& executor) {

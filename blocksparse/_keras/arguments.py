@@ -15,7 +15,8 @@ from blocksparse import _checks
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
 from blocksparse._fused.arguments import segment_pair
-from blocksparse._keras import private
+from blocksparse._keras import host, private
+from blocksparse._keras.values import known
 
 _BACKENDS = ("tensorflow", "torch", "jax")
 
@@ -94,6 +95,8 @@ def for_each_row(name: str, x: Tensor, like: Tensor) -> Tensor:
         isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(got, want, strict=True)
     ):
         raise ValueError(f"{name} must be [batch, length] = {list(want)}, got shape {got}")
+    if host.has_known_shape(x) and host.has_known_shape(like):
+        return x
     return ops.reshape(x, ops.shape(like)[:2])
 
 
@@ -110,7 +113,7 @@ def ids_of(segment_ids: Any, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
 def all_of(like: Tensor, **masks: Tensor) -> Tensor:
     """Of those that are not None."""
     given = [for_each_row(name, x, like) for name, x in masks.items() if x is not None]
-    return functools.reduce(ops.logical_and, given) if given else None
+    return functools.reduce(host.ops_for(*given).logical_and, given) if given else None
 
 
 def are_as_long(query: Tensor, value: Tensor) -> bool:
@@ -122,7 +125,7 @@ def no_padding(real_queries: Tensor, real_keys: Tensor) -> Tensor:
     """In self-attention, padding is hidden as a key, and is not known to be real as a query."""
     if real_queries is None or real_keys is None:
         return real_keys
-    return ops.logical_or(real_queries, real_keys)
+    return host.ops_for(real_keys).logical_or(real_queries, real_keys)
 
 
 def flags_and_poison(name: str, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,18 +141,18 @@ def flags_and_poison(name: str, mask: Tensor) -> tuple[Tensor, Tensor]:
     return backend.flags_and_poison(name, mask)
 
 
-def start_and_poison(index: Tensor, last: Any) -> tuple[Tensor, Tensor]:
+def start_and_poison(index: Tensor, last: Any, like: Tensor = None) -> tuple[Tensor, Tensor]:
     """An int32 index from 0 to `last`, and NaN for each sample whose own may have been outside.
 
-    The frameworks would drop such a write, or wrap it around.
+    The frameworks would drop such a write, or wrap it around. The index is an array if `like` is.
     """
-    name = "cache_update_index"
+    name, ops = "cache_update_index", host.ops_for(like)
     if isinstance(index, int) and isinstance(last, int):
         return ops.cast(_checks.whole_number(name, index, 0, last), "int32"), None
-    index = ops.convert_to_tensor(index)
-    values = backend_of(index).readable(index) if isinstance(last, int) else None
-    if values is not None:
-        for value in values.flat:
+    index = index if host.is_array(like) else ops.convert_to_tensor(index)
+    indices = known(index) if isinstance(last, int) else None
+    if indices is not None:
+        for value in indices.flat:
             _checks.whole_number(name, int(value), 0, last)
         return ops.cast(index, "int32"), None
     # float32 holds every position exactly, and no integer wraps around in it.

@@ -14,6 +14,7 @@ from blocksparse._fused.attention import attention
 from blocksparse._keras import (
     arguments,
     dense,
+    host,
     lengths,
     order,
     padding,
@@ -177,6 +178,7 @@ class BlocksparseAttention(Projections):
         visible: Tensor,
         poisons: Sequence[Tensor],
         is_causal: bool,
+        has_documents: bool,
     ) -> steps.Step:
         """`real` has the masks of the queries and of the keys, and `visible` is the dense one."""
         is_early = self._rules == 1
@@ -190,19 +192,28 @@ class BlocksparseAttention(Projections):
         counted: Sequence[Tensor] = None, None
         if self._skips_left_padding() and (reads_positions or is_early):
             counted = self._counted(query, value, real)
-        step = steps.uncached(query, value, counted, poisons, moves=not is_early)
+        has_unmasked_padding = real[0] is None and counted[0] is not None
+        has_the_rest = self._counts_tokens() and has_unmasked_padding and looks_ahead
+        stays = not (has_the_rest or has_documents) and self._offsets_will_do(counted)
+        step = steps.uncached(query, value, counted, poisons, moves=not (is_early or stays))
         if real[1] is not None:
             step.options["key_mask"] = step.keys.moved(real[1])
-        has_unmasked_padding = real[0] is None and counted[0] is not None
-        if self._counts_tokens() and has_unmasked_padding and looks_ahead:
+        if has_the_rest:
             step.for_the_rest = steps.for_leading_queries(real[1], poisons)
         return step
+
+    def _offsets_will_do(self, counted: Sequence[Tensor]) -> bool:
+        """In place of moving the rows, if only padding on the left takes no position."""
+        takes_passes = self._layout is not None and bool(self._layout._passes)
+        if takes_passes or self._overrides("attend") or not all(map(host.is_array, counted)):
+            return False
+        return all((x == order.from_the_first(x)).all() for x in counted) and not counted[1].all()
 
     def _counted(self, query: Tensor, value: Tensor, real: Sequence[Tensor]) -> Sequence[Tensor]:
         """The queries and the keys that take a position, without a cache."""
         if value is not query and self._counts_tokens():
             return [
-                None if own is None else order.but_for_padding(own, other, ops.shape(x)[1])
+                None if own is None else order.but_for_padding(own, other, host.shape(x)[1])
                 for own, other, x in ((real[0], real[1], value), (real[1], real[0], query))
             ]
         if value is not query:
@@ -226,7 +237,9 @@ class BlocksparseAttention(Projections):
         cache: steps.Cache,
         index: Tensor,
     ) -> steps.Step:
-        keys = ops.ones(ops.shape(value)[:2], "bool") if real[1] is None else real[1]
+        keys = real[1]
+        if keys is None:
+            keys = host.ops_for(cache[2]).ones(host.shape(value)[:2], "bool")
         common, skips = (cache, index, keys, poisons), self._skips_left_padding()
         counted: Sequence[Tensor] = None, None
         is_shifted = skips and not self._counts_tokens() and real[1] is not None
@@ -253,7 +266,7 @@ class BlocksparseAttention(Projections):
         # An `attend` that names the ids may give them another meaning than documents.
         if (
             ids is None
-            or not (self._counts_tokens() and self._overrides("transform_qk"))
+            or not self._counts_tokens()
             or "segment_ids" in inspect.signature(self.attend).parameters
         ):
             return step.positions(query)
@@ -355,6 +368,14 @@ class BlocksparseAttention(Projections):
         arguments.check_cache(cache, cache_update_index, segment_ids, attention_mask, wants_scores)
         checked = map(arguments.flags_and_poison, _MASKS, (mask, query_mask, value_mask, key_mask))
         (mask, query_mask, value_mask, key_mask), factors = zip(*checked, strict=True)
+        keys = value if cache is None else cache[0]
+        visible, factor = dense.visible_and_poison(attention_mask, query, keys)
+        poisons = [x for x in (*factors, factor) if x is not None]
+        if visible is None and not poisons and all(map(host.has_known_shape, (query, value, keys))):
+            masks = mask, query_mask, value_mask, key_mask
+            small = host.arrays_or_tensors(*masks, cache_update_index, *(cache or ())[2:])
+            mask, query_mask, value_mask, key_mask, cache_update_index, *counts = small
+            cache = None if cache is None else (*cache[:2], *counts)
         if value_mask is None and has_one_input:
             value_mask = query_mask
         query_mask = arguments.all_of(query, mask=mask, query_mask=query_mask)
@@ -362,15 +383,12 @@ class BlocksparseAttention(Projections):
             query_mask,
             arguments.all_of(value, mask=mask, value_mask=value_mask, key_mask=key_mask),
         )
-        keys = value if cache is None else cache[0]
-        visible, factor = dense.visible_and_poison(attention_mask, query, keys)
-        poisons = [x for x in (*factors, factor) if x is not None]
 
         if any(x is not None for x in (*real, visible, segment_ids, cache, self._activity_penalty)):
             self._rules_are_traced |= arguments.is_in_a_lasting_trace(query)
         common = query, value, real, visible, poisons, use_causal_mask
         if cache is None:
-            step = self._uncached_step(*common)
+            step = self._uncached_step(*common, segment_ids is not None)
         else:
             step = self._cached_step(*common, cache, cache_update_index)
         for each in filter(None, (step, step.for_the_rest)):
@@ -397,19 +415,19 @@ class BlocksparseAttention(Projections):
 
         def heads_and_scores(step: steps.Step) -> tuple[Tensor, Tensor]:
             q, k, v = projected
-            positions = self._positions(step, inputs[0])
-            q, k = (ops.cast(x, v.dtype) for x in self.transform_qk(q, k, positions))
+            if self._overrides("transform_qk"):
+                q, k = self.transform_qk(q, k, host.as_tensor(self._positions(step, inputs[0])))
+            q, k = (x if x.dtype == v.dtype else ops.cast(x, v.dtype) for x in (q, k))
             q, (k, v) = step.queries.moved(q), step.keys_and_values(k, v)
             if visible is not None:
                 step.options["mask"] = step.moved_mask(visible)
             if self._tolerance and not training:
                 step.options["tolerance"] = self._tolerance
+            options = {name: host.as_tensor(x) for name, x in step.options.items()}
 
             def attended(v: Tensor, **more: Any) -> Tensor:
-                result = step.queries.moved_back(self.attend(q, k, v, **step.options, **more))
-                if query_mask is not None:
-                    result = ops.where(query_mask[:, :, None, None], result, 0)
-                return arguments.poisoned(result, step.poisons)
+                result = self.attend(q, k, v, **options, **more)
+                return arguments.poisoned(step.queries.moved_back(result, query_mask), step.poisons)
 
             heads, scores = attended(v, **drops), None
             if wants_scores:
@@ -422,7 +440,10 @@ class BlocksparseAttention(Projections):
             heads = ops.where(counted[:, :, None, None], heads, rest[0])
             if wants_scores:
                 scores = ops.where(counted[:, None, :, None], scores, rest[1])
-        return _results(self._output_dense(heads), scores, step.cache)
+        cache = step.cache
+        if isinstance(cache, tuple):
+            cache = tuple(map(host.as_tensor, cache))
+        return _results(self._output_dense(heads), scores, cache)
 
     def _shape_of_scores(self, query: Any, value: Any, cache: Any) -> tuple[int | None, ...]:
         keys = cache[0] if cache is not None else query if value is None else value

@@ -7,11 +7,10 @@ they get pages of their own for the call, of which the cache then keeps some.
 
 from collections.abc import Sequence
 
-from keras import ops
-
 from blocksparse._backends.choice import backend_of
 from blocksparse._backends.interface import Tensor
-from blocksparse._keras import arguments, pages, rows
+from blocksparse._keras import arguments, host, pages, rows, values
+from blocksparse._keras.host import ops_for, shape
 from blocksparse._keras.steps import Cache, Step
 from blocksparse._layout import Layout
 
@@ -20,8 +19,9 @@ _SPOILT = -1  # as the next index, after a call that gave NaN
 
 def _refuse_or_poison(start: Tensor, expected: Tensor) -> Tensor | None:
     """Index 0 begins a new text."""
+    ops = ops_for(expected)
     is_in_order = ops.logical_or(ops.equal(start, expected), ops.equal(start, 0))
-    known = [backend_of(x).readable(x) for x in (is_in_order, start, expected)]
+    known = [values.known(x) for x in (is_in_order, start, expected)]
     if known[0] is None or known[1] is None or known[2] is None:
         return ops.where(is_in_order, 1.0, float("nan"))
     if not known[0].all():
@@ -34,7 +34,7 @@ def _refuse_or_poison(start: Tensor, expected: Tensor) -> Tensor | None:
 
 def _from_the_first(real: Tensor, has_begun: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
     """The queries and the keys that take a position, if only left padding takes none."""
-    skipped = ops.where(has_begun, 0, rows.leading_padding(real))
+    skipped = ops_for(real).where(has_begun, 0, rows.leading_padding(real))
     return rows.numbered(-skipped, query) >= 0, rows.numbered(-skipped, real) >= 0
 
 
@@ -61,8 +61,8 @@ class InRollingCache(Step):
                 f"a rolling cache of this layer has {self._pages * self._size} rows, got "
                 f"{cache[0].shape[1]}; take it from this layer's empty_cache"
             )
-        batch, count = ops.shape(real)
-        start, outside = arguments.start_and_poison(index, max_length - count)
+        ops, (batch, count) = ops_for(real), shape(real)
+        start, outside = arguments.start_and_poison(index, max_length - count, real)
         found = outside, _refuse_or_poison(start, cache[4])
         padding = ops.where(ops.equal(start, 0), 0, cache[3])
         self._first = ops.maximum(start - padding, 0)  # the position of the first row to write
@@ -79,22 +79,27 @@ class InRollingCache(Step):
         self._real, self.cache = real, (*cache[:3], padding, next_index)
         self._is_batch_known = isinstance(batch, int)
         constants = pages.constants(max_length, batch if self._is_batch_known else 1)
-        self._constants = backend_of(real).tables(layout, constants)
+        self._constants = backend_of(cache[0]).tables(layout, constants)
+        self._pages_of_blocks = (
+            pages.page_of_each_block(layout, max_length)
+            if host.is_array(real)
+            else ops.convert_to_tensor(self._constants["pages"])
+        )
 
     def _page_of(self, blocks: Tensor) -> Tensor:
-        known = self._constants["pages"]
-        return ops.take(ops.convert_to_tensor(known), ops.minimum(blocks, known.shape[0] - 1))
+        ops, known = ops_for(blocks), self._pages_of_blocks
+        return ops.take(known, ops.minimum(blocks, known.shape[0] - 1))
 
     def _in_pages(self, x: Tensor) -> Tensor:
         """`[batch, pages, size, ...]`"""
-        batch, length = ops.shape(x)[:2]
-        return ops.reshape(x, (batch, length // self._size, self._size, *x.shape[2:]))
+        batch, length = shape(x)[:2]
+        return ops_for(x).reshape(x, (batch, length // self._size, self._size, *x.shape[2:]))
 
     def _with_pages(self, stores: Cache, chosen: Tensor) -> Cache:
         """Of `[batch, rows, ...]`, each sample's `chosen` pages."""
-        batch, count = ops.shape(chosen)
+        batch, count = shape(chosen)
         return tuple(
-            ops.reshape(
+            ops_for(x).reshape(
                 rows.taken(self._in_pages(x), chosen), (batch, count * self._size, *x.shape[2:])
             )
             for x in stores
@@ -109,8 +114,9 @@ class InRollingCache(Step):
 
     def _write_beside(self, news: Cache) -> tuple[Cache, Cache, Tensor]:
         """As `_write_in_place`, for any number of rows."""
-        size, own = self._size, rows.counting(self._pages)
-        batch, count = ops.shape(news[0])[:2]
+        ops, size, like = ops_for(self._first), self._size, self._first
+        own = rows.counting(self._pages, like)
+        batch, count = shape(news[0])[:2]
         added = (count + size - 1) // size + 1
         first_block = self._first[:, None] // size
         # Each added page starts as a copy of the one that is partly filled. The first needs that.
@@ -122,25 +128,25 @@ class InRollingCache(Step):
         places = rows.numbered(self._pages * size + self._first % size, news[0])
         stores = rows.written(stores, places, news)
 
-        pages_of_blocks = ops.convert_to_tensor(self._constants["pages"])
-        nth = rows.counting(pages_of_blocks.shape[0]) - first_block
+        pages_of_blocks, new_pages = self._pages_of_blocks, rows.counting(added, like)
+        nth = rows.counting(pages_of_blocks.shape[0], like) - first_block
         page_table = ops.where((nth >= 0) & (nth < added), self._pages + nth, pages_of_blocks)
-        page_table += rows.counting(batch)[:, None] * (self._pages + added)
+        page_table += rows.samples(first_block) * (self._pages + added)
 
         # A page of the cache takes the last new block that is meant for it, if there is one.
-        blocks = first_block + rows.counting(added)
+        blocks = first_block + new_pages
         meant = ops.where(blocks * size < self._length[:, None], self._page_of(blocks), -1)
         sources = ops.where(
-            ops.equal(meant[:, :, None], own), self._pages + rows.counting(added)[:, None], own
+            ops.equal(meant[:, :, None], own), self._pages + new_pages[:, None], own
         )
         return stores, self._with_pages(stores, ops.max(sources, axis=1)), page_table
 
     def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        (k, v, real), count = map(self.keys.moved, (k, v, self._real)), ops.shape(k)[1]
+        (k, v, real), count = map(self.keys.moved, (k, v, self._real)), shape(k)[1]
         is_short = isinstance(count, int) and count <= self._size
         write = self._write_in_place if is_short and self._is_batch_known else self._write_beside
         stores, kept, page_table = write((k, v, real))
         self.cache = (*kept, *self.cache[3:])
-        k, v, real = (ops.reshape(x, (-1, self._size, *x.shape[2:])) for x in stores)
+        k, v, real = (ops_for(x).reshape(x, (-1, self._size, *x.shape[2:])) for x in stores)
         self.options |= {"key_mask": real, "page_table": page_table}
         return k, v

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras import ops
-
 from blocksparse._backends.interface import Tensor
 from blocksparse._keras import arguments, order, rows, values
+from blocksparse._keras.host import ops_for, shape
 from blocksparse._keras.order import Order
 
 Cache = tuple[Tensor, ...]
@@ -28,10 +27,12 @@ class Step:
 
     def positions(self, query: Tensor) -> Tensor:
         """Of the queries in their own rows; 0 for padding."""
-        first = ops.cast(self.options.get("q_offset", 0), "int32")
-        if self.queries.counted is None:
+        first, counted = self.options.get("q_offset", 0), self.queries.counted
+        ops = ops_for(first if counted is None else counted)
+        first = ops.cast(first, "int32")
+        if counted is None:
             return ops.maximum(rows.numbered(first, query), 0)
-        return ops.where(self.queries.counted, ops.expand_dims(first, -1) + self.queries.slots, 0)
+        return ops.where(counted, ops.expand_dims(first, -1) + self.queries.slots, 0)
 
     def moved_ids(self, q_ids: Tensor, k_ids: Tensor) -> Any:
         """As the op's `segment_ids`."""
@@ -45,12 +46,12 @@ class Step:
         sides = {2: self.queries, 3: self.keys} if has_queries else {3: self.keys}
         if not (sides := {axis: x for axis, x in sides.items() if x.counted is not None}):
             return visible
-        shape = list(ops.shape(visible))
+        ops, sizes = ops_for(visible), list(shape(visible))
         for axis, side in sides.items():
-            shape[0], shape[axis] = ops.shape(side.slots)
+            sizes[0], sizes[axis] = shape(side.slots)
         return values.with_shortcut(
             ops.all(ops.stack([x.moves_nothing() for x in sides.values()])),
-            ops.broadcast_to(visible, shape),
+            ops.broadcast_to(visible, sizes),
             lambda: self.keys.moved_along(self.queries.moved_along(visible, 2), 3),
         )
 
@@ -63,18 +64,19 @@ def by_rows(has_some: Tensor, real_keys: Tensor, poisons: Sequence[Tensor]) -> S
     if (known := values.known(has_some)) is not None and not known.any():
         return None
     step = Step(poisons)
-    step.options["key_mask"] = ops.logical_and(real_keys, has_some)
+    step.options["key_mask"] = ops_for(real_keys).logical_and(real_keys, has_some)
     return step
 
 
 def for_leading_queries(real_keys: Tensor, poisons: Sequence[Tensor]) -> Step | None:
     """Rows before the first real key take no position, but without a mask they are queries."""
-    return by_rows(ops.logical_not(real_keys[:, :1]), real_keys, poisons)
+    return by_rows(ops_for(real_keys).logical_not(real_keys[:, :1]), real_keys, poisons)
 
 
 def refuse_or_poison(query: Tensor, value: Tensor, counted_keys: Tensor) -> list[Tensor]:
     """Queries without a mask may be the keys' tokens, with their padding, or others without."""
-    may_be_the_same = order.are_as_long(ops.shape(query)[1], ops.shape(value)[1])
+    ops = ops_for(counted_keys)
+    may_be_the_same = order.are_as_long(shape(query)[1], shape(value)[1], counted_keys)
     return values.refuse_or_poison(
         ops.logical_and(may_be_the_same, ops.logical_not(ops.all(counted_keys, axis=1))),
         "the keys have padding before a real token, and their mask alone leaves open whether the "

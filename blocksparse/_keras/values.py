@@ -12,6 +12,8 @@ from blocksparse._keras import private
 
 
 def known(x: Tensor) -> np.ndarray | None:
+    if isinstance(x, (np.ndarray, np.generic)):
+        return np.asarray(x)
     return None if private.only_finds_shapes() else backend_of(x).readable(x)
 
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from keras import ops
-
 from blocksparse._backends.interface import Tensor
 from blocksparse._keras import arguments, padding, rows
+from blocksparse._keras.host import ops_for, shape
 from blocksparse._keras.order import Order, from_the_first
 from blocksparse._keras.steps import Cache, Step
 
@@ -27,19 +26,20 @@ class ByRow(Step):
         are_real = self._with_new_rows(cache[2], real)
         self.options = {"key_mask": are_real, "q_offset": start}
         if skips:
-            padding = ops.minimum(rows.leading_padding(are_real), start + ops.shape(real)[1])
+            padding = ops_for(real).minimum(rows.leading_padding(are_real), start + shape(real)[1])
             self.options |= {"q_offset": start - padding, "k_offset": -padding}
         self.cache = (*cache[:2], are_real, *cache[3:])
 
     def _begin(self, cache: Cache, index: Tensor, real: Tensor) -> Tensor:
-        last = ops.shape(cache[0])[1] - ops.shape(real)[1]
-        start, outside = arguments.start_and_poison(index, last)
+        last = shape(cache[0])[1] - shape(real)[1]
+        start, outside = arguments.start_and_poison(index, last, real)
         self.poisons += [] if outside is None else [outside]
         self._entries = rows.numbered(start, real)  # of the cache, for the new keys
         return start
 
     def _or_poisoned(self, flags: Tensor) -> Tensor:
         """Later steps must meet a NaN too, so it goes into the cache, where no mask hides it."""
+        ops = ops_for(flags)
         for poison in self.poisons:
             flags = ops.logical_or(flags, ops.isnan(ops.reshape(poison, (-1, 1))))
         return flags
@@ -47,7 +47,7 @@ class ByRow(Step):
     def _with_new_rows(self, old: Tensor, new: Tensor) -> Tensor:
         """What lies past the new rows is left over from an earlier use of the cache."""
         (flags,) = rows.written((old,), self._entries, (self._or_poisoned(new),))
-        return ops.logical_and(flags, rows.counting(ops.shape(old)[1]) <= self._entries[..., -1:])
+        return flags & (rows.columns(old) <= self._entries[..., -1:])
 
     def keys_and_values(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         k, v = rows.written(self.cache[:2], self._entries, (k, arguments.poisoned(v, self.poisons)))
@@ -78,8 +78,8 @@ class ByPosition(ByRow):
         if len(cache) != 4:
             raise ValueError("cache is of a layer with other rules; take it from this empty_cache")
         Step.__init__(self, poisons)
-        start = self._begin(cache, index, real)
-        is_earlier = rows.counting(ops.shape(cache[3])[1]) < ops.expand_dims(start, -1)
+        ops, start = ops_for(real), self._begin(cache, index, real)
+        is_earlier = rows.columns(cache[3]) < ops.expand_dims(start, -1)
         kinds = ops.where(is_earlier, ops.cast(cache[3], "int32"), _MASKED)
         has_begun = ops.any(ops.equal(kinds, _TOKEN), axis=1, keepdims=True)
         if is_shifted:
@@ -98,6 +98,6 @@ class ByPosition(ByRow):
         first = self.keys.count - new.count
         self._entries = first[:, None] + new.slots
         (are_real,) = rows.written(cache[2:3], self._entries, (self._or_poisoned(real),))
-        is_in_use = rows.counting(ops.shape(are_real)[1]) < self.keys.count[:, None]
+        is_in_use = rows.columns(are_real) < self.keys.count[:, None]
         self.options = {"key_mask": ops.logical_and(are_real, is_in_use), "q_offset": first}
         self.cache = *cache[:2], self.options["key_mask"], kinds

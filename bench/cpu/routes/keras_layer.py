@@ -70,14 +70,15 @@ def ours(problem: Problem) -> Call | None:
     layer.build((None, None, 1))
     trains = problem.step == TRAINING
 
-    def attend(q: Any, k: Any, v: Any, tokens: Any, flags: Any = None, **options: Any) -> Any:
+    def attend(q: Any, k: Any, v: Any, tokens: Any, **options: Any) -> Any:
+        flags, kinds = options.pop("flags", None), options.pop("kinds", None)
         added.update({name: options.pop(name) for name in added})
         keywords = {_KEYWORDS[name]: x for name, x in options.items()}
         if flags is None:
             _project_to(layer, q, k, v)
             return layer(tokens, training=trains, **keywords)
         _project_to(layer, q, q, q)
-        return layer(tokens, cache=(k, v, flags, flags), **keywords)[0]
+        return layer(tokens, cache=(k, v, flags, kinds), **keywords)[0]
 
     if problem.step != DECODING:
         return Call(attend, {"tokens": _tokens(problem, length), **options})
@@ -86,9 +87,8 @@ def ours(problem: Problem) -> Call | None:
         with mock.patch.object(rows, "written", _only_flags_written):
             return attend(*inputs, **options)
 
-    return Call(
-        decode, {"tokens": _tokens(problem, 1), "flags": np.ones((batch, length), bool), **options}
-    )
+    real = {"flags": np.ones((batch, length), bool), "kinds": np.ones((batch, length), np.int32)}
+    return Call(decode, {"tokens": _tokens(problem, 1), **real, **options})
 
 
 def dense(problem: Problem) -> list[Call]:

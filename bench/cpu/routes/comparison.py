@@ -79,7 +79,9 @@ def measure(
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {
-            framework: stack.enter_context(ProcessPoolExecutor(1, spawn, worker.start, [framework]))
+            framework: stack.enter_context(
+                ProcessPoolExecutor(1, spawn, worker.start, (framework,))
+            )
             for framework in dict.fromkeys(ROUTES[x] for x in routes)
         }
         ours = {case: _seconds(processes, case, routes, False) for case in cases}

@@ -31,9 +31,9 @@ class Shape(NamedTuple):
 SHAPES = {
     "small": {FORWARD: Shape(2, 128, 4), TRAINING: Shape(2, 128, 4), DECODING: Shape(2, 256, 4)},
     "large": {
-        FORWARD: Shape(2, 2048, 12),
-        TRAINING: Shape(2, 2048, 4),
-        DECODING: Shape(8, 8192, 8),
+        FORWARD: Shape(2, 2048, 16),
+        TRAINING: Shape(2, 2048, 6),
+        DECODING: Shape(8, 8192, 16),
     },
 }
 

@@ -49,12 +49,13 @@ def prepare(case: Case, routes: Collection[str], is_dense: bool) -> dict[Name, l
     problem, tensors_of = Problem(case), _here.FRAMEWORK.tensors
     arrays, samples = problem.arrays(), {}
     inputs = tensors_of(arrays)
+    with_heads_first = tensors_of(heads_first(arrays)) if is_dense else ()
     for name in routes:
         own = _here.ROUTES[name]
         for number, call in enumerate(own.dense(problem) if is_dense else [own.ours(problem)]):
             if call is None:
                 continue
-            given = tensors_of(heads_first(arrays)) if call.has_heads_first else inputs
+            given = with_heads_first if call.has_heads_first else inputs
             steps = route.steps(own, call, given, tensors_of)
             run = _runs[name, number] = steps.training if case.step == TRAINING else steps.forward
             results = run()

@@ -4,6 +4,7 @@
 #include "kernels/cpu/micro/biases.h"
 #include "kernels/cpu/micro/choosing.h"
 #include "kernels/cpu/micro/decoding.h"
+#include "kernels/cpu/micro/full_panel.h"
 #include "kernels/cpu/micro/kept_runs.h"
 #include "kernels/cpu/micro/multiply.h"
 #include "kernels/cpu/micro/narrow.h"
@@ -28,7 +29,8 @@ constexpr Arithmetic arithmetic_of(Arithmetic::Load along, Arithmetic::Load acro
           narrow_dots<Step>,
           narrow_sums<Step>,
           add_kept_run<Step, Element>,
-          weigh_as<Element>};
+          weigh<Element>,
+          full_panel_kernel<Step, Element>()};
 }
 
 constexpr Arithmetic kFloats =
@@ -37,10 +39,23 @@ constexpr Arithmetic kFloats =
 // A constant, so that no code of this instruction set runs while the library loads.
 constexpr Microkernels all_microkernels(const ScreenKernels* screen,
                                         Arithmetic bfloat16 = kFloats) {
-  return {kLanes,    kFloats,        bfloat16,         store_tile, gather_transposed,
-          row_dots,  weighted_sum,   shares,           softmax,    softmax_grad,
-          weigh,     weigh_backward, look_up_relative, sum_by_lag, sum_times_distance,
-          kDecoding, screen,         kChoosing};
+  return {kLanes,
+          kFloats,
+          bfloat16,
+          store_tile,
+          gather_transposed,
+          row_dots,
+          weighted_sum,
+          shares,
+          softmax,
+          softmax_grad,
+          weigh_backward,
+          look_up_relative,
+          sum_by_lag,
+          sum_times_distance,
+          kDecoding,
+          screen,
+          kChoosing};
 }
 
 }  // namespace

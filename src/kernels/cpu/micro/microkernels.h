@@ -128,6 +128,9 @@ struct RunningSoftmax;
 struct Arithmetic {
   // Makes an operand, and fills each row's last vector up with zeros.
   using Load = void (*)(const Patch& from, Tile to);
+  using AttendToFullPanel = void (*)(const ScorePanel& panel, const Product& dots,
+                                     const float* biases, RunningSoftmax running,
+                                     const Product& sums);
 
   int packing;           // values in a word
   Load load_along;       // for a depth that runs along the rows of `from`
@@ -137,8 +140,14 @@ struct Arithmetic {
   void (*narrow_dots)(const NarrowDots& product);
   void (*narrow_sums)(const NarrowSums& product);
   void (*add_kept_run)(const KeptRun& run, const KeptTotals& totals);
-  // As Microkernels::weigh, but leaves the weights in place as load_across would make them.
+  // Turns dot products into weights, after dropout and relative to the running top, and leaves them
+  // in place as load_across would make them. `biases` is null or has the panel's shape, with
+  // anything for a hidden score or a lane without a query.
   void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
+  // Multiplies `dots`, weighs them and multiplies `sums`, for 64 queries that see all keys and have
+  // no dropout. Each product has a term for each run. Null if the instruction set lacks the
+  // registers.
+  AttendToFullPanel attend_to_full_panel;
 
   BS_INLINE int64_t words(int64_t depth) const { return packing == 1 ? depth : (depth + 1) / 2; }
 };
@@ -231,9 +240,6 @@ struct Microkernels {
                   float* strip);
   void (*softmax_grad)(const BlockRow& row, Elements dy, Elements y, Elements dx);
 
-  // Turns dot products into weights, after dropout and relative to the running top. `biases` is
-  // null or has the panel's shape, with anything for a hidden score or a lane without a query.
-  void (*weigh)(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running);
   void (*weigh_backward)(const ScorePanel& panel, BackwardScores scores);
 
   // Looks up each score in one head's relative_bias, and writes or adds that to `biases`.

@@ -70,8 +70,8 @@ void load_pairs_transposed(const Patch& from, Tile to) {
 // read by then.
 template <>
 struct Weights<BFloat16> {
-  static BS_INLINE void put(const Column& column, float* panel, int64_t at, Floats a, Floats b) {
-    store(panel + ((at + column.lane) >> 1), pair_lanes(a, b));
+  static BS_INLINE void put(float* panel, int, int lane, int64_t at, Floats a, Floats b) {
+    store(panel + ((at + lane) >> 1), pair_lanes(a, b));
   }
 };
 

@@ -36,45 +36,68 @@ __attribute__((noinline)) void find_scores(const ScorePanel& panel, const Scorin
   });
 }
 
-// How weigh_as leaves a panel's weights for a product of such elements.
+// How `weigh` leaves a panel's weights for a product of such elements.
 template <class Element>
 struct Weights;
 
 template <>
 struct Weights<float> {
-  // Those of the key at `at`, which is an even one, and of the next.
-  static BS_INLINE void put(const Column& column, float* panel, int64_t at, Floats a, Floats b) {
+  // Those of the even key at `at` and of the next, given the panel's width and the first lane.
+  static BS_INLINE void put(float* panel, int width, int, int64_t at, Floats a, Floats b) {
     store(panel + at, a);
-    store(panel + at + column.panel.width, b);
+    store(panel + at + width, b);
   }
 };
 
+// A panel's part of the softmax of one vector of queries.
+class SoftmaxLanes {
+ public:
+  BS_INLINE SoftmaxLanes(const float* tops, int lane) : lane_(lane), top_(load(tops + lane)) {}
+
+  struct Two {
+    Floats first, second;
+  };
+  // The weights of a key and of the next.
+  template <class Element>
+  BS_INLINE Two weigh_two(const float* scores, int width) {
+    const Two weights{exp2<Element>(load(scores) - shift_),
+                      exp2<Element>(load(scores + width) - shift_)};
+    sum_ += weights.first + weights.second;
+    return weights;
+  }
+
+  BS_INLINE void add_to(RunningSoftmax running) const {
+    const Floats rescale = exp2(load(running.top + lane_) - shift_);
+    store(running.top + lane_, top_);
+    store(running.sum + lane_, load(running.sum + lane_) * rescale + sum_);
+    store(running.rescale + lane_, rescale);
+  }
+
+ private:
+  int lane_;
+  Floats top_;
+  Floats shift_ = top_ == -kInfinity ? Floats{} : top_;  // nothing has been visible yet
+  Floats sum_{};
+};
+
 template <class Element>
-void weigh_as(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running) {
+void weigh(const ScorePanel& panel, float* dots, const float* biases, RunningSoftmax running) {
   float tops[kGroupPositions];
   with_scoring(panel.rule, biases,
                [&](auto scoring) { find_scores(panel, scoring, dots, running.top, tops); });
   with_dropout(panel, [&](const auto kept) {
     for_each_column(panel, [&tops, dots, running, kept](const Column column) BS_INLINE_LAMBDA {
-      const int lane = column.lane;
-      const Floats top = load(tops + lane);
-      const Floats shift = top == -kInfinity ? Floats{} : top;  // nothing has been visible yet
-      const Floats rescale = exp2(load(running.top + lane) - shift);
-      Floats sum{};
+      const int width = column.panel.width;
+      SoftmaxLanes softmax(tops, column.lane);
       column.for_each_key(2, [&](int64_t at, int key) BS_INLINE_LAMBDA {
-        const Floats a = exp2<Element>(load(dots + at) - shift),
-                     b = exp2<Element>(load(dots + at + column.panel.width) - shift);
-        sum += a + b;
-        Weights<Element>::put(column, dots, at, a * kept(column, key), b * kept(column, key + 1));
+        const auto [a, b] = softmax.weigh_two<Element>(dots + at, width);
+        Weights<Element>::put(dots, width, column.lane, at, a * kept(column, key),
+                              b * kept(column, key + 1));
       });
-      store(running.top + lane, top);
-      store(running.sum + lane, load(running.sum + lane) * rescale + sum);
-      store(running.rescale + lane, rescale);
+      softmax.add_to(running);
     });
   });
 }
-
-constexpr auto weigh = weigh_as<float>;
 
 template <class Scoring, class Kept>
 __attribute__((noinline)) void find_score_gradients(const ScorePanel& panel, const Scoring scoring,

@@ -36,9 +36,14 @@ void TileForward::begin(const QueryTile& tile, State& state) {
 
 void TileForward::add(const RowWalk& walk, State& state) {
   float rescale[kGroupPositions];
+  const RunningSoftmax running{state.top, state.sum, rescale};
+  const float* biases = biases_.look_up(walk, &lookahead());
+  if (products_.is_full(walk, keys_, values_)) {
+    return products_.attend_to_full_panel(walk, keys_, state.q_columns, panel_, biases, running,
+                                          values_, state.sums.tile());
+  }
   products_.dots(walk, keys_, state.q_columns, panel_);
-  arithmetic_.weigh(walk.panel(), panel_, biases_.look_up(walk, &lookahead()),
-                    {state.top, state.sum, rescale});
+  arithmetic_.weigh(walk.panel(), panel_, biases, running);
   products_.sum_over_keys(walk, panel_, values_, state.sums.tile(), rescale);
 }
 

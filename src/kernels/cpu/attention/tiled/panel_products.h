@@ -100,6 +100,45 @@ class PanelProducts {
     });
   }
 
+  // Whether attend_to_full_panel takes this panel.
+  bool is_full(const RowWalk& walk, const KeyTiles& keys, const KeyTiles& values) const {
+    const Units all = units_of(0, kGroupPositions);
+    const auto is_seen_whole = [=](const KeyRun& run) { return run.seeing == all && !run.masked; };
+    return arithmetic_.attend_to_full_panel && walk.tile().lane_count == kGroupPositions &&
+           std::all_of(walk.begin(), walk.end(), is_seen_whole) &&
+           (walk.started() == 0 || walk.started() == all) && !walk.panel().dropout.is_on() &&
+           !keys.are_far() && !values.are_far();
+  }
+
+  // `dots`, Arithmetic::weigh and sum_over_keys in one.
+  void attend_to_full_panel(const RowWalk& walk, KeyTiles& keys, const QueryColumns& queries,
+                            float* panel, const float* biases, RunningSoftmax running,
+                            KeyTiles& values, Tile sums) {
+    KeyTiles::RunRows key_rows[kPanelRuns], value_rows[kPanelRuns];
+    keys.find(walk, key_rows);
+    values.find(walk, value_rows);
+    Product::Term of_keys[kPanelRuns], of_values[kPanelRuns];
+    const float* weights = panel;
+    for (const KeyRun& run : walk) {
+      const int n = &run - walk.begin();
+      of_keys[n] = {key_rows[n].rows, queries.tile().data, words(keys.columns()),
+                    key_rows[n].upcoming};
+      of_values[n] = {weights, value_rows[n].rows, words(run.keys)};
+      weights += words(run.keys) * kGroupPositions;
+    }
+    Product first = product_of(of_keys, keys.stride(), queries.tile().stride);
+    first.c = {panel, kGroupPositions};
+    Product second = product_of(of_values, kGroupPositions, values.stride());
+    second.term_count = walk.panel().run_count;
+    second.rows = kGroupPositions;
+    second.columns = round_up(values.columns(), lanes_);
+    second.a_transposed = true;
+    second.c = sums;
+    second.accumulate = walk.started() != 0;
+    second.rescale = running.rescale;
+    arithmetic_.attend_to_full_panel(walk.panel(), first, biases, running, second);
+  }
+
   // Where a run's sums over the queries go, and whether that holds a sum yet.
   struct Target {
     Tile sums;

@@ -1,7 +1,8 @@
-"""What a learned bias and its gradient add to a training step, in time and in memory."""
+"""What the options that change scores cost, and what a learned bias adds to a training step."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from tools.harness.report import Row, Tables
 from tools.harness.workloads import HEAD_SIZE, HEADS
 
 WINDOW = bs.patterns.window(256, 256)
-LENGTH, LONG_LENGTH = 4096, 131072
+DENSE_LENGTH, LENGTH, LONG_LENGTH = 1024, 4096, 131072
 
 Shapes = dict[str, tuple[int, ...]]  # of the learned options
 
@@ -48,6 +49,38 @@ def _time() -> list[Row]:
     ]
 
 
+def _dense_step(
+    dtype: torch.dtype, size: int, trains: bool, options: dict[str, Any]
+) -> Callable[[], object]:
+    arrays = normal_inputs((1, DENSE_LENGTH, HEADS, size))
+    *inputs, upstream = (torch.from_numpy(x).to(dtype) for x in arrays)
+    forward = partial(bs.attention, *(x.requires_grad_(trains) for x in inputs), **options)
+    return (lambda: torch.autograd.grad(forward(), inputs, upstream)) if trains else forward
+
+
+def _against_plain(dtype: torch.dtype, size: int, trains: bool) -> Row:
+    options: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "softcap 50": {"softcap": 50.0},
+        "softcap 5": {"softcap": 5.0},
+        "dropout": {"dropout": 0.1, "seed": 0},
+        "sink_logits": {"sink_logits": torch.zeros(HEADS)},
+        "alibi_slopes": {"alibi_slopes": 0.01 * torch.rand(HEADS)},
+        "relative_bias": {"relative_bias": torch.rand(HEADS, 257)},
+        "bias": {"bias": torch.rand(1, 1, DENSE_LENGTH, DENSE_LENGTH, dtype=dtype)},
+    }
+    runs = {name: _dense_step(dtype, size, trains, own) for name, own in options.items()}
+    seconds = median_seconds(runs, rounds=5)
+    plain = seconds.pop("plain")
+    return {
+        "step": "training" if trains else "forward",
+        "type": str(dtype).removeprefix("torch."),
+        "head size": size,
+        "plain, ms": 1e3 * plain,
+        **{name: own / plain for name, own in seconds.items()},
+    }
+
+
 def _memory(reach: int) -> Row:
     tensor = 4 * LONG_LENGTH * HEADS * HEAD_SIZE
     # Against q, k, v, the output and their gradients, of which four exist before the step.
@@ -59,6 +92,12 @@ def _memory(reach: int) -> Row:
 
 def measure() -> Tables:
     return {
+        f"Options at {DENSE_LENGTH:,} tokens, as multiples of plain attention's time": [
+            _against_plain(dtype, size, trains)
+            for trains in (False, True)
+            for dtype in (torch.float32, torch.bfloat16)
+            for size in (32, 64, 128)
+        ],
         f"A training step at {LENGTH:,} tokens under {WINDOW}": _time(),
         f"With relative_bias at {LONG_LENGTH:,} tokens": [_memory(256), _memory(LONG_LENGTH - 1)],
     }

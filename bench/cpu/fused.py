@@ -1,15 +1,15 @@
-"""The fused op against FlexAttention, PyTorch's dense attention and Keras's."""
+"""The fused op against FlexAttention, and the dense attention of PyTorch, zentorch and Keras."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
-from bench.harness.agreement import check_agreement, normal_inputs
+from bench.harness.agreement import TOLERANCES, check_agreement, normal_inputs
 from bench.harness.memory import peak_bytes
 from bench.harness.peak import fma_peak
 from bench.peers import tensorflow_steps as tf_steps
-from bench.peers import torch_steps
+from bench.peers import torch_steps, zentorch_steps
 from blocksparse import Layout, _kernels
 from blocksparse._measure.timing import median_seconds
 from tools.harness.report import Row, Tables, milliseconds
@@ -23,15 +23,19 @@ def forward(
     flex_block, flex = torch_steps.best_flex(layout, arrays)
     runs = {"ours": tf_steps.step(tf_steps.fused(layout), arrays, train=False), "Flex": flex}
     if dense:
-        runs["SDPA"] = torch_steps.step(torch_steps.dense(layout), arrays, train=False)
+        zentorch = torch_steps.dense(layout, dtype, zentorch_steps.attention)
+        runs["SDPA"] = torch_steps.step(torch_steps.dense(layout, dtype), arrays, train=False)
+        runs["zentorch"] = torch_steps.step(zentorch, arrays, train=False)
+    if dense and dtype == "float32":
         runs["Keras"] = tf_steps.step(tf_steps.dense(layout), arrays, train=False)
-    check_agreement(runs, 2e-5 if dtype == "float32" else 1.5e-2)
-    seconds = median_seconds(runs)
+    check_agreement(runs, TOLERANCES[dtype])
+    seconds = median_seconds(runs, rounds=5)
     rate = forward_gflop(layout, heads, size) / seconds["ours"]
     row = {**milliseconds(seconds), "Flex's block": flex_block, "GFLOP/s": rate}
-    if dense:
+    ratios = {name: seconds[name] / seconds["ours"] for name in runs if name != "ours"}
+    if dense and dtype == "float32":
         row["% of peak"] = 100 * rate / fma_peak(_kernels.default_instruction_set())
-    return {**row, "× Flex": seconds["Flex"] / seconds["ours"]}
+    return {**row, "× Flex": ratios["Flex"], "× fastest peer": min(ratios.values())}
 
 
 def _training_step(name: str, layout: Layout) -> Callable[[], Any]:
@@ -79,12 +83,12 @@ def with_means(rows: Mapping[str, Row]) -> Sequence[Row]:
 def measure() -> Tables:
     layouts = standard()
     return {
-        "Fused forward in float32": with_means(
-            {name: forward(layout, "float32", dense=True) for name, layout in layouts.items()}
-        ),
-        "Fused forward in bfloat16": with_means(
-            {name: forward(layout, "bfloat16") for name, layout in layouts.items()}
-        ),
+        **{
+            f"Fused forward in {dtype}": with_means(
+                {name: forward(layout, dtype, dense=True) for name, layout in layouts.items()}
+            )
+            for dtype in TOLERANCES
+        },
         "Fused forward and backward in float32": with_means(
             {name: _training(layout, layouts["causal"]) for name, layout in layouts.items()}
         ),

@@ -15,7 +15,7 @@ from scipy.io import wavfile
 
 import blocksparse as bs
 from bench.harness.agreement import check_agreement
-from bench.peers import openvino_steps, torch_steps, zentorch_steps
+from bench.peers import engines
 from blocksparse import _kernels
 from blocksparse._measure.timing import median_seconds
 from examples import sparse_model as example
@@ -100,21 +100,9 @@ def speedup(layers: Sequence[Layer], is_causal: bool, rounds: int = 1) -> Row:
 def peers(layer: Layer, is_causal: bool) -> dict[str, float]:
     """Their time over our exact op's. Neither depends on the data, so one layer serves."""
     q, k, v = layer
-    heads_first = [x.transpose(1, 2).contiguous() for x in layer]
-    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
-
-    def step(attend: Callable[..., Any]) -> Callable[[], Any]:
-        run = torch_steps.step_on(partial(attend, is_causal=is_causal), heads_first, train=False)
-        return lambda: [run()[0].transpose(1, 2)]
-
-    runs = {
-        "ours": lambda: [bs.attention(q, k, v, causal=is_causal)],
-        "SDPA": step(sdpa),
-        "zentorch": step(zentorch_steps.attention),
-    }
-    if q.dtype == torch.float32:
-        arrays = [x.repeat_interleave(q.shape[2] // x.shape[2], 2).numpy() for x in layer]
-        runs["OpenVINO"] = openvino_steps.prompt(arrays, is_causal, torch.get_num_threads())
+    arrays = [x.float().numpy().astype(str(x.dtype).removeprefix("torch.")) for x in layer]
+    runs = {"ours": lambda: [bs.attention(q, k, v, causal=is_causal)]}
+    runs |= engines.prompt(arrays, is_causal)
     check_agreement(runs, 1e-4 if q.dtype == torch.float32 else 3e-2)
     seconds = median_seconds(runs, rounds=3)
     return {name: seconds[name] / seconds["ours"] for name in runs if name != "ours"}

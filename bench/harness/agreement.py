@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+TOLERANCES = {"float32": 2e-5, "bfloat16": 1.5e-2}
+
 
 def normal_inputs(shape: Sequence[int], dtype: Any = np.float32) -> list[np.ndarray]:
     """q, k, v and the gradient of the output."""

@@ -1,17 +1,38 @@
-"""The inference engines that serve as peers on dense causal attention in float32."""
+"""The dense peers that only do inference, with as many threads as PyTorch, and so as ours.
 
-from collections.abc import Callable
+Their inputs are q, k and v, each [batch, length, heads, size].
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench.peers import onnxruntime_steps, openvino_steps
+from bench.peers import onnxruntime_steps, openvino_steps, torch_steps, zentorch_steps
+
+Runs = dict[str, Callable[[], Any]]
 
 
-def engines(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> dict[str, Callable[[], Any]]:
-    """With as many threads as PyTorch, and so as ours."""
+def prompt(inputs: Sequence[np.ndarray], is_causal: bool) -> Runs:
+    """With SDPA beside them."""
+    threads, heads = torch.get_num_threads(), inputs[0].shape[2]
+    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
+    runs = {
+        name: torch_steps.step(partial(attend, is_causal=is_causal), inputs, train=False)
+        for name, attend in (("SDPA", sdpa), ("zentorch", zentorch_steps.attention))
+    }
+    repeated = [x.repeat(heads // x.shape[2], axis=2) for x in inputs]
+    runs["OpenVINO"] = openvino_steps.prompt(repeated, is_causal, threads)
+    if is_causal and inputs[0].dtype == np.float32:
+        runs["ONNX Runtime"] = onnxruntime_steps.causal(*inputs, threads)
+    return runs
+
+
+def engines(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Runs:
+    """One step of decoding, in float32."""
     return {
         "ONNX Runtime": onnxruntime_steps.causal(q, k, v, torch.get_num_threads()),
-        "OpenVINO": openvino_steps.causal(q, k, v, torch.get_num_threads()),
+        "OpenVINO": openvino_steps.decoding(q, k, v, torch.get_num_threads()),
     }

@@ -1,4 +1,4 @@
-"""OpenVINO's attention as a function that can be timed, in float32."""
+"""OpenVINO's attention as a function that can be timed, in the type of its inputs."""
 
 import sys
 from collections.abc import Callable
@@ -12,6 +12,8 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino as ov  # noqa: E402
 import openvino.opset13 as ops  # noqa: E402
 
+_TYPES = {"float32": ov.Type.f32, "bfloat16": ov.Type.bf16}
+
 
 def _request(model: Any, inputs: list[np.ndarray], threads: int) -> Any:
     settings = {
@@ -19,18 +21,20 @@ def _request(model: Any, inputs: list[np.ndarray], threads: int) -> Any:
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or it may take fewer
         "ENABLE_CPU_PINNING": False,  # the rivals share this process
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": _TYPES[inputs[0].dtype.name],
         "KV_CACHE_PRECISION": "f32",  # 8 bits by default
     }
     request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
     for index, x in enumerate(inputs):
-        request.set_input_tensor(index, ov.Tensor(x.copy()))
+        tensor = ov.Tensor(model.input(index).element_type, x.shape)
+        tensor.data.view(x.dtype)[...] = x  # OpenVINO shows bfloat16 as another type of two bytes
+        request.set_input_tensor(index, tensor)
     return request
 
 
 def _prompt(inputs: list[np.ndarray], threads: int, is_causal: bool) -> Any:
     """With fixed shapes and no cache, which is its fastest form."""
-    parameters = [ops.parameter(x.shape, np.float32) for x in inputs]
+    parameters = [ops.parameter(x.shape, _TYPES[x.dtype.name]) for x in inputs]
     out = ops.scaled_dot_product_attention(*parameters, causal=is_causal)
     return _request(ov.Model([out], parameters), inputs, threads)
 
@@ -68,20 +72,19 @@ def _step(inputs: list[np.ndarray], threads: int) -> Any:
     return request
 
 
-def _timed(request: Any) -> Callable[[], Any]:
-    return lambda: [request.infer(share_outputs=True)[0].swapaxes(1, 2)]
+def _timed(request: Any, dtype: Any) -> Callable[[], Any]:
+    return lambda: [request.infer(share_outputs=True)[0].view(dtype).swapaxes(1, 2)]
 
 
 def prompt(inputs: list[np.ndarray], is_causal: bool, threads: int) -> Callable[[], Any]:
-    return _timed(_prompt([x.swapaxes(1, 2) for x in inputs], threads, is_causal))
+    request = _prompt([x.swapaxes(1, 2) for x in inputs], threads, is_causal)
+    return _timed(request, inputs[0].dtype)
 
 
-def causal(q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int) -> Callable[[], Any]:
-    """As `onnxruntime_steps.causal`.
+def decoding(q: np.ndarray, k: np.ndarray, v: np.ndarray, threads: int) -> Callable[[], Any]:
+    """One query in float32.
 
-    In decoding the cache is the model's state. So each run adds a key to it, and only the first has
-    the rivals' result.
+    The cache is the model's state. So each run adds a key to it, and only the first has the rivals'
+    result.
     """
-    if q.shape[1] > 1:
-        return prompt([q, k, v], True, threads)
-    return _timed(_step([x.swapaxes(1, 2) for x in (q, k, v)], threads))
+    return _timed(_step([x.swapaxes(1, 2) for x in (q, k, v)], threads), q.dtype)

@@ -44,12 +44,16 @@ def causal(q: Any, k: Any, v: Any) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def dense(layout: Layout) -> Attend:
+def dense(
+    layout: Layout,
+    dtype: str = "float32",
+    sdpa: Callable[..., Any] = torch.nn.functional.scaled_dot_product_attention,
+) -> Attend:
     mask = layout.to_mask()[0]
     if np.array_equal(mask, np.tri(len(mask), dtype=bool)):
-        return causal
-    bias = torch.where(torch.from_numpy(mask), 0.0, -torch.inf)
-    return lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+        return partial(sdpa, is_causal=True)
+    bias = torch.where(torch.from_numpy(mask), 0.0, -torch.inf).to(getattr(torch, dtype))
+    return partial(sdpa, attn_mask=bias)
 
 
 def block_lookup(layout: Layout, device: str) -> Callable[..., Any]:

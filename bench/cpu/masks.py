@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import blocksparse as bs
 from bench.harness.agreement import check_agreement, normal_inputs
 from bench.harness.memory import peak_bytes
-from bench.peers import torch_steps
+from bench.peers import torch_steps, zentorch_steps
 from blocksparse._measure.timing import median_seconds
 from tools.harness.report import Row, Tables, milliseconds
 from tools.harness.workloads import HEAD_SIZE, HEADS
@@ -70,18 +70,24 @@ def compare(name: str, train: bool, with_peers: bool = True) -> Row:
         torch.from_numpy(visible),
         normal_inputs((len(visible), LENGTH, HEADS, HEAD_SIZE)),
     )
-    runs = {"mask": torch_steps.ours(None, arrays, train, mask=mask)}
+    additive = torch.where(mask, 0.0, torch.finfo().min)
+    runs = {
+        "mask": torch_steps.ours(None, arrays, train, mask=mask),
+        "additive": torch_steps.ours(None, arrays, train, bias=additive),
+    }
     if with_peers:
         runs["SDPA"] = torch_steps.step(
             partial(scaled_dot_product_attention, attn_mask=mask), arrays, train
         )
     if with_peers and not train:
+        zentorch = partial(zentorch_steps.attention, attn_mask=additive)
+        runs["zentorch"] = torch_steps.step(zentorch, arrays, train)
         runs["Flex"] = torch_steps.step(_flex(mask.expand(-1, -1, LENGTH, -1)), arrays, train)
     layouts = _with_layouts(visible, arrays, train)
     check_agreement(
         runs | {"layout": lambda: [*map(torch.cat, zip(*layouts(), strict=True))]}, 2e-5
     )
-    seconds = median_seconds({"layout": layouts, **runs}, rounds=7)
+    seconds = median_seconds({"layout": layouts, **runs}, rounds=5)
     return {
         "mask": name,
         "speed against the layout": seconds["layout"] / seconds["mask"],

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -120,6 +121,8 @@ def test_a_hidden_block_is_not_computed(run, kind, hider, rows):
     want = oracle.attention(q, k, v, d_out, visible, 8**-0.5)[:4]
     k[is_hidden] = v[is_hidden] = np.nan
     bias = np.where(visible, 0, -np.inf).astype(dtype)
+    if dtype != "float16":  # whose least value is an ordinary bias
+        bias[..., ::3] = np.maximum(bias[..., ::3], ml_dtypes.finfo(dtype).min)
     option = {"mask": visible} if hider == "mask" else {"bias": bias}
     out, _, dq, dk, dv, _ = fused(run, _sparsity(kind, 192), q, k, v, d_out, **option)
     oracle.assert_close([out, dq, dk, dv], want, TOLERANCES[dtype])
@@ -134,6 +137,16 @@ def test_one_finite_bias_keeps_its_block(run, dtype):
     for sample, (i, j) in enumerate(places):
         bias[sample, 0, i, j], want[sample, i] = -3, v[sample, j]
     oracle.assert_close(fused(run, Dense(), q, k, v, bias=bias)[0], want, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias"), [("float32", -2e38), ("bfloat16", -2e38), ("float16", -65504)]
+)
+def test_a_very_low_bias_that_does_not_hide_keeps_its_block(run, dtype, bias):
+    q, k, v = normal(0, *[(1, 64, 1, 8)] * 3, dtype=dtype)
+    out = fused(run, Dense(), 0 * q, k, v, bias=np.full((1, 1, 64, 64), bias, dtype))[0]
+    want = np.broadcast_to(oracle.float64(v).mean(axis=1, keepdims=True), v.shape)
+    oracle.assert_close(out, want, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("with_mask", [False, True])

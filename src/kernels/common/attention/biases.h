@@ -45,11 +45,12 @@ struct DenseBias {
   }
 };
 
-// 32 bits of a bias that is -inf throughout.
-BS_INLINE constexpr uint32_t hiding_bits(DType dtype) {
-  return dtype == DType::kFloat32    ? 0xff800000
-         : dtype == DType::kBFloat16 ? 0xff80ff80
-                                     : 0xfc00fc00;
+// Whether a bias is -inf, or so near the least float32 that `with_bias` takes it for that. Additive
+// masks are made of either. The bits of a 16-bit type come in the upper half, above zeros.
+BS_INLINE constexpr bool is_hiding(uint32_t bits, DType dtype) {
+  constexpr uint32_t kNearLeast = 0xff400000, kMinusInfinity = 0xff800000;  // -2.55e38 is near
+  return dtype == DType::kFloat16 ? bits == 0xfc000000
+                                  : bits - kNearLeast <= kMinusInfinity - kNearLeast;
 }
 
 struct Biases {

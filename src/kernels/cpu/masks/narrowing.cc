@@ -1,6 +1,7 @@
 #include "kernels/cpu/masks/narrowing.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "kernels/cpu/attention/tiled/row_groups.h"
 #include "kernels/cpu/checks/sequences.h"
 #include "kernels/cpu/masks/block_masks.h"
+#include "kernels/cpu/masks/hiding_bias.h"
 #include "kernels/cpu/masks/merge_rows.h"
 #include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/runtime/parallel.h"
@@ -103,7 +105,7 @@ class Narrowing {
   bool narrow_rows() const {
     const double scores =
         1.0 * room_ * op_.block_size() * std::min(op_.block_size(), op_.q_side.rows);
-    const bool reads_all = op_.mask.is_given();  // a bias is mostly judged by one element
+    const bool reads_all = op_.mask.is_given();  // a bias is mostly judged by one query
     parallel_for(executor_, tasks_.size(),
                  reads_all ? kWorkPerJudgedScore * scores : kWorkPerJudgedBlock * room_, [&] {
                    uint64_t* words =
@@ -206,19 +208,28 @@ class Narrowing {
     return {spacing, 1, room_, executor_};
   }
 
+  // Where the keys of a block lie in a row of the mask or the bias, and where in the block.
+  struct Part {
+    int column, count, shift;
+  };
+  using Parts = std::array<Part, kMaskStretch>;
+
+  Parts parts_of(const Sequence& sequence, LineTable::Span entries) const {
+    const GroupTable old = sequence.table(op_.rows);
+    Parts parts;
+    for (uint32_t n = 0; n < entries.count; ++n) {
+      const int start = old.cross(entries.offset + n) * op_.block_size();
+      const Extent keys = sequence.keys.within(start, op_.block_size());
+      parts[n] = {keys.row_of(keys.first), keys.count, keys.first - start};
+    }
+    return parts;
+  }
+
   // Fills words[n * block_size + query's place] for `entries`.
   void read_mask(const Sequence& sequence, const Extent& queries, LineTable::Span entries,
                  uint64_t* words) const {
-    const GroupTable old = sequence.table(op_.rows);
+    const Parts parts = parts_of(sequence, entries);
     const int size = op_.block_size();
-    struct {
-      int column, count, shift;
-    } parts[kMaskStretch];
-    for (uint32_t n = 0; n < entries.count; ++n) {
-      const int start = old.cross(entries.offset + n) * size;
-      const Extent keys = sequence.keys.within(start, size);
-      parts[n] = {keys.row_of(keys.first), keys.count, keys.first - start};
-    }
     for (int query = queries.first; query < queries.end(); ++query) {
       const auto* row = static_cast<const uint8_t*>(
           op_.mask.row(sequence.sample, sequence.head, queries.row_of(query)).data);
@@ -231,28 +242,20 @@ class Narrowing {
     }
   }
 
-  bool bias_hides(const Sequence& sequence, const Extent& queries, const Extent& keys) const {
-    if (!bias_.is_given()) return false;
+  // A bit for each of `entries` that the bias hides.
+  uint64_t hidden_by_bias(const Sequence& sequence, const Extent& queries,
+                          LineTable::Span entries) const {
+    const Parts parts = parts_of(sequence, entries);
     const int end = bias_.row_stride == 0 ? queries.first + 1 : queries.end();
-    for (int query = queries.first; query < end; ++query) {
+    uint64_t hidden = first_bits(entries.count);
+    for (int query = queries.first; query < end && hidden != 0; ++query) {
       const Elements row = bias_.row(sequence.sample, sequence.head, queries.row_of(query));
-      if (!is_all_hiding(row + keys.row_of(keys.first), keys.count)) return false;
+      for (uint32_t n = 0; n < entries.count; ++n) {
+        if (hidden >> n & 1 && !is_all_hiding(row + parts[n].column, parts[n].count))
+          hidden ^= uint64_t{1} << n;
+      }
     }
-    return true;
-  }
-
-  // Eight bytes at a time, since a hidden block is read whole.
-  static bool is_all_hiding(Elements bias, int count) {
-    const uint64_t hiding = hiding_bits(bias.dtype) * (uint64_t{1} << 32 | 1);
-    const char* bytes = static_cast<const char*>(bias.data);
-    const int length = count * size_of(bias.dtype);
-    uint64_t others = 0, eight;
-    int n = 0;
-    for (; n + 8 <= length; n += 8) {
-      std::memcpy(&eight, bytes + n, 8);
-      others |= eight ^ hiding;
-    }
-    return others == 0 && (n == length || std::memcmp(bytes + n, &hiding, length - n) == 0);
+    return hidden;
   }
 
   void narrow_row(const Task& task, uint64_t* words) const {
@@ -266,14 +269,20 @@ class Narrowing {
     record[0] = rows_.offset(task.table, task.place);
     record[1] = 0;
     uint32_t next_id = task.place + 1;
+    uint64_t hidden = 0;
+    static_assert(kMaskStretch <= 8 * sizeof hidden);
 
     for (uint32_t n = 0; n < count; ++n) {
+      if (n % kMaskStretch == 0) {
+        const LineTable::Span stretch{first + n, std::min(kMaskStretch, count - n)};
+        if (op_.mask.is_given()) read_mask(sequence, queries, stretch, words);
+        if (bias_.is_given()) hidden = hidden_by_bias(sequence, queries, stretch);
+      }
+      if (hidden >> n % kMaskStretch & 1) continue;
       const uint32_t block = old.cross(first + n);
       const Extent keys = sequence.keys.within(block * size, size);
       uint32_t id = old.mask_id(first + n, 0);
       if (op_.mask.is_given()) {
-        if (n % kMaskStretch == 0)
-          read_mask(sequence, queries, {first + n, std::min(kMaskStretch, count - n)}, words);
         uint64_t* own = words + n % kMaskStretch * size + first_place;
         for (int r = 0; id != kFullBlock && r < queries.count; ++r)
           own[r] &= old_masks.stored_word(id, queries.first + r);
@@ -284,7 +293,6 @@ class Narrowing {
         id = every == present ? kFullBlock : next_id++;
         if (id != kFullBlock) store_bits(id, queries, own);
       }
-      if (bias_hides(sequence, queries, keys)) continue;
       uint32_t* entry = rows_.record(task.table, record[0] + record[1]++);
       entry[0] = block;
       entry[1] = 1;

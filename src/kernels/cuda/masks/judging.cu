@@ -28,20 +28,25 @@ BS_DEVICE uint64_t pack_flags(const uint8_t* bytes, int count) {
   return word;
 }
 
-// Whether some elements of a bias are all -inf.
+// Whether some elements of a bias all hide their keys.
 BS_DEVICE bool is_all_hiding(Elements bias, int count) {
-  const uint32_t hiding = hiding_bits(bias.dtype);
+  const bool is_wide = bias.dtype == DType::kFloat32;
+  const auto hides = [&](uint32_t word) {
+    return is_wide ? is_hiding(word, bias.dtype)
+                   : is_hiding(word << 16, bias.dtype) && is_hiding(word >> 16 << 16, bias.dtype);
+  };
   const char *at = static_cast<const char*>(bias.data), *end = at + count * size_of(bias.dtype);
   BS_NO_UNROLL
   while (at < end) {
     if (end - at >= 16 && is_aligned(at)) {
       const uint4 x = load_global<uint4>(at);
-      if ((x.x ^ hiding) | (x.y ^ hiding) | (x.z ^ hiding) | (x.w ^ hiding)) return false;
+      if (!(hides(x.x) && hides(x.y) && hides(x.z) && hides(x.w))) return false;
       at += 16;
     } else {
-      const int shift = reinterpret_cast<uintptr_t>(at) % 4 * 8;
-      if (load_global<uint16_t>(at) != static_cast<uint16_t>(hiding >> shift)) return false;
-      at += 2;
+      const uint32_t bits =
+          is_wide ? load_global<uint32_t>(at) : uint32_t{load_global<uint16_t>(at)} << 16;
+      if (!is_hiding(bits, bias.dtype)) return false;
+      at += size_of(bias.dtype);
     }
   }
   return true;

@@ -1,6 +1,7 @@
 """A whole model of Hugging Face Transformers, against itself with `sdpa`."""
 
 import statistics
+from pathlib import Path
 
 import torch
 import transformers
@@ -8,30 +9,34 @@ import transformers
 from examples import sparse_model as example
 from tools.harness.report import Row, Tables
 
-BLOCK_SIZE, SHARE, TOLERANCE, NEW_TOKENS = 16, 0.25, 0.05, 24
-PASSAGES = 3  # of 2,048 tokens each, for the loss
+CHART = Path("build/tolerance.png")
+BLOCK_SIZE, NEW_TOKENS = 16, 24
 
 
-def _implementations(length: int) -> dict[str, str]:
-    count = example.blocks_for_share(SHARE, length, BLOCK_SIZE)
-    return {"sdpa": "sdpa", **example.implementations([TOLERANCE], [count], BLOCK_SIZE)}
+def _names(length: int, tolerances: list[float], shares: list[float]) -> dict[str, str]:
+    counts = [example.blocks_for_share(share, length, BLOCK_SIZE) for share in shares]
+    return example.implementations(tolerances, counts, BLOCK_SIZE)
 
 
-@torch.inference_mode()
-def _losses(model: torch.nn.Module, text: torch.Tensor) -> list[Row]:
-    names, rows = _implementations(2048), list[Row]()
-    del names[example.EXACT]
-    for label, name in names.items():
-        model.set_attn_implementation(name)
-        losses = [float(model(x, labels=x).loss) for x in text.split(2048, 1)[:PASSAGES]]
-        rows.append(
-            {"attention": label, **{f"passage {n}": f"{x:.3f}" for n, x in enumerate(losses, 1)}}
-        )
-    return rows
+def _long(model: torch.nn.Module, tokens: torch.Tensor) -> list[Row]:
+    names = _names(tokens.shape[1], [0.02, 0.05, 0.2], [0.25, 0.1])
+    results = example.compared(model, names, tokens, NEW_TOKENS)
+    example.draw(results, f"{example.MODEL}, {tokens.shape[1]:,} tokens", CHART)
+    return [
+        {
+            "attention": label,
+            "keys kept, %": 100 * x.kept,
+            "KL, nats": f"{abs(x.divergence):.4f}",
+            "prompt, s": x.prompt_seconds,
+            "prompt, × sdpa": results["sdpa"].prompt_seconds / x.prompt_seconds,
+            "tokens a second": x.tokens_a_second,
+        }
+        for label, x in results.items()
+    ]
 
 
-def _speeds(model: torch.nn.Module, tokens: torch.Tensor, rounds: int) -> list[Row]:
-    names = _implementations(tokens.shape[1])
+def _short(model: torch.nn.Module, tokens: torch.Tensor, rounds: int = 7) -> list[Row]:
+    names = {"sdpa": "sdpa", **_names(tokens.shape[1], [0.05], [0.25])}
     samples: dict[str, list[tuple[float, float]]] = {label: [] for label in names}
     for _ in range(rounds):
         for label, name in names.items():
@@ -42,7 +47,6 @@ def _speeds(model: torch.nn.Module, tokens: torch.Tensor, rounds: int) -> list[R
     }
     return [
         {
-            "tokens": tokens.shape[1],
             "attention": label,
             "prompt, s": seconds,
             "prompt, × sdpa": medians["sdpa"][0] / seconds,
@@ -58,9 +62,6 @@ def measure() -> Tables:
     model = transformers.AutoModelForCausalLM.from_pretrained(example.MODEL, dtype="float32")
     text = tokenizer(example.python_prose(), return_tensors="pt", verbose=False).input_ids
     return {
-        "Loss of SmolLM2-135M, in nats": _losses(model, text),
-        "Speed of SmolLM2-135M": [
-            *_speeds(model, text[:, :256], rounds=5),
-            *_speeds(model, text[:, :8192], rounds=3),
-        ],
+        "SmolLM2-135M on 8,192 tokens": _long(model, text[:, :8192]),
+        "SmolLM2-135M on 256 tokens": _short(model, text[:, :256]),
     }

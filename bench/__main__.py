@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tools.harness.report import Tables, markdown
 
-_TIMED = ["layouts", "chain", "fused", "shapes", "long", "sweeps"]
-_TIMED += ["causal", "blocks", "packing", "decoding", "biases", "reorder", "selections"]
-_TIMED += ["masks", "stand_in", "tolerance", "models", "keras_cache", "routes", "sharded"]
+_TIMED = ["fused", "sweeps", "dense", "routes", "calls", "stand_in", "masks", "blocks", "packing"]
+_TIMED += ["segments", "decoding", "biases", "reorder", "selections", "tolerance", "models"]
+_TIMED += ["keras_cache", "long", "sharded", "shapes", "chain", "layouts"]
 PARTS = {name: f"bench.cpu.{name}" for name in _TIMED}
 PARTS |= {name: f"tools.emulator.{name}" for name in ("counts", "schedule")}
 

@@ -190,8 +190,15 @@ def test_a_two_way_prompt_in_a_static_cache_is_no_cross_attention():
 
 
 @pytest.mark.parametrize("side", ["left", "right", "middle"])
-def test_random_blocks_are_drawn_for_each_samples_own_length(side):
+@pytest.mark.parametrize("reads_its_mask", [False, True])
+def test_random_blocks_are_drawn_for_each_samples_own_length(side, reads_its_mask):
+    def with_a_copy(_, args, given):
+        mask = given["attention_mask"]
+        return args, given | {"attention_mask": None if mask is None else mask.clone()}
+
     model = tiny.ours(tiny.model("bert", transformers.AutoModel), "bigbird(4, 3, 1, 2)", 8)
+    for layer in model.encoder.layer if reads_its_mask else ():
+        layer.attention.self.register_forward_pre_hook(with_a_copy, with_kwargs=True)
     real = REAL.roll({"left": 0, "right": -PAD, "middle": 9}[side], 1).bool()
     got = model(TOKENS, attention_mask=real, position_ids=(real.cumsum(1) - 1).clamp(min=0))[0]
     for sample, own in enumerate(real):

@@ -66,8 +66,9 @@ def one_by_one(call: Call, attend: Attend) -> Results:
     """Each text in a call of its own. The padding must lie behind the real rows."""
     (batch, length), ids, rule = call.q.shape[:2], call.mask.rule.documents, call.mask.rule
     ids = torch.zeros(batch, length, dtype=torch.int64) if ids is None else ids.cpu()
-    real = call.options.get("key_mask")
-    ends = [length] * batch if real is None else real.sum(1).clamp(min=1).tolist()
+    ends = [length] * batch
+    if (real := call.mask.tokens) is not None:  # a mask that the model has read has no `key_mask`
+        ends = real[:, :length].expand(batch, -1).sum(1).clamp(min=1).tolist()
     samples = []
     for sample, end in enumerate(ends):
         lengths = ids[sample, :end].unique_consecutive(return_counts=True)[1].tolist()

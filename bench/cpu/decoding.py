@@ -85,12 +85,17 @@ def _curve(keys: int, shape: tuple[int, int, int]) -> list[Row]:
     rows: list[Row] = []
     for dtype in TYPES:
         own = {count: seconds[f"{dtype} {count}"] for count in QUERIES}
-        row: Row = {"keys": keys, "heads": "{}/{} of {}".format(*shape), "type": dtype}
-        row |= milliseconds({str(count): time for count, time in own.items()})
-        row["17 / 16"] = own[17] / own[16]
-        if dtype != "float32":
-            row |= {f"× float32 at {n}": seconds[f"float32 {n}"] / own[n] for n in (8, 16)}
-        rows.append(row)
+        gains = {f"× float32 at {n}": seconds[f"float32 {n}"] / own[n] for n in (8, 16)}
+        rows.append(
+            {
+                "keys": keys,
+                "heads": "{}/{} of {}".format(*shape),
+                "type": dtype,
+                **milliseconds({str(count): time for count, time in own.items()}),
+                "17 / 16": own[17] / own[16],
+                **(gains if dtype != "float32" else {}),
+            }
+        )
     return rows
 
 

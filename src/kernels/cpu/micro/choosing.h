@@ -14,28 +14,47 @@ namespace {
 
 // ---- Means
 
-template <int kPatches, class T>
-BS_INLINE void add_rows_of(const Patch* patches, Tile sums) {
+// TUNING: Two rows at a time halve the traffic of the sums. They are not read in the order of
+// memory, so they are prefetched in that order, this many bytes ahead.
+constexpr int kSummedRows = 2, kSummedBytesAhead = 2048;
+
+// Adds kRows rows of each patch, from `first` on.
+template <int kPatches, int kRows, class T>
+BS_INLINE void add_some_rows(const Patch* patches, int64_t first, Tile sums) {
   const int64_t stride = patches->stride, columns = patches->columns;
   const T* rows[kPatches];
   BS_UNROLL
-  for (int n = 0; n < kPatches; ++n) rows[n] = static_cast<const T*>(patches[n].elements.data);
-  for (int64_t at = 0, left = patches->rows; left > 0; --left, at += stride) {
-    if (stride != columns) {  // the hardware does not follow rows that lie apart
-      for (const T* row : rows)
-        prefetch_row(row, (at + kRowsAhead * stride) * sizeof(T), columns * sizeof(T));
-    }
-    const auto add = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-      BS_UNROLL
-      for (int n = 0; n < kPatches; ++n) {
-        float* sum = sums.data + n * sums.stride + c;
-        store(sum, load(sum) + load_up_to(rows[n] + at + c, count));
-      }
-    };
-    int64_t c = 0;
-    for (; c + kLanes <= columns; c += kLanes) add(c, kLanes);
-    if (c < columns) add(c, columns - c);
+  for (int n = 0; n < kPatches; ++n) {
+    rows[n] = static_cast<const T*>(patches[n].elements.data) + first * stride;
+    // The hardware does not follow rows that lie apart.
+    for (int r = 0; stride != columns && r < kRows; ++r)
+      prefetch_row(rows[n], (r + kRowsAhead) * stride * sizeof(T), columns * sizeof(T));
   }
+  const auto add = [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+    BS_UNROLL
+    for (int n = 0; n < kPatches; ++n) {
+      if (stride == columns) {
+        BS_UNROLL
+        for (size_t at = 0; at < kRows * kLanes * sizeof(T); at += kCacheLine)
+          prefetch<Cache::kL1>(rows[n], kRows * c * sizeof(T) + kSummedBytesAhead + at);
+      }
+      Floats sum = load(sums.data + n * sums.stride + c);
+      BS_UNROLL
+      for (int r = 0; r < kRows; ++r) sum += load_up_to(rows[n] + r * stride + c, count);
+      store(sums.data + n * sums.stride + c, sum);
+    }
+  };
+  int64_t c = 0;
+  for (; c + kLanes <= columns; c += kLanes) add(c, kLanes);
+  if (c < columns) add(c, columns - c);
+}
+
+template <int kPatches, class T>
+BS_INLINE void add_rows_of(const Patch* patches, Tile sums) {
+  int64_t r = 0;
+  for (; r + kSummedRows <= patches->rows; r += kSummedRows)
+    add_some_rows<kPatches, kSummedRows, T>(patches, r, sums);
+  for (; r < patches->rows; ++r) add_some_rows<kPatches, 1, T>(patches, r, sums);
 }
 
 void add_rows(const Patch* patches, int count, Tile sums) {

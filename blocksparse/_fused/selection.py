@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,7 +36,7 @@ class Selection:
     __module__ = "blocksparse"  # the name that pickles and exported programs store
     # The q_offset and q_bounds that `top_blocks` was given, for `plot` alone. They are no leaves,
     # so they do not leave a traced function.
-    _places: Mapping[str, Tensor] = {}
+    _places = dict[str, Tensor]()  # noqa: RUF012 (pdoc cannot resolve an annotation here)
 
     def __init__(
         self, blocks: Tensor, block_size: int, *, causal: bool = False, per_query: bool = False

@@ -95,6 +95,16 @@ class Call(NamedTuple):
 
         return self.picked(pick, pick).reseeded()
 
+    def samples(self) -> list["Call"]:
+        """They come from `split`, since the gradient of each slice would be as large as all."""
+        if self.q.shape[0] == 1:
+            return [self]
+        pieces = zip(self.q.split(1), self.k.split(1), self.v.split(1), strict=True)
+        return [
+            self.part(sample, slice(None))._replace(q=q, k=k, v=v)
+            for sample, (q, k, v) in enumerate(pieces)
+        ]
+
 
 def concatenated(parts: Sequence[Results], axis: int) -> Results:
     return (

@@ -55,8 +55,8 @@ def under_layout(call: Call, layout: Any, origin: documents.Origin, **placed: An
     if ids is None:
         return call.run(layout, **placed)
     parts = [
-        call.part(sample, slice(None)).run(layout, cu_seqlens=bounds)
-        for sample, bounds in enumerate(documents.bounds_of(ids, origin))
+        sample.run(layout, cu_seqlens=bounds)
+        for sample, bounds in zip(call.samples(), documents.bounds_of(ids, origin), strict=True)
     ]
     return concatenated(parts, 0)
 

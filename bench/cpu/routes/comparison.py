@@ -30,7 +30,8 @@ ROUTES = {
 }
 STEPS = FORWARD, TRAINING, DECODING
 _TOLERANCES = {"float32": 2e-5, "bfloat16": 1.5e-2}
-_ROUNDS, _DENSE_ROUNDS = 5, 3
+_ROUNDS = {"small": 3, "large": 5}
+_DENSE_ROUNDS = {"small": 3, "large": 1}  # a large dense step takes up to seconds
 
 
 def _check(case: Case, samples: Mapping[worker.Name, list[np.ndarray]]) -> None:
@@ -57,7 +58,7 @@ def _seconds(
         return processes[ROUTES[name[0]]].submit(worker.sample, name, repeats).result()
 
     samplers = {name: functools.partial(sample, name) for name in samples}
-    seconds = median_of_samples(samplers, _DENSE_ROUNDS if is_dense else _ROUNDS)
+    seconds = median_of_samples(samplers, (_DENSE_ROUNDS if is_dense else _ROUNDS)[case.size])
     times = {route: [x for name, x in seconds.items() if name[0] == route] for route in routes}
     return {route: min(own) for route, own in times.items() if own}
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from blocksparse._backends.torch import private
+from blocksparse._backends.torch.backend import PyTorch
+from blocksparse._backends.torch.calls import CPU
 from blocksparse._backends.torch.eager import (
     backend_for,
     heads_first_backend_for,
@@ -20,6 +22,7 @@ from blocksparse._stand_ins import shared, torch_axes
 # Its warnings are about the op's own axes, on which many small windows may count as heads.
 _attention = attention_for(__name__, backend_for, warns=False)
 _attention_with_heads_first = attention_for(__name__, heads_first_backend_for, warns=False)
+_is_known_below = PyTorch(CPU).is_known_below  # the same on any device, and quicker to find
 _Options = dict[str, Any]
 
 
@@ -64,6 +67,14 @@ def _with_four_axes(
     return _attend(_attention, q, k, v, mask, layout, options).transpose(1, 2)
 
 
+def _gains_by_samples(heads: int, q_len: int) -> bool:
+    """With one head or one query the result is contiguous anyway. The op refuses to have no head.
+
+    A traced length may depend on data, and then cannot be compared.
+    """
+    return heads == 0 or (heads > 1 and not _is_known_below(q_len, 2))
+
+
 def _may_be_samples(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None
 ) -> bool:
@@ -78,7 +89,7 @@ def _may_be_samples(
 def _with_heads_as_samples(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: Layout | None, options: _Options
 ) -> Tensor:
-    """The result is then contiguous without a copy, as it is anyway for one head or one query."""
+    """The result is then contiguous without a copy."""
     batch, heads, q_len, _ = q.shape
     q, k, v = [x.view(batch * heads, x.shape[2], 1, x.shape[3]) for x in (q, k, v)]
     return _attend(_attention, q, k, v, mask, layout, options).view(batch, heads, q_len, v.shape[3])
@@ -152,7 +163,11 @@ def _dense(
 
     if not is_usual:
         out = _with_any_axes(q, k, v, mask, layout, options)
-    elif q_len > 1 and q_shape[1] == k_shape[1] > 1 and _may_be_samples(q, k, v, mask, layout):
+    elif (
+        q_shape[1] == k_shape[1]
+        and _gains_by_samples(q_shape[1], q_len)
+        and _may_be_samples(q, k, v, mask, layout)
+    ):
         out = _with_heads_as_samples(q, k, v, mask, layout, options)
     else:
         out = _with_four_axes(q, k, v, mask, layout, options)
@@ -163,7 +178,7 @@ def _dense(
         out = out.reshape(out.shape[-max(len(q_shape), len(k_shape), len(v_shape)) :])
     # Callers `view` the result. Like PyTorch's, it has a token's heads side by side only if the
     # query has four axes and lies so too.
-    if query.is_contiguous() or len(q_shape) != 4 or query.stride(1) >= query.stride(2):
+    if len(q_shape) != 4 or query.is_contiguous() or query.stride(1) >= query.stride(2):
         return out.contiguous()
     return out
 

@@ -161,9 +161,12 @@ def test_many_small_windows_bring_no_warning():
     compare(lambda *x: ours(*x, mask), lambda *x: stock(*x, mask), floats)
 
 
-@pytest.mark.parametrize(("batch", "q_len", "k_len"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
-def test_empty_axes(batch, q_len, k_len):
-    q, k = normal((batch, 2, q_len, 8), (batch, 2, k_len, 8))
+@pytest.mark.parametrize(
+    ("batch", "heads", "q_len", "k_len"),
+    [(0, 2, 5, 5), (2, 0, 5, 5), (2, 0, 1, 5), (2, 2, 0, 5), (2, 2, 5, 0)],
+)
+def test_empty_axes(batch, heads, q_len, k_len):
+    q, k = normal((batch, heads, q_len, 8), (batch, heads, k_len, 8))
     for options in ({}, {"is_causal": True}, {"attn_mask": torch.ones(q_len, k_len) > 0}):
         assert torch.equal(ours(q, k, k, **options), torch.zeros_like(q))
 
@@ -319,6 +322,17 @@ def test_compiled(case):
         with torch.compiler.set_stance("default" if is_new else "fail_on_recompile"):
             got = results(lambda *x, o=options: compiled(*x, **o), floats)
         torch.testing.assert_close(got, results(lambda *x, o=options: stock(*x, **o), floats))
+
+
+def test_an_exported_number_of_queries_may_depend_on_data():
+    class Pruned(torch.nn.Module):
+        def forward(self, x, is_kept):
+            return ours(x[:, :, is_kept].contiguous(), x, x)
+
+    (x,), places = normal((2, 3, 20, 8)), torch.arange(20)
+    program = torch.export.export(Pruned(), (x, places < 7), strict=False).module()
+    for count in (1, 12):
+        torch.testing.assert_close(program(x, places < count), stock(x[:, :, :count], x, x))
 
 
 @pytest.mark.slow

@@ -24,7 +24,8 @@ LIMITS = {
 _LEAST_TIMING = 100  # for the cases of the aims, however slow the steps before were
 _DRY_RUN_LIMIT = 900
 _BINDINGS = [f"torch/test_{x}" for x in ("attention", "eager", "selections", "sequences")]
-_BINDINGS += ["torch/test_tracers", "torch/test_host", "jax/test_attention", "jax/test_graphs"]
+_BINDINGS += [f"torch/test_{x}" for x in ("runner", "tracers", "host")]
+_BINDINGS += ["jax/test_attention", "jax/test_graphs"]
 _TIMING_RESERVE = 8  # for its tables
 _SECTIONS = ["SpeedOfLight", "LaunchStats", "Occupancy", "SchedulerStats", "WarpStateStats"]
 

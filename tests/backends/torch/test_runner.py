@@ -11,7 +11,11 @@ from tools.cases import oracle
 from tools.cases.inputs import normal
 
 torch = pytest.importorskip("torch")
+from torch.nn.attention.bias import causal_lower_right  # noqa: E402
+
 from blocksparse._backends.torch import calls  # noqa: E402
+from blocksparse.torch import scaled_dot_product_attention  # noqa: E402
+from tests.backends.torch.test_attention import assert_close  # noqa: E402
 from tests.backends.torch.test_eager import Watching  # noqa: E402
 
 LAYOUT = bs.patterns.causal().layout(40, block_size=8)
@@ -77,6 +81,19 @@ def test_a_bad_call_is_refused_each_time(tensor, name, shape, message):
         with pytest.raises(ValueError, match=message):
             bs.attention(**inputs | {name: bad}, layout=LAYOUT, q_offset=20)
     check()
+
+
+@pytest.mark.parametrize("has_heads_inside", [False, True])
+def test_heads_may_come_first_in_training(tensor, has_heads_inside):
+    """The stand-in's route on the device under test, with the scale and the offset by value."""
+    *arrays, d_out = normal(0, (2, 9, 4, 8), (2, 30, 2, 8), (2, 30, 2, 8), (2, 9, 4, 8))
+    want = oracle.attention(*arrays, d_out, np.tri(9, 30, 21, bool), 0.3)[:4]
+    given = [tensor(x).transpose(1, 2) for x in (*arrays, d_out)]
+    *leaves, upstream = [x if has_heads_inside else x.contiguous() for x in given]
+    leaves, visible = [x.requires_grad_() for x in leaves], causal_lower_right(9, 30)
+    out = scaled_dot_product_attention(*leaves, visible, scale=0.3, enable_gqa=True)
+    results = [out, *torch.autograd.grad(out, leaves, upstream)]
+    assert_close([x.transpose(1, 2) for x in results], want)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -9,7 +9,7 @@ import blocksparse as bs
 from blocksparse import patterns as P
 from blocksparse._fused.tables import attention_inputs
 from tools.cases import oracle
-from tools.cases.attention import TOLERANCES, AttentionCase, Selected, fused
+from tools.cases.attention import TOLERANCES, AttentionCase, Dense, Selected, fused
 from tools.cases.inputs import normal, random_mask
 
 
@@ -90,6 +90,19 @@ def test_narrow_tiles_find_the_weights_that_another_kernel_used(cpu, size, queri
     options = {"scale": np.float32(1e7), "alibi_slopes": np.zeros(1, np.float32), "learned": True}
     dv = fused(cpu, selected, q, k, v, np.ones_like(q), **options)[4]
     np.testing.assert_allclose(dv.sum(axis=1), queries, rtol=1e-5)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 1e12])
+@pytest.mark.parametrize(("queries", "keys"), [(12, 512), (20, 100), (20, 512), (64, 4096)])
+@pytest.mark.parametrize("size", [8, 64])
+def test_weights_sum_to_1_under_a_bias_that_cancels_huge_scores(cpu, size, queries, keys, softcap):
+    """The lse is then small, and far from the scores of a kernel that rounds them otherwise."""
+    q, k, v = normal(0, (1, queries, 1, 32), *[(1, keys, 1, 32)] * 2)
+    tops = 1e8 * (oracle.float64(q)[0, :, 0] @ k[0, :, 0].T).max(axis=1, keepdims=True)
+    bias = np.float32(-tops).repeat(keys, axis=1)[None, None]
+    options = {"scale": np.float32(1e8), "bias": bias, "softcap": softcap}
+    dv = fused(cpu, Dense(size), q, k, v, np.ones_like(q), **options)[4]
+    np.testing.assert_allclose(dv.sum(axis=1), queries, rtol=1e-4)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -2,6 +2,7 @@
 
 #include "kernels/common/attention/softmax_state.h"
 #include "kernels/cpu/attention/coarse_lse.h"
+#include "kernels/cpu/attention/decode/forward.h"
 
 namespace blocksparse::cpu {
 
@@ -10,6 +11,7 @@ ScoreGradients::ScoreGradients(const Attention& op, const Dense& d_out, const fl
     : op_(op),
       d_out_(d_out),
       d_lse_(d_lse),
+      is_decoded_chunk_(decodes_chunk(op)),
       kernels_(kernels),
       arithmetic_(kernels.arithmetic_for(op.q.elements.dtype)),
       products_(arithmetic_, lanes(), executor),
@@ -62,15 +64,19 @@ void ScoreGradients::find(const RowWalk& walk, const State& state) {
 }
 
 // Decoding a few queries adds up a dot product in another order than tiles do, and no other kernel
-// spreads queries. With huge terms, their lse may lie far from the scores that this kernel finds,
-// so the lse of those is found anew.
+// spreads queries. A decoded chunk has the tiles' order, but not their short forms of the rule.
+bool ScoreGradients::rounds_unlike_forward(const QueryTile& tile, const State& state) const {
+  if (tile.sequence.queries.count <= kMostDecodedQueries) return true;
+  const bool is_spread = state.q_columns.spread() > 1;
+  if (op_.selection.is_per_query) return is_spread;
+  return is_decoded_chunk_ && (is_spread || !op_.scores.is_plain());
+}
+
+// With huge terms, the lse of scores that were rounded otherwise may lie far from those that this
+// kernel finds, so the lse of those is found anew.
 void ScoreGradients::find_lse(const QueryTile& tile, const State& state, int64_t reach,
                               float* lse) {
-  const int count = tile.sequence.queries.count;
-  const bool may_differ = state.q_columns.spread() == 1
-                              ? count <= kMostDecodedQueries
-                              : count <= kMostChunkQueries || op_.selection.is_per_query;
-  if (!may_differ)
+  if (!rounds_unlike_forward(tile, state))
     return tile.for_each_query([&](int lane, int64_t index) { lse[lane] = op_.lse[index]; });
   float top[kGroupPositions], sum[kGroupPositions] = {}, rescale[kGroupPositions];
   std::fill_n(top, kGroupPositions, -kInfinity);

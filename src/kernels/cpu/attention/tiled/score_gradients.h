@@ -41,6 +41,7 @@ class ScoreGradients {
   float* d_biases() const { return d_capped_ ? d_capped_ : d_scores_; }
 
  private:
+  bool rounds_unlike_forward(const QueryTile& tile, const State& state) const;
   void find_lse(const QueryTile& tile, const State& state, int64_t reach, float* lse);
   void find_statistics(const QueryTile& tile, State& state, int64_t reach);
   BackwardScores scores(const RowWalk& walk, const State& state);
@@ -49,6 +50,7 @@ class ScoreGradients {
   const Attention& op_;
   const Dense& d_out_;
   const float* d_lse_;
+  const bool is_decoded_chunk_;
   const Microkernels& kernels_;
   const Arithmetic& arithmetic_;
   PanelProducts products_;

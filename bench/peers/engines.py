@@ -26,7 +26,7 @@ def prompt(inputs: Sequence[np.ndarray], is_causal: bool) -> Runs:
     repeated = [x.repeat(heads // x.shape[2], axis=2) for x in inputs]
     runs["OpenVINO"] = openvino_steps.prompt(repeated, is_causal, threads)
     if is_causal and inputs[0].dtype == np.float32:
-        runs["ONNX Runtime"] = onnxruntime_steps.causal(*inputs, threads)
+        runs["ONNX Runtime"] = onnxruntime_steps.causal(inputs[0], inputs[1], inputs[2], threads)
     return runs
 
 

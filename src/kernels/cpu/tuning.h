@@ -1,8 +1,8 @@
 // The sizes and thresholds that were chosen for the CPU kernels' speed, with the reason for each.
 //
-// Most were measured on AMD's Zen 3, which has 32 KB of L1 cache and 512 KB of L2 cache a core. A
-// change may reorder sums, and so change the last bits of a result. Sizes that follow from the
-// registers or from a format stay beside their code.
+// They were measured on AMD's Zen 3 and Zen 5, the smaller of which has 32 KB of L1 cache and
+// 512 KB of L2 cache a core. A change may reorder sums, and so change the last bits of a result.
+// Sizes that follow from the registers or from a format stay beside their code.
 #pragma once
 
 #include <cstdint>
@@ -60,6 +60,9 @@ constexpr int kRowsAhead = 4;
 // Up to this many keys, their gradients are written so soon after they are first read that those
 // rows are prefetched together.
 constexpr int kShortSequenceKeys = 256;
+// A panel's products have enough register tiles to prefetch the dense bias of the next panel at
+// this pace.
+constexpr int kBiasRowsPerRegisterTile = 4;
 
 // ---- Tiles
 
@@ -83,10 +86,9 @@ constexpr int64_t kBiasShareFloats = 4 << 20;
 
 // ---- Decoding
 
-// Tiles cost a copy of the keys, but then multiply faster. Against 4,096 keys they draw level at 16
-// to 32 queries, and against 128 keys at about 8. So a sequence is decoded if it has very few
-// queries, or up to kMostDecodedQueries and many keys for each.
-constexpr int kAlwaysDecodedQueries = 4, kMostDecodedQueries = 16, kKeysPerDecodedQuery = 32;
+// Tiles cost a copy of the keys, but then multiply faster. A sequence with very few queries is
+// always decoded. Up to kMostDecodedQueries it needs `least_keys`, whatever its tables say.
+constexpr int kAlwaysDecodedQueries = 4, kMostDecodedQueries = 16;
 // A chunk of a prompt may be decoded too, up to this many queries. Tiles take as long for 17
 // queries as for 32, and copy a long cache anew for each head.
 constexpr int kMostChunkQueries = 128;
@@ -97,9 +99,27 @@ constexpr int kLeastPartKeys = 512;
 constexpr int kMostParts = 64, kEnoughParts = 512;
 // One row of a band of key heads. A step and its prefetches then fit any L2 cache.
 constexpr int kBandBytes = 4096;
-// Memory arrives fastest as a few ascending streams in different pages: up to 1.5 times as fast as
-// when it is prefetched in the products' order. Shorter streams were slower.
-constexpr int kStreams = 4, kLeastStreamBytes = 8192;
+// Prefetches run a step ahead, or two if one has fewer bytes than this. Much further ahead, the
+// processor takes them for a stream of their own, and memory arrives a fifth more slowly.
+constexpr int kLeastLeadBytes = 4096;
+// All queries of a chunk are multiplied with each key that one of them sees. Tiles are faster
+// unless this share of that work is wanted, which rises as the queries fill a tile.
+constexpr double least_overlap(int queries) { return queries < 58 ? 0.5 + queries / 128.0 : 0.95; }
+// Starting on a query costs decoding more, and copying a key costs tiles more. They draw level at
+// about 70 keys for 17 queries, 2,000 for 64 and 8,000 for 128.
+constexpr int64_t least_keys(int queries) { return queries * queries / 2; }
+// A task's queries, weights and sums stay in the L2 cache, beside the keys on their way. Copying a
+// span again for each slice costs about as much as three more queries.
+constexpr int kMostTaskQueries = 128;
+// The parts of all rows keep the sums of at most this many queries, 2 MB at size 128. More would
+// not be reused by the allocator, and their page faults would show.
+constexpr int kMostKeptTotals = 4096;
+// For up to this many queries, a long cache of 16 bits gains 10 to 30% if several heads are read
+// together even where each lies apart. For more queries, or float32, that lost 10%.
+constexpr int kMostQueriesOfFarHeads = 4;
+// The queries of a key head from which on a copy is faster than reading in place. It costs as much
+// as about seven queries, and pairs then multiply twice as fast.
+constexpr int kLeastCopyingQueries = 13, kLeastPairingQueries = 5;
 
 // ---- Selections
 
@@ -115,6 +135,30 @@ constexpr int kRankedRowsPerTask = 32;
 constexpr int kPanelPlaces = 96;
 // A task averages this many blocks, and so writes whole cache lines of a panel.
 constexpr int kPlacesPerTask = 16;
+// The hardware does not follow the ids, between which lie those of the other heads.
+constexpr int64_t kRowsOfIdsAhead = 8;
+// Decoding multiplies every block that some query chose with all the queries of its key head. From
+// this many of those on, gathering is faster, if at least so many are of each head.
+constexpr int kLeastGatheredMembers = 24, kLeastGatheredQueries = 4;
+// Two rows at a time halve the traffic of the sums. They are not read in the order of memory, so
+// they are prefetched in that order, this many bytes ahead.
+constexpr int kSummedRows = 2, kSummedBytesAhead = 2048;
+// Estimates save half of a row's product, but settling its doubts takes as long as this many of the
+// product's multiply-adds, and this many more for each wanted block.
+constexpr int64_t kLeastEstimatedWork = 24 << 10, kEstimatedWorkPerWanted = 512;
+// Rounding a key head's means takes about as long as estimates save on this many rows.
+constexpr int64_t kLeastEstimatedRows = 256;
+// The hardware takes several pages to pick up a stream of memory.
+constexpr int64_t kLeastSummedStreamBytes = 128 << 10;
+// One stream of keys is summed at two thirds of memory's speed, with or without prefetches, and
+// this many at nine tenths.
+constexpr int kSummedStreams = 4;
+// With this many groups for each wanted block, about 15% more blocks than are wanted reach the
+// shortlist. Smaller groups than this save less bisecting than they cost.
+constexpr int64_t kGroupsPerWanted = 4, kLeastGroupScores = 3;
+// Ranking a row takes about as long as this many multiply-adds, and this many more for each
+// candidate. They only decide how many threads a small job gets.
+constexpr double kWorkPerRankedRow = 8192, kWorkPerRankedScore = 8;
 
 // ---- `tolerance`. These were measured on Zen 5, and also decide which keys are left out.
 

@@ -51,12 +51,10 @@ class ScoreRule {
 
   BS_INLINE bool is_plain() const { return is_plain_; }
   BS_INLINE float plain_factor() const { return scale_ * kLog2E; }
-#ifndef __CUDACC__
   // The CPU has shorter forms for some sets of options.
   BS_INLINE float scale() const { return scale_; }
   BS_INLINE float softcap() const { return softcap_; }
   BS_INLINE bool has_slope() const { return alibi_ != 0; }
-#endif
 
   // For a query at position i and a key at position j.
   template <class Math, class Real, class Index>

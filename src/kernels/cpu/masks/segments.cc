@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "kernels/cpu/attention/tiled/plan.h"
+#include "kernels/cpu/masks/block_range.h"
 
 namespace blocksparse::cpu {
 namespace {

@@ -8,15 +8,12 @@
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/micro/register_tile.h"
 #include "kernels/cpu/selection/microkernels.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
 
 // ---- Means
-
-// TUNING: Two rows at a time halve the traffic of the sums. They are not read in the order of
-// memory, so they are prefetched in that order, this many bytes ahead.
-constexpr int kSummedRows = 2, kSummedBytesAhead = 2048;
 
 // Adds kRows rows of each patch, from `first` on.
 template <int kPatches, int kRows, class T>

@@ -5,6 +5,7 @@
 #include "kernels/cpu/micro/microkernels.h"
 #include "kernels/cpu/micro/register_tile.h"
 #include "kernels/cpu/micro/step_products.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -177,9 +178,6 @@ void add_span_values(const CacheSpan& values, const float* weights, float* paire
   });
 }
 
-// TUNING: the queries of a key head from which on a copy is faster than reading in place. It costs
-// as much as about seven queries, and pairs then multiply twice as fast.
-constexpr int kLeastCopyingQueries = 13, kLeastPairingQueries = 5;
 static_assert(kLeastCopyingQueries <= kMostDecodedQueries, "a chunk needs the tiles' order");
 
 constexpr SpanProducts kFloatSpans{1, kLeastCopyingQueries, span_dots<FusedMultiply, 1>,

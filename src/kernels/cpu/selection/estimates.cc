@@ -9,6 +9,7 @@
 // the second, with 8 more terms for the estimate's conversion and the thresholds' sums. Norms are
 // within 2^±40, so nothing overflows, and what underflows is far below these bounds.
 #include "kernels/cpu/selection/estimates.h"
+#include "kernels/cpu/tuning.h"
 
 #include <cmath>
 #include <limits>
@@ -17,12 +18,6 @@ namespace blocksparse::cpu {
 namespace {
 
 constexpr float kDigitNorm = 32000;
-
-// TUNING: Estimates save half of a row's product, but settling its doubts takes as long as this
-// many of the product's multiply-adds, and this many more for each wanted block.
-constexpr int64_t kLeastEstimatedWork = 24 << 10, kEstimatedWorkPerWanted = 512;
-// TUNING: Rounding a key head's means takes about as long as estimates save on this many rows.
-constexpr int64_t kLeastEstimatedRows = 256;
 
 // What takes a norm to kDigitNorm, from its square. 0 if that is out of range, or NaN.
 float factor_for(float square) {

@@ -1,6 +1,7 @@
 #include "kernels/cpu/selection/means.h"
 
 #include "kernels/cpu/runtime/tile_cache.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
@@ -32,8 +33,6 @@ void RowMean::take(float* mean) {
 }
 
 int BlockMeans::best_count(const Dense& k, int64_t columns) {
-  // TUNING: The hardware takes several pages to pick up a stream of memory.
-  constexpr int64_t kLeastSummedStreamBytes = 128 << 10;
   const int64_t block_bytes = k.axis.block_size * columns * size_of(k.elements.dtype);
   const int64_t run = ceil_div(kLeastSummedStreamBytes, std::max<int64_t>(block_bytes, 1));
   return round_up(clamp(kSummedStreams * run, 1, k.axis.blocks + 1), kPlacesPerTask);

@@ -2,16 +2,13 @@
 #pragma once
 
 #include "kernels/common/core/types.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 
 struct Patch;
 struct Product;
 struct Tile;
-
-// TUNING: One stream of keys is summed at two thirds of memory's speed, with or without prefetches,
-// and this many at nine tenths.
-constexpr int kSummedStreams = 4;
 
 // The kernels may read and overwrite this many entries after the end of a list of scores, or of
 // their numbers. It is whole vectors on every instruction set.

@@ -5,6 +5,7 @@
 // Most of a long row is left out first. Its scores are dealt into groups, and a threshold that n of
 // the groups' maxima pass is passed by the best n scores, and by few others.
 #include "kernels/cpu/selection/ranking.h"
+#include "kernels/cpu/tuning.h"
 
 #include <algorithm>
 #include <limits>
@@ -12,10 +13,6 @@
 
 namespace blocksparse::cpu {
 namespace {
-
-// TUNING: With this many groups for each wanted block, about 15% more blocks than are wanted reach
-// the shortlist. Smaller groups than this save less bisecting than they cost.
-constexpr int64_t kGroupsPerWanted = 4, kLeastGroupScores = 3;
 
 uint32_t id_of_bin_0(const Candidates& candidates) {
   return Candidates::id_of(candidates.merit(0, 0));

@@ -8,13 +8,10 @@
 #include "kernels/cpu/selection/early_scores.h"
 #include "kernels/cpu/selection/estimates.h"
 #include "kernels/cpu/selection/rows.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// TUNING: Ranking a row takes about as long as this many multiply-adds, and this many more for each
-// candidate. They only decide how many threads a small job gets.
-constexpr double kWorkPerRankedRow = 8192, kWorkPerRankedScore = 8;
 
 // What the one pass over the keys leaves. It is empty if every row takes all its candidates.
 struct KeySummary {

@@ -3,11 +3,9 @@
 
 #include "kernels/cpu/attention/tiled/row_walk.h"
 #include "kernels/cpu/runtime/tile_cache.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
-
-// A panel's products have enough register tiles to prefetch the next panel's rows at this pace.
-constexpr int kBiasRowsPerRegisterTile = 4;  // TUNING
 
 class BiasCells {
  public:

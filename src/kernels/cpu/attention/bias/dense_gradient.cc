@@ -19,8 +19,9 @@ const Four& four_at(const float* at) { return *reinterpret_cast<const Four*>(at)
 
 void add_floats(const float* from, int count, float* to) {
   int n = 0;
-  _Pragma("GCC unroll 4") for (; n + 4 <= count; n += 4) * reinterpret_cast<Four*>(to + n) +=
-      four_at(from + n);
+  _Pragma("GCC unroll 4") for (; n + 4 <= count; n += 4) {
+    *reinterpret_cast<Four*>(to + n) += four_at(from + n);
+  }
   for (; n < count; ++n) to[n] += from[n];
 }
 

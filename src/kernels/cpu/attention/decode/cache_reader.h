@@ -6,12 +6,9 @@
 
 #include "kernels/cpu/attention/decode/key_walk.h"
 #include "kernels/cpu/runtime/executor.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
-
-// TUNING: prefetches run a step ahead, or two if one has fewer bytes than this. Much further ahead,
-// the processor takes them for a stream of their own, and memory arrives a fifth more slowly.
-constexpr int kLeastLeadBytes = 4096;
 
 class CacheReader {
   class Source;

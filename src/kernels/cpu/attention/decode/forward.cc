@@ -5,17 +5,10 @@
 #include "kernels/cpu/attention/tolerance/decode.h"
 #include "kernels/cpu/checks/sequences.h"
 #include "kernels/cpu/runtime/parallel.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
-
-// TUNING: all queries of a chunk are multiplied with each key that one of them sees. Tiles are
-// faster unless this share of that work is wanted, which rises as the queries fill a tile.
-double least_overlap(int queries) { return std::min(0.95, 0.5 + 0.5 * queries / kGroupPositions); }
-
-// TUNING: starting on a query costs decoding more, and copying a key costs tiles more. They draw
-// level at about 70 keys for 17 queries, 2,000 for 64 and 8,000 for 128.
-int64_t least_keys(int queries) { return queries * queries / 2; }
 
 bool has_few_queries(const Attention& op, int most) {
   if (op.is_reordered()) return false;

@@ -8,17 +8,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-// TUNING: a task's queries, weights and sums stay in the L2 cache, beside the keys on their way.
-// Copying a span again for each slice costs about as much as three more queries.
-constexpr int kMostTaskQueries = 128;
-// TUNING: the parts of all rows keep the sums of at most this many queries, 2 MB at size 128. More
-// would not be reused by the allocator, and their page faults would show.
-constexpr int kMostKeptTotals = 4096;
-
-// TUNING: for up to this many queries, a long cache of 16 bits gains 10 to 30% if several heads are
-// read together even where each lies apart. For more queries, or float32, that lost 10%.
-constexpr int kMostQueriesOfFarHeads = 4;
-
 // The key heads that are best read together, if each has `sharing` queries and `keys`.
 int64_t widest_band(const Attention& op, int64_t sharing, int64_t keys) {
   const bool heads_are_inner = op.k.head_bytes < op.k.row_bytes;

@@ -7,6 +7,7 @@
 #include "kernels/cpu/masks/hiding_bias.h"
 #include "kernels/cpu/masks/pack_flags.h"
 #include "kernels/cpu/runtime/prefetch.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -83,8 +84,6 @@ void Choosers::list_choices(const Chunk& chunk) {
   const Selection selection = sequence.op().selection;
   const int log2_size = __builtin_ctz(sequence.op().block_size());
   const uint32_t first_id = sequence.k_shift >> log2_size;
-  // TUNING: The hardware does not follow the ids, between which lie those of the other heads.
-  constexpr int64_t kRowsOfIdsAhead = 8;
   const int64_t row_bytes = selection.count * sizeof(uint32_t);
   const bool may_hide = sequence.op().may_hide_blocks();
   Bucket* const buckets = buckets_.data();

@@ -8,12 +8,9 @@
 #include "kernels/cpu/attention/per_query/chunks.h"
 #include "kernels/cpu/runtime/executor.h"
 #include "kernels/cpu/runtime/instruction_set.h"
+#include "kernels/cpu/tuning.h"
 
 namespace blocksparse::cpu {
-
-// TUNING: Decoding multiplies every block that some query chose with all the queries of its key
-// head. From this many of those on, gathering is faster, if at least so many are of each head.
-constexpr int kLeastGatheredMembers = 24, kLeastGatheredQueries = 4;
 
 // Whether `run_per_query` serves the call. A call that is decoded takes the tiled backward
 // kernel, which alone can recompute its lse. It ignores `tolerance`: to screen

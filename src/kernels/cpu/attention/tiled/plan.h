@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/common/attention/attention.h"
+#include "kernels/cpu/masks/block_range.h"
 #include "kernels/cpu/masks/segments.h"
 
 namespace blocksparse::cpu {
@@ -35,17 +36,6 @@ class TilePlan {
   int64_t rows_ = 0;
   std::vector<int64_t> starts_;  // [sequences + 1], in `sources_`
   std::vector<Source> sources_;
-};
-
-// The blocks of the layout in which an extent has positions.
-struct BlockRange {
-  int first, end;
-
-  BlockRange(const Extent& extent, int block_size)
-      : first(extent.first / block_size),
-        end(extent.count == 0 ? first : ceil_div(extent.end(), block_size)) {}
-  int count() const { return end - first; }
-  bool contains(int64_t block) const { return first <= block && block < end; }
 };
 
 // The most blocks in which one sequence has keys.

@@ -1,10 +1,9 @@
 """Padding that only `attention_mask` marks, on any backend. `trace` is the backend's compiler."""
 
 import numpy as np
-import pytest
 from keras import ops
 
-from tests.keras.layer_as_stock import LENGTH, REAL, X, assert_close, by_position, dense
+from tests.keras.layer_as_stock import LENGTH, REAL, X, by_position
 from tests.keras.layer_positions import REAL as WITH_HOLES
 from tests.keras.layer_positions import assert_as_alone
 
@@ -52,14 +51,6 @@ def with_a_cache(trace):
     in_steps, ends = stepper(layer, trace), [17, 18, 35, 52, 53, LENGTH]
     for shown in CAUSAL, WINDOW:
         assert_as_alone(layer, in_steps(cache, REAL[:, None] & shown, ends), REAL, shown=shown)
-
-    # Under a strictly causal mask, a first token that comes alone looks like padding.
-    strict = np.stack([CAUSAL, np.tril(CAUSAL, -1), CAUSAL])
-    with pytest.raises(ValueError, match="this call shows it"):
-        stepper(layer, lambda f: f)(cache, strict, [1, 2])
-    visible = layer.layout.to_mask()[:, :LENGTH, :LENGTH] & strict[1]
-    visible[:, 0, 0] = True  # only so that the reference does not divide by 0
-    assert_close(in_steps(cache, strict, [17, 18])[1, 1:], dense(layer, X[1], visible)[0][1:18])
 
 
 def everything(trace):

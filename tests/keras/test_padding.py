@@ -105,10 +105,17 @@ def test_holes_in_a_cache_and_steps_without_a_mask():
     assert_as_alone(layer, tf.concat([prompt, rest], 1), real)
 
 
-def test_a_traced_step_that_shows_padding_gives_nan():
+def test_a_strictly_causal_mask_is_refused_only_if_the_first_token_comes_alone():
+    """That token then looks like padding."""
     layer, mask = by_position(max_length=LENGTH), np.stack([CAUSAL, np.tril(CAUSAL, -1), CAUSAL])
-    got = checks.stepper(layer, tf.function)(layer.empty_cache(3), mask, [1, 2, 3])
+    cache, in_steps = layer.empty_cache(3), checks.stepper(layer, eagerly)
+    with pytest.raises(ValueError, match="this call shows it"):
+        in_steps(cache, mask, [1, 2])
+    got = checks.stepper(layer, tf.function)(cache, mask, [1, 2, 3])
     assert np.isnan(got[:, 1:]).all((1, 2)).tolist() == [False, True, False]
+    visible = layer.layout.to_mask()[:, :LENGTH, :LENGTH] & mask[1]
+    visible[:, 0, 0] = True  # only so that the reference does not divide by 0
+    assert_close(in_steps(cache, mask, [17, 18])[1, 1:], dense(layer, X[1], visible)[0][1:18])
 
 
 @pytest.mark.parametrize("trace", [eagerly, for_any_shapes])

@@ -1,12 +1,15 @@
-"""An AttentionCase whose blocks come from a selection, or that has them all."""
+"""AttentionCases whose blocks come from a selection or are all there, and cases of choosing."""
 
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from blocksparse._kernels import FORMAT_VERSION
 from tools.cases.attention import AttentionCase, Dense, Selected
-from tools.cases.placements import NO_ROW, Packed, Shifted
+from tools.cases.biases import Biases
+from tools.cases.masks import Mask
+from tools.cases.placements import NO_ROW, Packed, Paged, Shifted
 
 # "wild" ids repeat and may name no block, "ascending" ones are as top_blocks gives them, and
 # "local" ones change slowly from row to row, so that rows share tiles.
@@ -122,4 +125,94 @@ GATHERED = {
             "far": Shifted((_LAST - 200, 10**6 + 51), (_LAST - 301, 10**6 + 3), is_far=True),
         }.items()
     },
+}
+
+_FEW = {"kv_heads": 2, "group": 6, "count": 5, "key_mask": True}
+_CUT = Shifted((-3, 50), (-13, 21))
+
+# The CPU's kernel for gathered queries with what it reads cell by cell, and with its fewest queries.
+GATHERED_ON_THE_CPU = {
+    "mask": PerQuery(64, 70, 150, 21, 7, batch=2, placement=_CUT, mask=Mask()),
+    "bias": PerQuery(8, 90, 45, batch=2, placement=_CUT, biases=Biases(5, broadcast=())),
+    "narrow bias and mask in a pack": PerQuery(
+        *(32, 70, 90, 40, 24, "bfloat16"),
+        placement=Packed((70, 0, 19), (90, 5, 33), padding=(3, 9)),
+        biases=Biases(broadcast=(1,), narrow=True),
+        mask=Mask((1,)),
+    ),
+    "few queries with a mask": PerQuery(16, 4, 99, 21, 40, "bfloat16", mask=Mask(), **_FEW),
+    "few queries with pages": PerQuery(
+        16, 5, 200, 64, 7, "float16", placement=Paged((200, 45), missing=0.2), **_FEW
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ChoosingCase:
+    """`top_blocks` for each of the last queries, in blocks of 8. All its scores are exact."""
+
+    q_len: int
+    k_len: int
+    d: int
+    count: int
+    causal: bool = True
+    kv_heads: int = 1
+    group: int = 1
+    most: int = 20  # of an element of q. The less, the more scores tie.
+    run_length: int = 0  # if not 0, about that of segments, whose ids recur in any order
+    hidden: float = 0.0  # the share of the keys
+    seed: int = 0
+
+    def _inputs(self):
+        rng = np.random.default_rng(self.seed)
+        heads = self.kv_heads * self.group
+        q = rng.integers(-self.most, self.most + 1, (1, self.q_len, heads, self.d))
+        # The mean of up to 8 such keys is a whole number.
+        k = 840 * rng.integers(-3, 4, (1, self.k_len, self.kv_heads, self.d))
+        inputs = {"q": np.float32(q), "k": np.float32(k)}
+        inputs["q_offset"] = np.array([self.k_len - self.q_len])
+        if self.hidden:
+            inputs["key_mask"] = rng.random((1, self.k_len)) >= self.hidden
+            inputs["k"][~inputs["key_mask"]] = np.nan
+        if self.run_length:
+            runs = np.cumsum(rng.random(self.k_len) < 1 / self.run_length)
+            ids = rng.integers(-2, 3, runs[-1] + 1)[None, runs]
+            inputs |= {"q_segments": ids[:, -self.q_len :], "k_segments": ids}
+        return inputs
+
+    def _best(self, inputs):
+        i, j = np.arange(self.k_len - self.q_len, self.k_len)[:, None], np.arange(self.k_len)
+        seen = ((j <= i) | (not self.causal)) & inputs.get("key_mask", True)
+        if self.run_length:
+            seen &= inputs["q_segments"].T == inputs["k_segments"]
+        keys = np.nan_to_num(inputs["k"][0]).repeat(self.group, 1)
+        dots = np.float64(inputs["q"][0].swapaxes(0, 1) @ keys.transpose(1, 2, 0))
+        sizes = np.add.reduceat(seen, j[::8], axis=1, dtype=int)
+        scores = np.add.reduceat(dots * seen, j[::8], axis=2) / sizes.clip(1)
+        if self.causal:
+            blocks = j[::8] // 8
+            first = (sizes > 0).argmax(1)[:, None] if self.run_length else 0
+            scores[:, (blocks == first) | (blocks == i // 8)] = np.inf
+        scores[:, sizes == 0] = -np.inf
+        best = (-scores).argsort(kind="stable")[..., : self.count]
+        best[np.take_along_axis(scores, best, 2) == -np.inf] = -1
+        return np.sort(best.astype(np.uint32)).swapaxes(0, 1)[None]
+
+    def check(self, run):
+        inputs = self._inputs()
+        attributes = {"version": FORMAT_VERSION, "block_size": 8, "count": self.count}
+        attributes |= {"causal": int(self.causal), "per_query": 1, "per_key_head": 0}
+        (ids,) = run("BlocksparseTopBlocks", inputs, attributes)
+        np.testing.assert_array_equal(ids.view(np.uint32), self._best(inputs))
+
+
+# Each takes another of the CPU's ways to score and rank.
+CHOOSING = {
+    "early scores": ChoosingCase(2, 2501, 21, 5, kv_heads=3, group=2),
+    "early scores of segments": ChoosingCase(9, 2501, 40, 5, run_length=150),
+    "stored means": ChoosingCase(35, 2501, 7, 40, causal=False, hidden=0.02),
+    "ties": ChoosingCase(35, 2501, 1, 17, most=1),
+    "segments": ChoosingCase(300, 900, 5, 4, run_length=40),
+    "estimates": ChoosingCase(131, 1901, 255, 3, group=2),
+    "estimates with hidden keys": ChoosingCase(65, 3601, 130, 9, False, 2, 4, hidden=0.02),
 }

@@ -109,6 +109,7 @@ DECODING_CASES = {
     "every option": DenseCase(
         16, 5, 9000, key_mask=True, softcap=9.0, alibi=True, biases=Biases(30, broadcast=())
     ),
+    "slices of heads": DenseCase(64, 15, 4100, 9, 33, "bfloat16", group=9),
     "by head": AttentionCase(8, 2, 7000, dtype="float16", density=0.9),
     "pages": DenseCase(16, 1, placement=Paged((4800, 45), 2, missing=0.1), group=1),
     "selection": SelectionCase(64, 4, 4500, count=600),

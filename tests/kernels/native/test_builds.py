@@ -17,7 +17,7 @@ from tools.cases.inputs import TYPES
 from tools.cases.merge import MERGE_CASES
 from tools.cases.orders import ORDER_CASES, OrderCase
 from tools.cases.placements import Packed, Paged, Shifted
-from tools.cases.selection import SelectionCase
+from tools.cases.selection import CHOOSING, GATHERED_ON_THE_CPU, DenseCase, SelectionCase
 from tools.runner import build, running
 
 pytestmark = pytest.mark.exhaustive
@@ -65,6 +65,21 @@ CASES += [
 ]
 CASES += [SelectionCase(count=0), SelectionCase(placement=Shifted(*[(2**24 - 70, 9)] * 2, True))]
 
+# Decoding with copies of the keys: short caches, slices of a key head's queries, and chunks.
+_PACK = Packed((18, 0, 1, 6), (700, 5, 133, 1100), padding=(3, 9))
+CHUNK_CASES = [
+    DenseCase(64, 1, 77, 33, 7, "bfloat16", group=5),
+    DenseCase(64, 13, 99, 256, 1, "float16", kv_heads=2, group=1),
+    AttentionCase(16, 16, 201, 5, 41, "bfloat16", group=9, **EVERY_OPTION),
+    DenseCase(8, 17, 231, 64, 96, "bfloat16", kv_heads=3, memory="mixed", dropout=0.25),
+    AttentionCase(8, 20, 421, 21, 33, group=7, density=0.99, placement=Shifted((37,), (-9,))),
+    DenseCase(16, 19, 301, 1, 8, biases=Biases(20, broadcast=(0,)), softcap=3.0),
+    DenseCase(64, d=32, dv=64, dtype="bfloat16", kv_heads=2, placement=_PACK),
+    DenseCase(16, 33, dtype="bfloat16", placement=Paged((901, 645), missing=0.1, spare_entries=0)),
+    DenseCase(64, 128, 8301, 3, 2, group=1, causal=True, placement=Shifted((8170,), (0,))),
+]
+CPU_CASES = [*CASES, *ORDER_CASES, *CHUNK_CASES, *GATHERED_ON_THE_CPU.values(), *CHOOSING.values()]
+
 
 def check_tolerance(run):
     for case in (*tolerance.CASES.values(), *tolerance.DECODING_CASES.values()):
@@ -80,7 +95,7 @@ def sanitized(kinds, target="runner"):
 def test_the_cpu_kernels_under_address_and_undefined_behaviour_sanitizers():
     with running(sanitized("address,undefined")) as run:
         for isa in run.instruction_sets:
-            for case in CASES + ORDER_CASES:
+            for case in CPU_CASES:
                 case.check(partial(run, isa=isa))
             check_tolerance(partial(run, isa=isa))
         fuzz(run, 3000, is_cpu=True)
@@ -109,6 +124,7 @@ def test_the_threads_under_thread_sanitizer():
         for q_len, per_query in ((400, False), (400, True), (2, True)):
             case = SelectionCase(16, q_len, 2000, 64, 64, batch=2, count=50, per_query=per_query)
             case.check(partial(run, threads=3))
+        DenseCase(64, 20, 2100, 32, 32, "bfloat16", group=7).check(partial(run, threads=3))
         for q_len, k_len in ((300, 400), (2, 6000)):
             for case in placed_cases(16, q_len, k_len, 64, 64, shared=True):
                 case.check(partial(run, threads=3))
@@ -132,5 +148,5 @@ def test_other_processors(machine, processor, best):
     with running(f"qemu-{machine}", "-cpu", processor, program) as run:
         assert run.instruction_sets[-1] == best
         check_tolerance(run)
-        for case in CASES + ORDER_CASES if best != "neon_dot" else ():  # which shares those kernels
+        for case in CPU_CASES if best != "neon_dot" else ():  # which shares those kernels
             case.check(run)

@@ -11,8 +11,8 @@
 namespace blocksparse::cpu {
 namespace {
 
-// Each test matches the flags that buildtools/sources.py gives to that file. Every processor with
-// AVX2 and FMA has F16C, for which older compilers have no test.
+// Each test matches the flags that CMakeLists.txt gives to that file. Every processor with AVX2
+// and FMA has F16C, for which older compilers have no test.
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> found{{"generic", &kGeneric, &kGeneric}};
 #if defined(__x86_64__)

@@ -31,6 +31,13 @@ $(BIN)/python:
 	$(PIP) install --no-build-isolation --editable ".[$*]"
 	touch $@
 
+# zentorch loads only beside the PyTorch of its own version, which its metadata does not say.
+.venv/installed-engines: .venv/installed-peers
+	$(BIN)/python -c 'import torch; print("zentorch=={}.{}.*".format(*torch.__version__.split(".")))' \
+		> .venv/constraints
+	$(PIP) install --no-build-isolation --editable ".[engines]" --constraint .venv/constraints
+	touch $@
+
 build: .venv/installed
 	@$(BIN)/python -m buildtools
 
@@ -63,7 +70,7 @@ gpu-check:
 gpu-check-dry-run: build .venv/installed-peers
 	$(BIN)/python -m tools.gpu_check --dry-run $(ARGS)
 
-bench: build .venv/installed-peers .venv/installed-engines
+bench: build .venv/installed-engines
 	$(BIN)/python -m bench $(ARGS)
 
 # pdoc would otherwise keep the first-use build from starting its compiler.

@@ -130,7 +130,7 @@ GATHERED = {
 _FEW = {"kv_heads": 2, "group": 6, "count": 5, "key_mask": True}
 _CUT = Shifted((-3, 50), (-13, 21))
 
-# The CPU's kernel for gathered queries with what it reads cell by cell, and with its fewest queries.
+# The CPU's gathering kernel with what it reads cell by cell, and with its fewest queries.
 GATHERED_ON_THE_CPU = {
     "mask": PerQuery(64, 70, 150, 21, 7, batch=2, placement=_CUT, mask=Mask()),
     "bias": PerQuery(8, 90, 45, batch=2, placement=_CUT, biases=Biases(5, broadcast=())),
@@ -184,7 +184,7 @@ class ChoosingCase:
         i, j = np.arange(self.k_len - self.q_len, self.k_len)[:, None], np.arange(self.k_len)
         seen = ((j <= i) | (not self.causal)) & inputs.get("key_mask", True)
         if self.run_length:
-            seen &= inputs["q_segments"].T == inputs["k_segments"]
+            seen &= inputs["k_segments"] == inputs["q_segments"].T
         keys = np.nan_to_num(inputs["k"][0]).repeat(self.group, 1)
         dots = np.float64(inputs["q"][0].swapaxes(0, 1) @ keys.transpose(1, 2, 0))
         sizes = np.add.reduceat(seen, j[::8], axis=1, dtype=int)

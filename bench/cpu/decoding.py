@@ -1,20 +1,18 @@
-"""Decoding against SDPA, the inference engines and the time to read the cache; a call's cost."""
+"""Decoding against the dense peers, and against the time to read the cache."""
 
 from functools import partial
 from itertools import product
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 
-import blocksparse as bs
 from bench.harness.agreement import check_agreement
 from bench.peers import decoding_steps as steps
-from bench.peers import torch_steps
 from bench.peers.decoding_steps import Step
-from bench.peers.engines import engines
+from bench.peers.engines import IN_TORCH, engines
 from blocksparse._measure.timing import median_seconds
 from tools.harness.report import Row, Tables, milliseconds
-from tools.harness.workloads import HEAD_SIZE, HEADS
 
 SHAPES = [(8, 8, 64), (32, 8, 128), (8, 1, 128)]
 TYPES = ["float32", "bfloat16"]
@@ -25,37 +23,41 @@ QUERIES = [1, 4, 8, 16, 17, 32, 64]
 def _compare(step: Step) -> Row:
     q, k, v = step.tensors()
     ours = steps.ours(step, q, k, v)
-    sdpa = {"SDPA": steps.sdpa(step, q, k, v, False), "folded": steps.sdpa(step, q, k, v, True)}
-    # The engines keep their caches heads first, and have no bfloat16 on most processors.
+    forms = {
+        (name, fold): steps.dense(attend, step, q, k, v, fold)
+        for name, attend in IN_TORCH.items()
+        for fold in {False, step.heads > step.kv_heads}
+    }
+    # The engines keep their caches heads first, and are timed in float32.
     suits_engines = step == Step(step.keys, step.heads, step.kv_heads, step.size)
     others = engines(q.numpy(), k.numpy(), v.numpy()) if suits_engines else {}
-    results = {name: partial(steps.as_ours, step, run) for name, run in sdpa.items()}
+    results = {str(form): partial(steps.as_ours, step, run) for form, run in forms.items()}
     tolerance = 2e-5 if step.dtype == "float32" else 1.5e-2
     check_agreement({"ours": lambda: [ours()], **results, **others}, tolerance)
 
     readings = steps.readings(step, k, v)
-    seconds = median_seconds({"ours": ours, **sdpa, **readings, **others}, rounds=3)
-    reading = min(seconds.pop(name) for name in readings)
-    row = {
+    runs: dict[Any, steps.Run] = {"ours": ours, **others, **readings}
+    seconds = median_seconds(runs | forms, rounds=5)
+    reading = min(seconds[name] for name in readings)
+    peers = {name: min(seconds[form] for form in forms if form[0] == name) for name in IN_TORCH}
+    peers |= {name: seconds[name] for name in others}
+    return {
         "keys": step.keys,
         "heads": f"{step.heads}/{step.kv_heads} of {step.size}",
         "type": step.dtype,
         "order": "heads first" if step.heads_first else "keys first",
-        **milliseconds({name: seconds[name] for name in ("ours", *sdpa)} | {"reading": reading}),
-        "× faster SDPA": min(seconds[name] for name in sdpa) / seconds["ours"],
+        **milliseconds({"ours": seconds["ours"], **peers, "reading": reading}),
+        "× SDPA": peers["SDPA"] / seconds["ours"],
+        "× fastest peer": min(peers.values()) / seconds["ours"],
         "% of reading's rate": 100 * reading / seconds["ours"],
     }
-    if others:
-        row |= milliseconds({name: seconds[name] for name in others})
-        row["× faster engine"] = min(seconds[name] for name in others) / seconds["ours"]
-    return row
 
 
 def _summary(rows: list[Row]) -> list[Row]:
-    columns = ["× faster SDPA", "% of reading's rate", "× faster engine"]
-    values = {name: [float(row[name]) for row in rows if name in row] for name in columns}
+    columns = ["× SDPA", "× fastest peer", "% of reading's rate"]
+    values = {name: [float(row[name]) for row in rows] for name in columns}
     return [
-        {"ratio": name, "cases": len(x), "geometric mean": geometric_mean(x), "worst": min(x)}
+        {"ratio": name, "geometric mean": geometric_mean(x), "worst": min(x)}
         for name, x in values.items()
     ]
 
@@ -99,20 +101,6 @@ def _curve(keys: int, shape: tuple[int, int, int]) -> list[Row]:
     return rows
 
 
-def _call(keys: int) -> Row:
-    """So little work that the call is much of the cost."""
-    q, k, v = Step(keys, HEADS, HEADS, HEAD_SIZE, heads_first=False).tensors()
-    offset = keys - 1 if keys > 1 else None
-    ours = partial(
-        bs.attention, q, k, v, bs.patterns.causal().layout(max(keys, 64)), q_offset=offset
-    )
-    sdpa = partial(torch_steps.unmasked, *(x.transpose(1, 2).contiguous() for x in (q, k, v)))
-    check_agreement({"ours": lambda: [ours()], "SDPA": lambda: [sdpa().transpose(1, 2)]}, 2e-5)
-    seconds = median_seconds({"ours": ours, "SDPA": sdpa}, rounds=31)
-    times = {f"{name}, µs": 1e6 * value for name, value in seconds.items()}
-    return {"keys": keys, **times, "ours / SDPA": seconds["ours"] / seconds["SDPA"]}
-
-
 def measure() -> Tables:
     cases = product(LENGTHS, SHAPES, TYPES, (True, False))
     with torch.no_grad():
@@ -124,5 +112,4 @@ def measure() -> Tables:
             "From 1 to 64 queries against a whole cache": [
                 row for case in product(LENGTHS, SHAPES) for row in _curve(*case)
             ],
-            "A call for one token, without gradients": [_call(keys) for keys in (1, 16, 256)],
         }

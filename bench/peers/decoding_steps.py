@@ -1,11 +1,10 @@
-"""One step of decoding, ours and SDPA's on the same tensors, as functions that can be timed."""
+"""One step of decoding, ours and a dense peer's, as functions that can be timed."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 import blocksparse as bs
 
@@ -49,7 +48,7 @@ def ours(step: Step, q: Any, k: Any, v: Any) -> Run:
     return partial(bs.attention, q, k, v, pattern.layout(step.keys), **options)
 
 
-def sdpa(step: Step, q: Any, k: Any, v: Any, fold: bool) -> Run:
+def dense(attend: Callable[..., Any], step: Step, q: Any, k: Any, v: Any, fold: bool) -> Run:
     """With `fold`, the heads that share keys become one head's queries, and it reads them once.
 
     It gets only the keys that are seen, and never in pages. Its views are made beforehand.
@@ -63,11 +62,11 @@ def sdpa(step: Step, q: Any, k: Any, v: Any, fold: bool) -> Run:
     if fold:
         q = q.reshape(1, step.kv_heads, -1, step.size)
         mask = mask if mask is None else mask.repeat(step.heads // step.kv_heads, 1)
-    return partial(scaled_dot_product_attention, q, k, v, mask, enable_gqa=not fold)
+    return partial(attend, q, k, v, mask)
 
 
-def as_ours(step: Step, run_sdpa: Run) -> list[torch.Tensor]:
-    return [run_sdpa().reshape(1, step.heads, step.queries, step.size).transpose(1, 2)]
+def as_ours(step: Step, run_dense: Run) -> list[torch.Tensor]:
+    return [run_dense().reshape(1, step.heads, step.queries, step.size).transpose(1, 2)]
 
 
 def readings(step: Step, k: Any, v: Any) -> dict[str, Run]:

@@ -14,14 +14,19 @@ from bench.peers import onnxruntime_steps, openvino_steps, torch_steps, zentorch
 
 Runs = dict[str, Callable[[], Any]]
 
+# The peers that take PyTorch's tensors, as [batch, heads, length, size].
+IN_TORCH: dict[str, Callable[..., Any]] = {
+    "SDPA": partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True),
+    "zentorch": zentorch_steps.attention,
+}
+
 
 def prompt(inputs: Sequence[np.ndarray], is_causal: bool) -> Runs:
     """With SDPA beside them."""
     threads, heads = torch.get_num_threads(), inputs[0].shape[2]
-    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
     runs = {
         name: torch_steps.step(partial(attend, is_causal=is_causal), inputs, train=False)
-        for name, attend in (("SDPA", sdpa), ("zentorch", zentorch_steps.attention))
+        for name, attend in IN_TORCH.items()
     }
     repeated = [x.repeat(heads // x.shape[2], axis=2) for x in inputs]
     runs["OpenVINO"] = openvino_steps.prompt(repeated, is_causal, threads)

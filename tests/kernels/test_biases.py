@@ -120,6 +120,16 @@ def test_minus_infinity_hides_any_score_and_nan_shows(run, q_len):
     assert np.isnan(attend(q, k, v, bias=bias)[0]).all()
 
 
+@pytest.mark.parametrize("length", [3, 40])
+@pytest.mark.parametrize("hiding", [-np.inf, np.finfo(np.float32).min])
+def test_an_additive_mask_hides_nan_in_the_table(run, length, hiding):
+    q, k, v = normal(0, *[(1, length, 1, 8)] * 3)
+    visible = np.tri(length, dtype=bool)
+    bias, table = np.float32(np.where(visible, 0, hiding))[None, None], np.float32([[0, 0, np.nan]])
+    got = fused(run, P.full().layout(length), q, k, v, bias=bias, relative_bias=table)[0]
+    oracle.assert_close(got, oracle.attention(q, k, v, q, visible, 8**-0.5)[0])
+
+
 @pytest.mark.parametrize("length", [3, 70])
 @pytest.mark.parametrize("softcap", [0.0, 2.0])
 def test_a_huge_bias_on_whole_rows(run, softcap, length):

@@ -192,11 +192,11 @@ struct BackwardScores {
   const float *lse_bits, *means;
 };
 
-// The dense bias plus an entry of relative_bias. A dense -inf hides the score whatever the entry
-// is.
+// The dense bias plus an entry of relative_bias. Where the former hides the score, as `with_bias`
+// judges it, the entry does not matter.
 template <class Real>
 BS_INLINE Real with_entry(Real dense, Real entry) {
-  return dense == -kInfinity ? dense : dense + entry;
+  return dense * kLog2E == -kInfinity ? dense : dense + entry;
 }
 
 // Sums by a query's position minus a key's. A term below `least` or above `most` lands anywhere

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from blocksparse._backends.interface import Tables
-from blocksparse._backends.torch import calls, lifetimes, tracers
+from blocksparse._backends.torch import calls, lifetimes, private, tracers
 from blocksparse._layout.layout import BY_KEY, Layout
 
 _CU_STREAM_CAPTURE_MODE_RELAXED = 2
@@ -51,17 +51,17 @@ def _make(key: str, tables: Tables, device: torch.device) -> list[torch.Tensor]:
 # `torch.compile` runs these while it traces, and takes only plain values as their arguments.
 # It compiles again when one of those changes, and layouts that are equal and in the same order have
 # the same key.
-@torch.compiler.assume_constant_result
+@private.when_compiler_loads(torch.compiler.assume_constant_result)
 def derived(key: str, make: Callable[[Layout], Any]) -> Any:
     layout = BY_KEY[key]
     return layout._once(make, lambda: make(layout))
 
 
-@torch.compiler.assume_constant_result
+@private.when_compiler_loads(torch.compiler.assume_constant_result)
 def table_names(key: str, tables: Tables) -> str:
     return " ".join(tables(BY_KEY[key]))
 
 
-@torch.compiler.assume_constant_result
+@private.when_compiler_loads(torch.compiler.assume_constant_result)
 def table_tensors(key: str, tables: Tables, device: torch.device) -> list[torch.Tensor]:
     return BY_KEY[key]._once(("torch", tables, device), lambda: _make(key, tables, device))

@@ -191,7 +191,7 @@ _OPERATORS = {
 }
 
 
-@torch.compiler.allow_in_graph
+@private.when_compiler_loads(torch.compiler.allow_in_graph)
 def _call_in_transform(op: str, tensors: Tensors, *arguments: Any) -> Sequence[torch.Tensor]:
     if private.in_functionalize():  # which takes no autograd.Function
         return _OPERATORS[op](tensors, *arguments)

@@ -1,13 +1,18 @@
 """All of PyTorch's private and experimental interfaces that we use, and what differs by version."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
-from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.fx.experimental import proxy_tensor
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
+
+from blocksparse._hooks import after_import
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These are on the path of every eager call, where a wrapper would show in the time.
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active
@@ -23,7 +28,6 @@ proxy_mode = proxy_tensor.get_proxy_mode  # that of `make_fx`, or None
 
 # For the masks and modules of a Hugging Face model.
 assert_on_device = torch._assert_async
-holds_for_all_sizes = symbolic_shapes.statically_known_true  # unlike `is_known_true`, also eagerly
 map_instances = _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_overrides = torch._C.DisableTorchFunction
@@ -31,6 +35,19 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 _TRACES_WHAT_IS_KNOWN = torch.__version__ >= "2.8"
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def when_compiler_loads(mark: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
+    """Puts off a decorator of `torch.compiler` that marks a function in place.
+
+    Each imports the compiler, which takes most of a second, and which an eager call does not need.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        after_import("torch._dynamo", lambda _: mark(function), "blocksparse may not compile")
+        return function
+
+    return decorate
 
 
 def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -77,9 +94,16 @@ def jagged_like(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     )
 
 
+def holds_for_all_sizes(condition: Any) -> bool:
+    """Unlike `is_known_true`, also eagerly."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # which imports SymPy
+
+    return statically_known_true(condition)
+
+
 def is_known_true(condition: Any) -> bool:
     """While `torch.compile` traces: whether it holds for all sizes. It puts no guard on them."""
-    return _TRACES_WHAT_IS_KNOWN and symbolic_shapes.statically_known_true(condition)
+    return _TRACES_WHAT_IS_KNOWN and holds_for_all_sizes(condition)
 
 
 def unhook(module: torch.nn.Module, hook: Any) -> None:

@@ -187,6 +187,34 @@ for _ in range(2):
 """)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "traced",
+    [
+        "torch.compile(torch.func.grad(loss), fullgraph=True, backend='aot_eager')",
+        "make_fx(torch.func.grad(loss))(x)",
+    ],
+)
+def test_an_eager_call_does_not_import_the_compiler_and_a_later_one_can(traced):
+    python(f"""
+import sys, torch
+from torch.fx.experimental.proxy_tensor import make_fx
+import blocksparse as bs
+
+layout, x = bs.patterns.sinks(20).layout(40), torch.randn(1, 40, 2, 8, requires_grad=True)
+
+def loss(x):
+    return bs.attention(x, x, x, layout).sum()
+
+bs.top_blocks(x, x, 8, 2)
+loss(x.detach())
+assert "torch._dynamo" not in sys.modules
+loss(x).backward()
+want, x = x.grad, x.detach()
+torch.testing.assert_close({traced}(x), want)
+""")
+
+
 def test_meta_tensors(tensor):
     block, x = Block(), torch.empty(X.shape, device="meta", requires_grad=True)
     with torch.device("meta"):

@@ -80,10 +80,11 @@ class Documents:
             name: rows.reordered(x, self.k.order) for name, x in inputs.items() if x is not None
         }
         inputs["q"] = rows.reordered(q, self.q.order)
+        dense = {name: options.pop(name, None) for name in _DENSE}  # AutoGraph fails on `:=` here
         dense = {
             name: rows.reordered_along(rows.reordered_along(x, self.q.order, 2), self.k.order, 3)
-            for name in _DENSE
-            if (x := options.pop(name, None)) is not None
+            for name, x in dense.items()
+            if x is not None
         }
         options |= {"layout": layout, "q_offset": self.offsets}
         (batch, q_len), k_len = shape(q)[:2], shape(k)[1]

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -38,6 +38,16 @@ def _results(output: Any, scores: Any, cache: Any) -> Any:
     return (output, *others) if others else output
 
 
+def _of_each_side(
+    count: Callable[..., Tensor], query: Tensor, value: Tensor, real: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """`count` gets a side's mask, the other side's mask, and the other side's length."""
+    return [
+        None if own is None else count(own, other, host.shape(x)[1])
+        for own, other, x in ((real[0], real[1], value), (real[1], real[0], query))
+    ]
+
+
 @keras.saving.register_keras_serializable("blocksparse")
 class BlocksparseAttention(Projections):
     """A block-sparse replacement for `keras.layers.MultiHeadAttention`.
@@ -64,8 +74,8 @@ class BlocksparseAttention(Projections):
             `neighborhood`.
         tolerance: outside training, each query may skip keys that together hold at most this share
             of its softmax weight.
-        rules: 1, 2 or 3: how the release that trained the weights counted positions. Pass it only
-            for old weights in a `tf.train.Checkpoint` or a legacy `.h5` file.
+        rules: 1, 2 or 3: how the release that trained the weights counted positions. Files record
+            this, so pass it only for old weights that arrive as bare arrays, as in `set_weights`.
     """
 
     __module__ = "blocksparse.keras"  # as stored files name it
@@ -94,8 +104,9 @@ class BlocksparseAttention(Projections):
         Args:
             q: the new tokens' projected queries, `[batch, length, heads, key_dim]`.
             k: their projected keys, `[batch, length, kv_heads, key_dim]`.
-            positions: the queries' positions, int32 `[length]`. With a mask, a cache or
-                `segment_ids`, they are `[batch, length]`.
+            positions: the queries' positions, int32 `[length]`. With any mask, a cache or
+                `segment_ids`, they may be `[batch or 1, length]`, so add axes with `...`, as in
+                `positions[..., None]`.
 
         Returns:
             The transformed `(q, k)`.
@@ -163,8 +174,9 @@ class BlocksparseAttention(Projections):
     def _reads_positions(self) -> bool:
         return not self._sees_all or self._overrides("attend") or self._overrides("transform_qk")
 
-    def _finds_padding_in_attention_masks(self) -> bool:
-        return self._counts_tokens() and self._reads_positions()
+    def _finds_padding_in_attention_masks(self, moves_causal_queries: bool = False) -> bool:
+        """If only the queries skipped their padding, a causal mask would hide the wrong keys."""
+        return self._counts_tokens() and (self._reads_positions() or moves_causal_queries)
 
     def _holds(self, query: Tensor, value: Tensor) -> bool:
         fits = self._layout is None or query.shape[1] <= self._layout.shape[1]
@@ -186,7 +198,9 @@ class BlocksparseAttention(Projections):
         if not (is_early or private.only_finds_shapes()):
             poisons = [*poisons, *lengths.refuse_or_poison(self._demands, query, value, is_causal)]
         looks_ahead = not (is_causal or self._demands.is_one_way)  # else left padding sees no key
-        if visible is not None and real[1] is None and self._finds_padding_in_attention_masks():
+        moves_queries = value is not query and real[0] is not None
+        finds_padding = self._finds_padding_in_attention_masks(is_causal and moves_queries)
+        if visible is not None and real[1] is None and finds_padding:
             return padding.uncached(query, value, real[0], visible, poisons, looks_ahead)
         reads_positions = self._reads_positions() or (is_causal and value is not query)
         counted: Sequence[Tensor] = None, None
@@ -212,10 +226,7 @@ class BlocksparseAttention(Projections):
     def _counted(self, query: Tensor, value: Tensor, real: Sequence[Tensor]) -> Sequence[Tensor]:
         """The queries and the keys that take a position, without a cache."""
         if value is not query and self._counts_tokens():
-            return [
-                None if own is None else order.but_for_padding(own, other, host.shape(x)[1])
-                for own, other, x in ((real[0], real[1], value), (real[1], real[0], query))
-            ]
+            return _of_each_side(order.but_for_padding, query, value, real)
         if value is not query:
             return [None if x is None else order.from_the_first(x) for x in real]
         shared = arguments.no_padding(*real)
@@ -248,13 +259,17 @@ class BlocksparseAttention(Projections):
             is_shifted = real[0] is None and real[1] is not None
         elif self._counts_tokens():
             counted = real
-            if real[0] is None and real[1] is not None and (is_causal or self._reads_positions()):
+            if real[0] is not None:  # a trace may not know yet that the two are as long
+                counted = _of_each_side(order.real_on_either_side, query, value, real)
+            elif real[1] is not None and (is_causal or self._reads_positions()):
                 open_ = steps.refuse_or_poison(query, value, order.real_or_last(keys))
                 common = cache, index, keys, [*poisons, *open_]
         if arguments.is_rolling(cache):
             sizes: tuple[Any, Any] = self._layout_for_pages(), self._max_length
             return InRollingCache(*common, counted, query if is_shifted else None, *sizes)
-        if visible is not None and self._finds_padding_in_attention_masks():
+        moves_only_queries = counted[0] is not None and counted[1] is None
+        finds_padding = self._finds_padding_in_attention_masks(is_causal and moves_only_queries)
+        if visible is not None and finds_padding:
             unmasked = (query, value, real[0]) if real[1] is None else None
             return whole.ByPosition(*common, counted, is_shifted, visible, unmasked)
         if self._counts_tokens():

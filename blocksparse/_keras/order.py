@@ -27,16 +27,21 @@ def beside(own: Tensor, other: Tensor) -> Tensor:
     return ops_for(own, other).concatenate([other, own], 1)[:, : shape(own)[1]]
 
 
-def but_for_padding(real: Tensor, other: Tensor, others_length: Tensor) -> Tensor:
-    """The rows of the queries or the keys that take a position, if these are different tensors.
+def real_on_either_side(real: Tensor, other: Tensor, others_length: Tensor) -> Tensor:
+    """`real`, with the rows that the `other` side's mask shows, if that side is as long.
 
-    Two of one length may be the same tokens, so there a row after the first real one is padding
-    only if the `other` side's mask hides it too. Else the two sides would slip against each other.
+    Two of one length may be the same tokens, and would slip against each other if only one side
+    skipped a row.
     """
     ops, may_be_the_same = ops_for(real), are_as_long(shape(real)[1], others_length, real)
     in_the_other = ops.ones_like(real) if other is None else beside(real, other)
-    shown = ops.logical_or(real, ops.logical_and(may_be_the_same, in_the_other))
-    return ops.logical_and(from_the_first(real), real_or_last(shown))
+    return ops.logical_or(real, ops.logical_and(may_be_the_same, in_the_other))
+
+
+def but_for_padding(real: Tensor, other: Tensor, others_length: Tensor) -> Tensor:
+    """The rows of the queries or the keys that take a position, if these are different tensors."""
+    shown = real_on_either_side(real, other, others_length)
+    return ops_for(real).logical_and(from_the_first(real), real_or_last(shown))
 
 
 class Order:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from blocksparse._keras.documents import Documents
 from blocksparse.keras import BlocksparseAttention, sparsify
 from tests.keras import layer_padding as checks
 from tests.keras.layer_as_stock import LENGTH, PADS, REAL, X, assert_close, by_position, dense
@@ -148,6 +149,36 @@ def test_what_leaves_the_queries_padding_open_is_refused(stock, sparse):
     options = {"cache": sparse.empty_cache(3), "cache_update_index": 0}
     with pytest.raises(ValueError, match="with a cache and other queries"):
         call(X[:, :1], X, REAL[:, None], **options)
+
+
+def test_causal_queries_with_a_mask_of_their_own_and_no_pattern(stock):
+    layer = BlocksparseAttention.from_layer(stock, max_length=LENGTH)
+    options = {"query_mask": REAL, "attention_mask": REAL[:, None], "use_causal_mask": True}
+    got = layer(X + 1, X, **options)
+    for n, pad in enumerate(PADS):
+        text = X[n : n + 1, pad:]
+        assert_close(got[n, pad:], stock(text + 1, text, use_causal_mask=True)[0])
+    options |= {"query_mask": REAL[:, :30], "cache": layer.empty_cache(3), "cache_update_index": 0}
+    with pytest.raises(ValueError, match="with a cache and other queries"):
+        layer(X[:, :30], X, **options)
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+@pytest.mark.parametrize("keys", [None, REAL[::-1]], ids=["all keys", "other padding"])
+def test_a_cache_under_a_trace_that_does_not_know_two_lengths_to_be_equal(stock, rolling, keys):
+    layer = BlocksparseAttention.from_layer(stock, "window(5, 0)", max_length=LENGTH)
+
+    def call(query, value, shown):
+        options = {"cache": layer.empty_cache(3, rolling), "cache_update_index": 0}
+        return layer(query, value, query_mask=shown[:, 0], value_mask=keys, **options)[0]
+
+    want = of_keras(stock, layer, X[2] + 1, X[2])[26:]
+    for each in call, for_any_shapes(call):
+        assert_close(each(X + 1, X, REAL[:, None])[2, 26:], want)
+
+
+def test_autograph_has_nothing_to_warn_of_in_packed_documents():
+    tf.autograph.to_graph(Documents.attend)
 
 
 def test_a_converted_model_has_the_gradients_of_the_texts_alone(sparse):

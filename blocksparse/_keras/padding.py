@@ -126,11 +126,18 @@ class InCache:
             has_begun: `[batch, 1]`, whether an earlier row took a position.
         """
         seen = rows.taken(self._seen, self._entries)
+        sees = _queries_that_see(self._visible, query)
         if arguments.are_as_long(query, value):
-            sees = _queries_that_see(self._visible, query)
             return _tokens(real_queries, sees, seen, has_begun), []
+        # A trace may not know that the two are as long, where an eager call would skip padding.
+        is_real = _for_each_row(sees, query) if real_queries is None else real_queries
+        has_padding = ops.logical_and(
+            order.are_as_long(ops.shape(query)[1], ops.shape(value)[1]),
+            ops.logical_not(ops.all(ops.logical_or(seen, order.beside(seen, is_real)), axis=1)),
+        )
+        starts_late = ops.logical_not(ops.any(ops.logical_or(has_begun, seen[:, :1]), axis=1))
         return None, values.refuse_or_poison(
-            ops.logical_not(ops.any(ops.logical_or(has_begun, seen[:, :1]), axis=1)),
+            ops.logical_or(starts_late, has_padding),
             "attention_mask hides the first keys from every query; with a cache and other queries "
             "than keys, pass value_mask, which says what is padding, or use left_padding=False",
         )

@@ -177,6 +177,23 @@ def test_a_cache_under_a_trace_that_does_not_know_two_lengths_to_be_equal(stock,
         assert_close(each(X + 1, X, REAL[:, None])[2, 26:], want)
 
 
+def test_such_a_trace_gives_nan_and_no_other_positions_for_holes_in_attention_mask(stock):
+    layer = BlocksparseAttention.from_layer(stock, "window(5, 0)", max_length=LENGTH)
+    real = np.ones((3, LENGTH), bool)
+    real[1, 7:10] = False
+
+    def call(query, value, shown):
+        options = {"cache": layer.empty_cache(3), "cache_update_index": 0}
+        return layer(query, value, attention_mask=shown, **options)[0]
+
+    inputs = X + 1, X, real[:, None] & real[..., None]
+    want, got = np.asarray(call(*inputs)), np.asarray(for_any_shapes(call)(*inputs))
+    text = np.asarray(X)[1, real[1]]
+    assert_close(want[1, real[1]], of_keras(stock, layer, text + 1, text))
+    assert_close(got[::2], want[::2])
+    assert np.isnan(got[1]).all()
+
+
 def test_autograph_has_nothing_to_warn_of_in_packed_documents():
     tf.autograph.to_graph(Documents.attend)
 

@@ -114,9 +114,10 @@ constexpr int kMostTaskQueries = 128;
 // The parts of all rows keep the sums of at most this many queries, 2 MB at size 128. More would
 // not be reused by the allocator, and their page faults would show.
 constexpr int kMostKeptTotals = 4096;
-// For up to this many queries, a long cache of 16 bits gains 10 to 30% if several heads are read
-// together even where each lies apart. For more queries, or float32, that lost 10%.
-constexpr int kMostQueriesOfFarHeads = 4;
+// Heads that lie apart are also read together, up to this many bytes of a row, while each has at
+// most this many queries. That gains up to 20% in float32 and 45% in 16 bits. Wider bands, or more
+// queries, lost 10%.
+constexpr int kFarBandBytes = 1024, kMostQueriesOfFarHeads = 4;
 // The queries of a key head from which on a copy is faster than reading in place. It costs as much
 // as about seven queries, and pairs then multiply twice as fast.
 constexpr int kLeastCopyingQueries = 13, kLeastPairingQueries = 5;

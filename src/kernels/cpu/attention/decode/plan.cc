@@ -8,14 +8,14 @@
 namespace blocksparse::cpu {
 namespace {
 
-// The key heads that are best read together, if each has `sharing` queries and `keys`.
-int64_t widest_band(const Attention& op, int64_t sharing, int64_t keys) {
-  const bool heads_are_inner = op.k.head_bytes < op.k.row_bytes;
-  const bool joins_far_heads = size_of(op.k.elements.dtype) == 2 && keys > kLeastPartKeys &&
-                               sharing <= kMostQueriesOfFarHeads;
-  if (!(heads_are_inner || joins_far_heads) || heads_per_table(op) < op.q.heads) return 1;
+// The key heads that are best read together, if each has `sharing` queries.
+int64_t widest_band(const Attention& op, int64_t sharing) {
+  const bool heads_are_far = op.k.head_bytes >= op.k.row_bytes;
+  if (heads_are_far && sharing > kMostQueriesOfFarHeads) return 1;
+  if (heads_per_table(op) < op.q.heads) return 1;
   const int64_t bytes = std::max(op.k.size, op.v.size) * size_of(op.k.elements.dtype);
-  return clamp(std::min(kBandBytes / bytes, kMostTaskQueries / sharing), 1, op.k.heads);
+  const int64_t fitting = (heads_are_far ? kFarBandBytes : kBandBytes) / bytes;
+  return clamp(std::min(fitting, kMostTaskQueries / sharing), 1, op.k.heads);
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ DecodingPlan::DecodingPlan(const Attention& op, int threads, int most_parts,
     const int64_t sharing = positions(index) * group;
     if (sharing == 0) continue;
     const int64_t first_keys = live_keys(index, 0, group);
-    const int64_t bands = std::max(ceil_div(op.k.heads, widest_band(op, sharing, first_keys)),
+    const int64_t bands = std::max(ceil_div(op.k.heads, widest_band(op, sharing)),
                                    ceil_div(threads, op.sequences * parts_for(first_keys)));
     const int64_t width = ceil_div(op.k.heads, bands);
     const int64_t slice = ceil_div(group, ceil_div(sharing, kMostTaskQueries));

@@ -27,16 +27,16 @@ def median_of_samples(
 ) -> dict[_Name, float]:
     """Takes their samples in turn, so that a slow spell hits all alike.
 
-    Each is given a number of repeats, as `sample_seconds` is. A first sample finds that number.
+    Each is given a number of repeats, as `sample_seconds` is. That number follows the fastest
+    sample so far, since waking the threads can make a short first one many times too slow.
     """
-    repeats = {
-        name: 1 + int(_SHORTEST_SAMPLE / sample(1)) if repeat else 1
-        for name, sample in samplers.items()
-    }
-    samples = [
-        {name: sample(repeats[name]) for name, sample in samplers.items()} for _ in range(rounds)
-    ]
-    return {name: statistics.median(sample[name] for sample in samples) for name in samplers}
+    first = {name: sample(1) for name, sample in samplers.items()} if repeat else {}
+    samples: dict[_Name, list[float]] = {name: [] for name in samplers}
+    for _ in range(rounds):
+        for name, sample in samplers.items():
+            extra = int(_SHORTEST_SAMPLE / min([first[name], *samples[name]])) if repeat else 0
+            samples[name].append(sample(1 + extra))
+    return {name: statistics.median(own) for name, own in samples.items()}
 
 
 def median_seconds(

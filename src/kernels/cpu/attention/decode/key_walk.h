@@ -17,8 +17,9 @@ inline int64_t viewing_heads(const Attention& op) {
 
 // Keys that some viewer sees, in order. No other key is ever read, so its data cannot leak.
 struct KeySpan {
-  int count;
-  bool is_guess;  // after a part: the count is 0, and the rows are where the next part may start
+  int count = 0;
+  // After a part: the count is 0, and the rows are where the next part may start.
+  bool is_guess = false;
   // From `count` on, these repeat the last key.
   const char *keys[kSpanKeys], *values[kSpanKeys];
   int32_t positions[kSpanKeys] = {};  // that the user knows
